@@ -1,0 +1,24 @@
+"""A data loader for JAX: the same batches as a Python iterator or inside `jit`."""
+
+from hybrid_loader import datasets
+from hybrid_loader._device.state import State
+from hybrid_loader._device.transforms import DeviceMap, HostCallback
+from hybrid_loader._host.errors import RecordError
+from hybrid_loader._host.sources.array_records import array_records
+from hybrid_loader._host.sources.windows import windows
+from hybrid_loader._host.stats import Stats
+from hybrid_loader._host.transforms import BatchMap
+from hybrid_loader._loader.loader import Loader
+
+__all__ = [
+    "BatchMap",
+    "DeviceMap",
+    "HostCallback",
+    "Loader",
+    "RecordError",
+    "State",
+    "Stats",
+    "array_records",
+    "datasets",
+    "windows",
+]

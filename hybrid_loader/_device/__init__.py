@@ -1,0 +1,4 @@
+"""The device layer: state, cache, the refill callback, sharding and compiled loops.
+
+It sees the host only through `cache.Fetch`.
+"""

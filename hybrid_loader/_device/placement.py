@@ -1,0 +1,206 @@
+"""Where batches live: on JAX's default device, on a given one, or across a mesh."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+REPLICATED = -1
+"""In the place of `lead`, the number of axes before the rows: no axis is split."""
+
+
+class Placement:
+    """One device, or with `sharding=None` wherever JAX puts things."""
+
+    local_devices = 1
+    row_shards = 1
+    spans_processes = False
+
+    def __init__(self, sharding: jax.sharding.Sharding | None, batch_size: int) -> None:
+        self.sharding = sharding
+        self.batch_size = batch_size
+        self.row_ranges = [range(batch_size)]
+        """The rows that this process's devices hold."""
+        self.most_rows = batch_size
+        """The most rows that any one process holds."""
+
+    def sharding_of(self, ndim: int, lead: int = 0) -> Any:
+        """The sharding of an array that has `lead` axes before its rows."""
+        return self.sharding
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuses a leaf of a batch that the sharding cannot split."""
+
+    def shard_shape(self, shape: tuple[int, ...], lead: int) -> tuple[int, ...]:
+        return shape
+
+    def shard(self, array: np.ndarray, lead: int, number: int) -> np.ndarray:
+        """What device `number` holds of an array of this process's rows."""
+        return array
+
+    def put(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[jax.Array]:
+        """Starts the explicit transfer of arrays that hold this process's rows."""
+        return jax.device_put(list(arrays), self.sharding)
+
+    def constrain(self, tree: Any, lead: int = 0) -> Any:
+        """Pins traced arrays to where they should be."""
+        if self.sharding is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self.sharding)
+
+    def on_each_device(self, fn: Callable[..., Any], leads: Any, *args: Any) -> Any:
+        """`fn(device's number, *args)` on each one's shards.
+
+        `leads` gives the `lead` of each array in `args`. The result is like the last.
+        """
+        return fn(np.uint32(0), *args)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """What to trace under."""
+        return contextlib.nullcontext()
+
+
+class MeshPlacement(Placement):
+    """A `NamedSharding`, whose spec is cut to each array's rank."""
+
+    def __init__(self, sharding: NamedSharding, batch_size: int) -> None:
+        super().__init__(sharding, batch_size)
+        self.mesh: Any = sharding.mesh
+        self._named = sharding
+        self._devices = list(self.mesh.devices.flat)
+        self.local_devices = len(sharding.addressable_devices)
+        self.spans_processes = not sharding.is_fully_addressable
+        self.row_shards = self._shards(0)
+        if batch_size % self.row_shards:
+            below = batch_size - batch_size % self.row_shards
+            sizes = " or ".join(str(size) for size in (below, below + self.row_shards) if size)
+            raise ValueError(
+                f"batch_size {batch_size} cannot be split into the {self.row_shards} equal "
+                f"shards of {sharding.spec}. Use {sizes}."
+            )
+        if not self.local_devices:
+            raise ValueError("sharding has no device in this process. Build it on jax.devices().")
+        held = collections.defaultdict(set)
+        indices: Any = self.sharding_of(1).devices_indices_map((batch_size,))
+        for device, (rows,) in indices.items():
+            held[device.process_index].add(range(batch_size)[rows])
+        self.row_ranges = sorted(held[jax.process_index()], key=lambda rows: rows.start)
+        self.most_rows = max(map(len, held.values())) * batch_size // self.row_shards
+        self._local_starts = {
+            rows.start: number * len(rows) for number, rows in enumerate(self.row_ranges)
+        }
+
+    def _shards(self, axis: int) -> int:
+        spec = tuple(self._named.spec)
+        names = _axis_names(spec[axis]) if axis < len(spec) else ()
+        return math.prod(self.mesh.shape[name] for name in names)
+
+    def sharding_of(self, ndim: int, lead: int = 0) -> NamedSharding:
+        spec = () if lead == REPLICATED else (None,) * lead + tuple(self._named.spec)
+        return NamedSharding(
+            self.mesh, PartitionSpec(*spec[:ndim]), memory_kind=self._named.memory_kind
+        )
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        for axis, size in enumerate(shape):
+            if size % self._shards(axis):
+                raise ValueError(
+                    f"{name} has shape {shape}, whose axis {axis} cannot be split into the "
+                    f"{self._shards(axis)} equal shards of {self._named.spec}. Pad that axis, "
+                    "or leave it out of the spec."
+                )
+
+    def shard_shape(self, shape: tuple[int, ...], lead: int) -> tuple[int, ...]:
+        return self.sharding_of(len(shape), lead).shard_shape(shape)
+
+    def shard(self, array: np.ndarray, lead: int, number: int) -> np.ndarray:
+        indices = self.sharding_of(array.ndim, lead).devices_indices_map(self._whole(array, lead))
+        return self._cut(array, lead, indices[self._devices[number]])
+
+    def _whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
+        if lead == REPLICATED:
+            return array.shape
+        return (*array.shape[:lead], self.batch_size, *array.shape[lead + 1 :])
+
+    def _cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
+        if lead == REPLICATED:
+            return array
+        start = self._local_starts[index[lead].start or 0]
+        rows = slice(start, start + self.batch_size // self.row_shards)
+        return array[(*index[:lead], rows, *index[lead + 1 :])]
+
+    def put(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[jax.Array]:
+        if not self.spans_processes:
+            return jax.device_put(list(arrays), [self.sharding_of(x.ndim, lead) for x in arrays])
+
+        def put_one(array: np.ndarray) -> jax.Array:
+            sharding, shape = self.sharding_of(array.ndim, lead), self._whole(array, lead)
+            indices = sharding.addressable_devices_indices_map(shape)
+            shards = [self._cut(array, lead, index) for index in indices.values()]
+            placed = jax.device_put(shards, list(indices))
+            return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+        return [put_one(array) for array in arrays]
+
+    def constrain(self, tree: Any, lead: int = 0) -> Any:
+        types = dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))
+        moves: dict[AxisType, Callable[..., Any]] = {
+            AxisType.Explicit: jax.sharding.reshard,
+            AxisType.Auto: jax.lax.with_sharding_constraint,
+        }
+
+        def constrain_one(array: Any) -> Any:
+            spec = self.sharding_of(np.ndim(array), lead).spec
+            for kind, move in moves.items():  # Each call takes the axes of one type only.
+                if kind in types.values():
+                    kept = (tuple(n for n in _axis_names(x) if types[n] == kind) for x in spec)
+                    part = PartitionSpec(*(names or None for names in kept))
+                    array = move(array, NamedSharding(self.mesh, part))
+            return array
+
+        return jax.tree.map(constrain_one, tree)
+
+    def on_each_device(self, fn: Callable[..., Any], leads: Any, *args: Any) -> Any:
+        def local(*shards: Any) -> Any:
+            return fn(jax.lax.axis_index(self.mesh.axis_names).astype("uint32"), *shards)
+
+        args = jax.tree.map(self.constrain, args, leads)
+        specs = jax.tree.map(lambda x, lead: self.sharding_of(x.ndim, lead).spec, args, leads)
+        mapped = jax.shard_map(
+            local, mesh=self.mesh, in_specs=specs, out_specs=specs[-1], check_vma=False
+        )
+        return mapped(*args)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+
+def _axis_names(entry: Any) -> tuple[Any, ...]:
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def as_sharding(sharding: Any) -> jax.sharding.Sharding | None:
+    """The `sharding` option as None, a `SingleDeviceSharding` or a `NamedSharding`."""
+    if isinstance(sharding, jax.Device):
+        return SingleDeviceSharding(sharding)
+    if sharding is None or isinstance(sharding, SingleDeviceSharding):
+        return sharding
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding
+    raise TypeError(
+        f"sharding must be a jax.Device or a Sharding on real devices, but is {sharding!r}. "
+        "Try NamedSharding(mesh, PartitionSpec('data'))."
+    )
+
+
+def place(sharding: jax.sharding.Sharding | None, batch_size: int) -> Placement:
+    if isinstance(sharding, NamedSharding):
+        return MeshPlacement(sharding, batch_size)
+    return Placement(sharding, batch_size)

@@ -1,0 +1,54 @@
+"""A tqdm bar that moves during a compiled loop."""
+
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+
+_INTERVAL_SECONDS = 0.2
+_GROWTH = 32
+"""Bounds a guess made from the first few steps, which a full cache makes too fast."""
+
+
+class Progress:
+    """Each report answers with the step of the next, so there are a few a second."""
+
+    def __init__(self, steps: int) -> None:
+        try:
+            from tqdm.auto import tqdm
+        except ImportError as error:
+            raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from error
+        self._tqdm = tqdm
+        self._steps = steps
+        self._bar: Any = None
+        self._time = 0.0
+
+    def start(self) -> tuple[jax.Array, jax.Array]:
+        """The part of a loop's carry that the bar needs: steps done, and when to report."""
+        return jnp.int32(0), jnp.int32(1)
+
+    def advance(self, carry: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+        done, due = carry[0] + 1, carry[1]
+        spec = jax.ShapeDtypeStruct((), jnp.int32)
+        return done, lax.cond(
+            done >= due, lambda: io_callback(self._report, spec, done), lambda: due
+        )
+
+    def _report(self, array: Any) -> np.int32:
+        done, now = int(jax.device_get(array)), time.monotonic()
+        if done == 1 or self._bar is None:
+            if self._bar is not None:
+                self._bar.close()  # Its run ended in an error.
+            self._bar, self._time = self._tqdm(total=self._steps, unit="step"), now
+        bar, elapsed, self._time = self._bar, now - self._time, now
+        advanced = done - bar.n
+        bar.update(advanced)
+        if done == self._steps:
+            bar.close()
+            self._bar = None
+        stride = advanced * min(_GROWTH, _INTERVAL_SECONDS / elapsed) if elapsed else 4
+        return np.int32(min(self._steps, done + max(1, int(stride))))

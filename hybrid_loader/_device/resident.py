@@ -1,0 +1,95 @@
+"""Batches gathered from data that is on the device already."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.state import State, is_staging
+from hybrid_loader._order.permutation import Scramble
+from hybrid_loader._order.schedule import Order, Purpose
+from hybrid_loader._order.words import Array, Key
+
+
+def walk_in_jax(scramble: Scramble, key: Key, values: Array, size: int) -> Array:
+    """The `Walk` of the device."""
+    return lax.while_loop(
+        lambda values: (values >= size).any(),
+        lambda values: jnp.where(values >= size, scramble(key, values), values),
+        scramble(key, values),
+    )
+
+
+class ResidentSupply:
+    """Works out the host's indices on the device, so it needs no cache and no callback."""
+
+    def __init__(
+        self,
+        columns: Sequence[jax.Array],
+        order: Order,
+        pad_values: Sequence[Any],
+        placement: Placement,
+        *,
+        cache_size: int,
+        pure: bool,
+    ) -> None:
+        self.cache_size = cache_size
+        self._order, self._pad_values, self._placement = order, pad_values, placement
+        self._pure = pure
+        self._data = jax.device_put(
+            (list(columns), order.table), placement.sharding_of(0, REPLICATED)
+        )
+
+    def operands(self) -> Any:
+        """The data, in a form that the current trace will not bake into its executable."""
+        # Newer JAX passes closed-over arrays as arguments by itself. Older JAX does so
+        # only for references, whose effect it refuses under `pmap` and where it refuses
+        # `io_callback`.
+        hoists = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        needs_reference = not (hoists or self._pure or manual) or (
+            not hoists and self._placement.spans_processes
+        )
+        if needs_reference and is_staging():
+            return jax.tree.map(lambda reference: reference[...], self._references)
+        return self._data
+
+    @functools.cached_property
+    def _references(self) -> Any:
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(jax.new_ref, self._data)
+
+    def cache_spec(self) -> None:
+        return None
+
+    def empty_cache(self) -> None:
+        return None
+
+    def take(self, operands: Any, state: State) -> tuple[list[jax.Array], None]:
+        arrays = self.read(operands, Purpose.STEPS, state.seed, state.step, 1)
+        return [array[0] for array in arrays], None
+
+    def read(
+        self, operands: Any, purpose: Purpose, seed: Any, step: Any, steps: int
+    ) -> list[jax.Array]:
+        """The leaves and the mask of `steps` steps."""
+        columns, table = operands
+        order = dataclasses.replace(self._order, table=table).for_purpose(purpose)
+        grid = (steps, order.batch_size)
+        numbers = step.astype(jnp.uint32) + lax.iota(jnp.uint32, steps)
+        located = order.locate(seed, numbers, lax.iota(jnp.uint32, grid[1]), walk_in_jax)
+        index, mask = jnp.broadcast_to(located.index, grid), jnp.broadcast_to(located.mask, grid)
+        padded = purpose is not Purpose.MAP and order.pads
+
+        def gather(column: jax.Array, pad_value: Any) -> jax.Array:
+            rows = column.at[index].get(mode="promise_in_bounds")
+            if not padded:
+                return rows
+            return jnp.where(mask.reshape(grid + (1,) * (column.ndim - 1)), rows, pad_value)
+
+        return self._placement.constrain([*map(gather, columns, self._pad_values), mask], 1)

@@ -1,0 +1,59 @@
+"""One call on the host for all the devices of a process."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+_LEAD = 4
+"""How many calls one device may be ahead of another."""
+_PATIENCE_SECONDS = 2.0
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    key: Hashable
+    result: Future[Any] = dataclasses.field(default_factory=Future)
+    takers: set[int] = dataclasses.field(default_factory=set)
+
+
+class SharedCall:
+    """Every device runs a callback. The first does the work, and the others share it.
+
+    They share an error too: a device that went on alone would wait in the next
+    collective for the ones that had stopped.
+    """
+
+    def __init__(self, devices: int) -> None:
+        self._devices = devices
+        self._calls: list[_Call] = []
+        self._changed = threading.Condition()
+
+    def __call__(self, key: Hashable, device: int, compute: Callable[[], Any]) -> Any:
+        if self._devices == 1:
+            return compute()
+
+        def find() -> _Call | None:
+            return next((c for c in self._calls if c.key == key and device not in c.takers), None)
+
+        with self._changed:
+            # If the others never come, their program has failed, and the call is stale.
+            if not self._changed.wait_for(
+                lambda: find() or len(self._calls) < _LEAD, _PATIENCE_SECONDS
+            ):
+                self._calls.pop(0)
+            call = find() or _Call(key)
+            first = not call.takers
+            if first:
+                self._calls.append(call)
+            call.takers.add(device)
+            if len(call.takers) == self._devices:
+                self._calls.remove(call)
+            self._changed.notify_all()
+        if first:
+            try:
+                call.result.set_result(compute())
+            except BaseException as error:
+                call.result.set_exception(error)
+        return call.result.result()

@@ -1,0 +1,148 @@
+"""The transforms that run on each batch as it is taken from the cache."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from hybrid_loader._device.faults import Faults
+from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.shared_call import SharedCall
+from hybrid_loader._order.words import device_map_key
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceMap:
+    """A JAX transform of each padded, global batch, run after the cache.
+
+    `fn(batch, mask, key) -> batch` may change anything but the number of rows. The key
+    follows from the seed, the step and the transform's position in `transforms`.
+
+    >>> to_float = DeviceMap(lambda batch, mask, key: batch / 255)
+    """
+
+    fn: Callable[[Any, jax.Array, jax.Array], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCallback:
+    """A Python function that sees each batch when it is taken, inside `jit` too.
+
+    `fn(batch, mask) -> batch` gets NumPy arrays, and returns the same shapes. It runs
+    in order for each chain, again on a replay, and never for what was only read ahead.
+
+    >>> log = HostCallback(lambda batch, mask: print(mask.sum()) or batch)
+    """
+
+    fn: Callable[[Any, np.ndarray], Any]
+
+
+class MapStage:
+    """A `DeviceMap` at its position."""
+
+    def __init__(self, transform: DeviceMap, position: int, placement: Placement) -> None:
+        self.traced = functools.partial(_map, transform.fn, position, placement)
+        self.eager = jax.jit(self.traced)
+
+
+def _map(
+    fn: Callable[..., Any],
+    position: int,
+    placement: Placement,
+    batch: Any,
+    mask: Any,
+    seed: Any,
+    step: Any,
+) -> tuple[Any, Any]:
+    with placement.context():
+        words = jnp.concatenate(device_map_key(seed, step.astype(jnp.uint32)[None], position))
+        batch = fn(batch, mask, jax.random.wrap_key_data(words, impl="threefry2x32"))
+        leaves = jax.tree.leaves_with_path(batch)
+        if not leaves:
+            raise ValueError(f"transforms[{position}], a DeviceMap, must return the batch.")
+        for path, leaf in leaves:
+            name = f"leaf {jax.tree_util.keystr(path)} from transforms[{position}], a DeviceMap,"
+            if jnp.shape(leaf)[:1] != mask.shape:
+                raise ValueError(
+                    f"{name} has shape {jnp.shape(leaf)}, but must keep the batch's {len(mask)} "
+                    "rows on its first axis."
+                )
+            placement.check(name, leaf.shape)
+        return placement.constrain(batch), step
+
+
+class CallbackStage:
+    """A `HostCallback` at its position."""
+
+    def __init__(
+        self, transform: HostCallback, position: int, placement: Placement, faults: Faults
+    ) -> None:
+        self._fn, self._position = transform.fn, position
+        self._placement, self._faults = placement, faults
+        self._shared = SharedCall(placement.local_devices)
+
+    def eager(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
+        leaves, treedef = jax.tree.flatten(self._run(*jax.device_get((batch, mask))))
+        return jax.tree.unflatten(treedef, self._placement.put(leaves)), step
+
+    def traced(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
+        """The step passes through the callback, so the next call has to wait for it.
+
+        An ordered `io_callback` would fail under `vmap`, and after any error for good.
+        """
+
+        def call(device: Any, mask: Any, seed: Any, passed: Any) -> Any:
+            specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), passed)
+            return io_callback(self._on_host, specs, device, mask, seed, passed)
+
+        args = mask, seed, (batch, step)
+        leads = jax.tree.map(lambda _: REPLICATED, args)
+        batch, step = self._placement.on_each_device(call, leads, *args)
+        return self._placement.constrain(batch), step
+
+    def _on_host(self, *args: Any) -> tuple[Any, Any]:
+        device, mask, seed, (batch, step) = jax.device_get(args)
+        with self._faults.reporting():
+            key = seed.tobytes(), int(step)
+            return self._shared(key, int(device), lambda: self._run(batch, mask)), step
+
+    def _run(self, batch: Any, mask: np.ndarray) -> Any:
+        result = self._fn(jax.tree.map(np.array, batch), np.array(mask))
+        name = f"transforms[{self._position}], a HostCallback,"
+        found: Any
+        found, wanted = map(jax.tree.structure, (result, batch))
+        if found != wanted:
+            raise ValueError(
+                f"{name} returned {found}, but must return a batch like "
+                f"the one it got: {wanted}."
+            )
+
+        def conform(path: Any, new: Any, old: np.ndarray) -> np.ndarray:
+            new = np.asarray(new)
+            if new.shape == old.shape and np.can_cast(new.dtype, old.dtype, "same_kind"):
+                cast = new.astype(old.dtype)
+                if old.dtype.kind not in "iu" or (cast == new).all():
+                    return cast
+            raise ValueError(
+                f"{name} made leaf {jax.tree_util.keystr(path)} {new.dtype}{list(new.shape)}, "
+                f"which does not fit {old.dtype}{list(old.shape)}. Use a DeviceMap to change "
+                "shapes or dtypes."
+            )
+
+        return jax.tree.map_with_path(conform, result, batch)
+
+
+def make_stages(
+    transforms: Sequence[tuple[int, DeviceMap | HostCallback]], placement: Placement, faults: Faults
+) -> list[MapStage | CallbackStage]:
+    return [
+        MapStage(transform, position, placement)
+        if isinstance(transform, DeviceMap)
+        else CallbackStage(transform, position, placement, faults)
+        for position, transform in transforms
+    ]

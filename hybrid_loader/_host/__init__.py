@@ -1,0 +1,1 @@
+"""The host layer: sources, record transforms, blocks, read-ahead and workers."""

@@ -1,0 +1,59 @@
+"""The units of reading: a task asks for a part, and parts make a block."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_loader._host.errors import Failure
+from hybrid_loader._order.schedule import Purpose
+
+
+class Task(NamedTuple):
+    """Slots `first` to `last` (exclusive) of the block that starts at `step`.
+
+    A slot is the place of one element of the source. A block's slots run through this
+    process's rows step by step, or are one a step if the elements are batches.
+    """
+
+    purpose: Purpose
+    seed: int
+    step: int
+    first: int
+    last: int
+
+
+@dataclasses.dataclass
+class Part:
+    """The padded rows of a task. Slots are counted from the start of the block."""
+
+    leaves: list[np.ndarray] = dataclasses.field(default_factory=list)
+    mask: np.ndarray | None = None
+    failure: tuple[int, Failure] | None = None
+    """The first slot that failed. The steps before it are whole."""
+    skipped: list[tuple[int, Failure]] = dataclasses.field(default_factory=list)
+    end: int | None = None
+    """The first slot past the end of a stream."""
+    records_read: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
+@dataclasses.dataclass
+class Block:
+    """This process's rows of `cache_size` steps, as [cache_size, rows, ...] arrays.
+
+    Steps from `start` up to `stop` are good. Its arrays may be shared: never write.
+    """
+
+    start: int
+    stop: int
+    leaves: list[np.ndarray]
+    mask: np.ndarray
+    failure: Failure | None = None
+    """Why step `stop` has no batch."""
+    skipped: dict[int, list[Failure]] = dataclasses.field(default_factory=dict)
+    end: int | None = None
+    """The first step past the end of a stream."""
+    private: bool = False
+    """Nobody else has these arrays, so they can be handed to the user."""

@@ -1,0 +1,268 @@
+"""Turning records into the padded rows of a part, and finding the one that fails."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_loader._host.block import Part, Task
+from hybrid_loader._host.errors import Failure, MismatchError, Raised
+from hybrid_loader._host.layout import Layout
+from hybrid_loader._host.transforms import FILTERED, HostTransforms
+from hybrid_loader._order.schedule import Purpose
+
+_RECORDS_AT_ONCE = 256
+"""Bounds the memory of records that are loaded but not yet stacked."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What the first record says about all the others."""
+
+    stacked: Layout
+    """Stacked records, as the first `BatchMap` gets them. Else the same as `layout`."""
+    layout: Layout
+    rows: int | None
+    """The rows of a batch, if the source's elements are batches already."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that a reader needs, beside the source, to build parts."""
+
+    transforms: HostTransforms
+    form: Form
+    pad_values: tuple[Any, ...]
+    rows: np.ndarray
+    """This process's rows of the global batch, ascending, as uint32."""
+    skip: bool
+
+    @property
+    def slot_rows(self) -> np.ndarray:
+        """The rows as the order sees them: one, if an element is a whole batch."""
+        return self.rows if self.form.rows is None else np.zeros(1, np.uint32)
+
+    @property
+    def slots_per_step(self) -> int:
+        return len(self.slot_rows)
+
+    @property
+    def rows_per_slot(self) -> int:
+        return len(self.rows) // self.slots_per_step
+
+    def padding(self, rows: int) -> list[np.ndarray]:
+        """Leaves of `rows` masked rows."""
+        pairs = zip(self.form.layout.leaves, self.pad_values, strict=True)
+        return [np.full((rows, *leaf.shape), value, leaf.dtype) for leaf, value in pairs]
+
+
+class Wanted(NamedTuple):
+    """Slots to fill, with each one's record index and its `RandomMap` counter."""
+
+    slots: np.ndarray
+    indices: np.ndarray
+    counters: tuple[np.ndarray, np.ndarray]
+
+    def cut(self, which: slice) -> "Wanted":
+        first, second = self.counters
+        return Wanted(self.slots[which], self.indices[which], (first[which], second[which]))
+
+
+class PartBuilder:
+    """Builds the part of one task. It stops at the first failure that is not skipped."""
+
+    def __init__(self, recipe: Recipe, task: Task, file_of: Callable[[int], str | None]) -> None:
+        self._recipe = recipe
+        self._task = task
+        self._file_of = file_of
+        self._size = (task.last - task.first) * recipe.rows_per_slot
+        self._mask = np.zeros(self._size, bool)
+        self.part = Part(mask=self._mask)
+
+    def add_columns(self, wanted: Wanted, gather: Callable[[np.ndarray], Any]) -> None:
+        """Fills the slots with one bulk read."""
+        self.part.records_read += len(wanted.slots)
+        stacked = self._recipe.form.stacked
+
+        def build(indices: np.ndarray) -> list[np.ndarray]:
+            return self._finish(stacked.conform(gather(indices), len(indices)))
+
+        self._place(wanted.slots, wanted.indices, wanted.indices, build)
+
+    def add_records(self, wanted: Wanted, read: Callable[[list[int]], Iterable[Any]]) -> None:
+        """Fills the slots record by record. `read` may end early, as a stream does."""
+        for group in self._groups(wanted):
+            kept, records = self._load(group, read(group.indices.tolist()))
+            self._place(group.slots[kept], group.indices[kept], records, self._build)
+            if self.part.failure:
+                return
+
+    def end_at(self, slot: int) -> None:
+        """Marks the end of a stream, and masks every row from there on."""
+        self.part.end = slot
+        self._mask[(slot - self._task.first) * self._recipe.rows_per_slot :] = False
+
+    def finish(self) -> Part:
+        """Pads the rows that got no record."""
+        part = self.part
+        if not part.leaves:
+            part.leaves = self._recipe.padding(self._size)
+        elif not self._mask.all():
+            for leaf, value in zip(part.leaves, self._recipe.pad_values, strict=True):
+                leaf[~self._mask] = value
+        return part
+
+    def _groups(self, wanted: Wanted) -> Iterator[Wanted]:
+        recipe, count = self._recipe, len(wanted.slots)
+        if recipe.transforms.collate or recipe.form.rows is not None:
+            steps = wanted.slots // recipe.slots_per_step
+            starts = np.unique(steps, return_index=True)[1].tolist()
+        else:
+            starts = list(range(0, count, _RECORDS_AT_ONCE))
+        for start, stop in zip(starts, [*starts[1:], count], strict=False):
+            yield wanted.cut(slice(start, stop))
+
+    def _load(self, group: Wanted, loaded: Iterable[Any]) -> tuple[list[int], list[Any]]:
+        """The positions in `group` that yield a record, and those records."""
+        transforms, seed = self._recipe.transforms, self._task.seed
+        indices, first, second = (array.tolist() for array in (group.indices, *group.counters))
+        kept, records = [], []
+        for position, record in enumerate(loaded):
+            self.part.records_read += 1
+            if transforms.record and record is not FILTERED and type(record) is not Raised:
+                counter = first[position], second[position]
+                try:
+                    record = transforms.apply(record, indices[position], seed, counter)
+                except BaseException as error:
+                    record = Raised(error)
+            if record is FILTERED and self._task.purpose is Purpose.MAP:
+                record = Raised(MismatchError(_MAP_NEEDS_ALL))
+            if type(record) is Raised:
+                self._blame(group.slots[position], indices[position], record.error)
+                if self.part.failure:
+                    break
+            elif record is not FILTERED:
+                kept.append(position)
+                records.append(record)
+        return kept, records
+
+    def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
+        form, collate = self._recipe.form, self._recipe.transforms.collate
+        if collate:
+            batch = self._recipe.transforms.map_batch(collate(list(records)))
+            return form.layout.conform(batch, len(records))
+        if form.rows is None:
+            return self._finish(form.stacked.stack(records))
+        leaves = form.stacked.conform(records[0], None)
+        if len(leaves[0]) > form.rows:
+            raise MismatchError(
+                f"it has {len(leaves[0])} rows, but the first batch has {form.rows}. With "
+                "batch_size=None, no batch may be longer than the first."
+            )
+        rows = self._recipe.rows[self._recipe.rows < len(leaves[0])]
+        return self._finish([leaf[rows] for leaf in leaves]) if len(rows) else []
+
+    def _finish(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
+        form, transforms = self._recipe.form, self._recipe.transforms
+        if not transforms.batch:
+            return leaves
+        batch = transforms.map_batch(form.stacked.treedef.unflatten(leaves))
+        return form.layout.conform(batch, len(leaves[0]))
+
+    def _place(
+        self,
+        slots: np.ndarray,
+        indices: np.ndarray,
+        items: Any,
+        build: Callable[[Any], list[np.ndarray]],
+    ) -> None:
+        """Writes `build(items)` into the slots, less the items that make it raise."""
+        if self.part.failure:
+            # The step that failed is lost, and `collate` must not see half of it.
+            per_step = self._recipe.slots_per_step
+            count = np.searchsorted(slots, self.part.failure[0] // per_step * per_step)
+            slots, indices, items = slots[:count], indices[:count], items[:count]
+        if not len(slots):
+            return
+        try:
+            return self._write(slots, build(items))
+        except BaseException as error:
+            _pass_on_interrupt(error)
+            whole = error
+        good = np.ones(len(slots), bool)
+        for position, cause in _culprits(items, build, 0, whole):
+            good[position] = False
+            self._blame(slots[position], indices[position], cause)
+            if self.part.failure and self.part.failure[0] <= slots[position]:
+                break
+        if good.all():
+            self.fail(slots[0], indices[0], whole)
+        positions = np.flatnonzero(good)
+        rest = items[positions] if isinstance(items, np.ndarray) else [items[i] for i in positions]
+        self._place(slots[good], indices[good], rest, build)
+
+    def _write(self, slots: np.ndarray, leaves: list[np.ndarray]) -> None:
+        if not leaves:
+            return
+        recipe, count = self._recipe, len(leaves[0])
+        rows: Any = (slots - self._task.first) * recipe.rows_per_slot
+        if recipe.form.rows is not None or rows[-1] - rows[0] == count - 1:
+            rows = slice(rows[0], rows[0] + count)
+        self._mask[rows] = True
+        # What a user's function returns may be an array that it keeps.
+        if count == self._size and not (recipe.transforms.collate or recipe.transforms.batch):
+            self.part.leaves = [np.ascontiguousarray(leaf) for leaf in leaves]
+            return
+        if not self.part.leaves:
+            self.part.leaves = [np.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves]
+        for target, leaf in zip(self.part.leaves, leaves, strict=True):
+            target[rows] = leaf
+
+    def _blame(self, slot: int, index: int, error: BaseException) -> None:
+        skippable = self._task.purpose is not Purpose.MAP and not isinstance(error, MismatchError)
+        if self._recipe.skip and skippable:
+            self.part.skipped.append((int(slot), self._failure(index, error)))
+        else:
+            self.fail(slot, index, error)
+
+    def fail(self, slot: int, index: int, error: BaseException) -> None:
+        """Ends the part at this slot, unless an earlier one has failed."""
+        if not self.part.failure or slot < self.part.failure[0]:
+            self.part.failure = int(slot), self._failure(index, error)
+
+    def _failure(self, index: int, error: BaseException) -> Failure:
+        _pass_on_interrupt(error)
+        return Failure.of_record(error, int(index), self._file_of(int(index)))
+
+
+_MAP_NEEDS_ALL = (
+    "it was filtered out, but loader.map gives one result for every record. Use "
+    "loader.reduce, which has a mask."
+)
+
+
+def _culprits(
+    items: Any, build: Callable[[Any], Any], offset: int, error: BaseException
+) -> Iterator[tuple[int, BaseException]]:
+    """Bisects items that raise together, for those that raise alone, in order."""
+    if len(items) == 1:
+        yield offset, error
+        return
+    middle = len(items) // 2
+    for start, half in (0, items[:middle]), (middle, items[middle:]):
+        try:
+            build(half)
+            continue
+        except BaseException as raised:
+            _pass_on_interrupt(raised)
+            error = raised
+        yield from _culprits(half, build, offset + start, error)
+
+
+def _pass_on_interrupt(error: BaseException) -> None:
+    """With `num_threads=0`, Ctrl-C lands inside a read, and is no fault of the record."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if isinstance(error, KeyboardInterrupt) and on_main_thread:
+        raise error

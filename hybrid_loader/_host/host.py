@@ -1,0 +1,197 @@
+"""The one door of the host layer: give me the block at this seed and step."""
+
+import dataclasses
+import functools
+import multiprocessing.util
+import os
+import time
+import warnings
+
+import numpy as np
+
+from hybrid_loader._host import interrupts
+from hybrid_loader._host.block import Block, Task
+from hybrid_loader._host.builder import Recipe
+from hybrid_loader._host.errors import Failure, RecordError
+from hybrid_loader._host.pending import Pending
+from hybrid_loader._host.pool import RESTARTED, Pool
+from hybrid_loader._host.probe import SEARCH_LIMIT
+from hybrid_loader._host.read_ahead import ReadAhead
+from hybrid_loader._host.stats import Counters
+from hybrid_loader._order.schedule import MAX_STEPS, Order, Purpose, step_limit_error
+
+_POLL_SECONDS = 0.05
+_STARTUP_SECONDS = 120.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    """How blocks are read: their steps, their parts, how many ahead, and how long to wait."""
+
+    steps: int
+    parts: int
+    depth: int
+    timeout: float | None
+
+
+def closed_error() -> ValueError:
+    return ValueError("the loader is closed. Make a new one, or call close() later.")
+
+
+class Host:
+    """Serves blocks to iterators and callbacks, from any thread.
+
+    Threads and workers live for as long as this object does, which they never refer
+    to. Compiled functions do, and so keep them going.
+    """
+
+    def __init__(
+        self, pool: Pool, recipe: Recipe, order: Order, pace: Pace, counters: Counters
+    ) -> None:
+        self.counters = counters
+        self._pool, self._order, self._pace = pool, order, pace
+        self._pid = os.getpid()
+        self._failed_in_a_row: set[int | None] = set()
+        self._ahead = ReadAhead(
+            pool,
+            functools.partial(_plan, recipe, pace, counters),
+            steps=pace.steps,
+            depth=pace.depth,
+            block_bytes=pace.steps * len(recipe.rows) * recipe.form.layout.row_bytes,
+        )
+        # At exit this must run before Grain's own finalizer, which has priority 20 and
+        # would wait 25 s for each worker. `weakref.finalize` has no such order.
+        self._finalize = multiprocessing.util.Finalize(self, pool.close, exitpriority=30)
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalize.still_active()
+
+    def close(self) -> None:
+        self._finalize()
+        self._ahead.forget()
+
+    def block(self, purpose: Purpose, seed: int, step: int, *, take: bool = False) -> Block:
+        """A block with a good batch at `step`. It may start earlier.
+
+        The caller reports, through `delivered`, which of its steps it has used.
+        """
+        return self._good_block(purpose, seed, step, 1, take)
+
+    def is_ready(self, seed: int, step: int) -> bool:
+        """True if `block` would give this step at once, and without an error."""
+        pending = self._ahead.peek((Purpose.STEPS, seed), step)
+        return bool(pending and pending.done.is_set() and not pending.block.failure)
+
+    def block_from(self, purpose: Purpose, seed: int, step: int, chains: int = 1) -> Block:
+        """The block that starts at `step`, whatever was read before."""
+        block = self._good_block(purpose, seed, step, chains, False)
+        if block.start < step:
+            block = self._shifted(block, purpose, seed, step, chains)
+        self.delivered(block, step, block.stop)
+        return block
+
+    def delivered(self, block: Block, start: int, stop: int) -> None:
+        """Counts and reports the skipped records of these steps."""
+        if not block.skipped:
+            self._failed_in_a_row.clear()
+            return
+        failures = [
+            x for step, xs in sorted(block.skipped.items()) if start <= step < stop for x in xs
+        ]
+        if failures and not self.counters.add_skipped(len(failures)):
+            warnings.warn(
+                "on_error='skip' has masked a record. It will not warn again: see "
+                f"stats().records_skipped. {failures[0].message}",
+                stacklevel=2,
+            )
+        if block.mask[start - block.start : stop - block.start].any():
+            self._failed_in_a_row.clear()
+            return
+        self._failed_in_a_row.update(failure.index for failure in failures)
+        count = len(self._failed_in_a_row)
+        if failures and count >= min(self._order.num_records or SEARCH_LIMIT, SEARCH_LIMIT):
+            self._ahead.forget()
+            last = failures[-1]
+            message = f"every one of the last {count} records has failed. The last: {last.message}"
+            raise RecordError(message, last.index or 0, last.file) from last.cause
+
+    def _good_block(self, purpose: Purpose, seed: int, step: int, chains: int, take: bool) -> Block:
+        if not 0 <= step < MAX_STEPS:
+            raise step_limit_error(step)
+        started = time.perf_counter()
+        block = self._read(purpose, seed, step, chains, take)
+        self.counters.add_wait(started)
+        if block.failure and step >= block.stop:
+            self._start_afresh(block.failure, (purpose, seed))
+            # After a seek past a fault, this step may well be good.
+            if block.failure is RESTARTED or step > block.stop:
+                return self._good_block(purpose, seed, step, chains, take)
+            raise block.failure.to_error()
+        return block
+
+    def _start_afresh(self, failure: Failure, series: tuple[Purpose, int]) -> None:
+        """Drops what was read ahead of a fault, which the user may now mend."""
+        if failure.index is None and failure is not RESTARTED:
+            self._ahead.forget()
+            self._pool.recover()
+        else:
+            self._ahead.forget(series)
+
+    def _read(self, purpose: Purpose, seed: int, step: int, chains: int, take: bool) -> Block:
+        if os.getpid() != self._pid:
+            raise RuntimeError("the loader was made before a fork. Make one in each process.")
+        if self.closed:
+            raise closed_error()
+        interrupts.check()
+        end = self._order.for_purpose(purpose).end
+        pending = self._ahead.claim((purpose, seed), step, end, chains, take)
+        self._wait(pending, step)
+        pending.block.stop = min(pending.block.stop, MAX_STEPS)
+        return pending.block
+
+    def _wait(self, pending: Pending, step: int) -> None:
+        timeout = self._pace.timeout
+        asked = started = time.monotonic()
+        while not pending.done.is_set():
+            self._pool.help()
+            if pending.done.wait(_POLL_SECONDS if timeout is None else min(_POLL_SECONDS, timeout)):
+                return
+            if self.closed:
+                raise closed_error()
+            interrupts.check()
+            now = time.monotonic()
+            if self._pool.starting and now - asked < _STARTUP_SECONDS:
+                started = now
+            if timeout is not None and now - started > timeout:
+                self._ahead.forget()
+                self._pool.recover()
+                raise TimeoutError(
+                    f"the block of {self._pace.steps} batches for step {step} did not come "
+                    f"within timeout={timeout:g} s. A read is stuck, or too slow: check the "
+                    "source, raise timeout or lower cache_size."
+                )
+
+    def _shifted(self, block: Block, purpose: Purpose, seed: int, step: int, chains: int) -> Block:
+        """The rest of `block` from `step`, and the start of the block after it."""
+        steps, offset = self._pace.steps, step - block.start
+        after = block
+        stop = block.stop
+        if not block.failure and stop < self._order.for_purpose(purpose).end:
+            following = self._read(purpose, seed, stop, chains, False)
+            if following.start == stop < following.stop:
+                after, stop = following, min(following.stop, step + steps)
+
+        def join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return np.concatenate([first[offset:], second[:offset]])
+
+        leaves = [join(*pair) for pair in zip(block.leaves, after.leaves, strict=True)]
+        skipped = block.skipped | after.skipped
+        return Block(step, stop, leaves, join(block.mask, after.mask), skipped=skipped)
+
+
+def _plan(
+    recipe: Recipe, pace: Pace, counters: Counters, purpose: Purpose, seed: int, step: int
+) -> Pending:
+    whole = Task(purpose, seed, step, 0, pace.steps * recipe.slots_per_step)
+    return Pending(whole, recipe, pace.parts, counters.add_part)

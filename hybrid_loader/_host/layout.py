@@ -1,0 +1,125 @@
+"""The structure, shapes and dtypes that all records share."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._host.errors import MismatchError
+from hybrid_loader._host.leaves import (
+    Leaf,
+    is_leaf,
+    is_python_number,
+    jax_dtype,
+    leaf_name,
+    to_array,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Turns records or batches into flat lists of checked arrays."""
+
+    treedef: Any
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Layout":
+        """The layout of a record, or of a batch's rows, in the dtypes that it has."""
+        pairs, treedef = jax.tree.flatten_with_path(_plain(tree), is_leaf)
+        if not pairs:
+            raise MismatchError("it has no leaves. A record needs at least one array.")
+        leaves = []
+        for path, value in pairs:
+            array = to_array(value, leaf_name(path))
+            if batched and not array.ndim:
+                raise MismatchError(
+                    f"{leaf_name(path)} is a scalar, but every leaf of a batch needs a "
+                    "first axis of rows. If the elements are records, give a batch_size."
+                )
+            dtype = jax_dtype(array.dtype, x64=True)
+            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64))
+        return cls(treedef, tuple(leaves))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, with its byte of the mask."""
+        return sum(leaf.nbytes for leaf in self.leaves) + 1
+
+    def narrowed(self) -> "Layout":
+        """The same layout in the dtypes that JAX would give."""
+        return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
+
+    def promoted(self, records: Sequence[Any]) -> "Layout":
+        """Makes a float of each Python int leaf that is a float in any of `records`."""
+        dtypes = [leaf.dtype for leaf in self.leaves]
+        origin = self._flatten(records[self.leaves[0].origin])
+        whole = [
+            number
+            for number, value in enumerate(origin)
+            if is_python_number(value) and dtypes[number].kind in "ib"
+        ]
+        for record in records if whole else ():
+            try:
+                values = self.treedef.flatten_up_to(record)
+            except (ValueError, TypeError):
+                continue  # Its own step reports it.
+            for number in whole:
+                if _holds_float(values[number]):
+                    dtypes[number] = np.dtype(float)
+        return self._with_dtypes(dtypes)
+
+    def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Layout":
+        pairs = zip(self.leaves, dtypes, strict=True)
+        leaves = (dataclasses.replace(leaf, dtype=dtype) for leaf, dtype in pairs)
+        return Layout(self.treedef, tuple(leaves))
+
+    def stack(self, records: Sequence[Any]) -> list[np.ndarray]:
+        """The leaves of `records`, stacked into new arrays."""
+        columns = zip(*map(self._flatten, records), strict=True)
+        return [leaf.stack(values) for leaf, values in zip(self.leaves, columns, strict=True)]
+
+    def conform(self, batch: Any, rows: int | None) -> list[np.ndarray]:
+        """The leaves of a batch, which must have `rows` rows, or any one number."""
+        pairs = zip(self.leaves, self._flatten(batch), strict=True)
+        arrays = [leaf.conform(value) for leaf, value in pairs]
+        rows = len(arrays[0]) if rows is None else rows
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            if len(array) != rows:
+                raise MismatchError(
+                    f"{leaf.name} has {len(array)} rows, but the batch has {rows}. Every "
+                    "leaf needs one row for each record, after collate and BatchMap too."
+                )
+        return arrays
+
+    def _flatten(self, tree: Any) -> list[Any]:
+        try:
+            return self.treedef.flatten_up_to(tree)
+        except (ValueError, TypeError):
+            pairs, treedef = jax.tree.flatten_with_path(_plain(tree), is_leaf)
+        if treedef == self.treedef:
+            return [value for _, value in pairs]
+        if tree is None:
+            to_array(tree, "the value")
+        raise MismatchError(
+            f"it has the structure {treedef}, but record {self.leaves[0].origin} has "
+            f"{self.treedef}. Give every record the same keys in a record transform."
+        )
+
+
+def _plain(tree: Any) -> Any:
+    """Turns into dicts the mappings that JAX does not know, such as a tokenizer's."""
+
+    def convert(node: Any) -> Any:
+        return _plain(dict(node)) if isinstance(node, Mapping) else node
+
+    return jax.tree.map(convert, tree, is_leaf=is_leaf)
+
+
+def _holds_float(value: Any) -> bool:
+    if type(value) is not list:
+        return isinstance(value, float)
+    kinds = set(map(type, value))
+    return float in kinds or (list in kinds and any(map(_holds_float, value)))

@@ -1,0 +1,93 @@
+"""A block whose parts are still being read."""
+
+import itertools
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from hybrid_loader._host.block import Block, Part, Task
+from hybrid_loader._host.builder import Recipe
+from hybrid_loader._host.errors import Failure
+from hybrid_loader._host.pool import Job
+
+
+class Assembly:
+    """Joins parts, which arrive in any order and from any thread, into a block."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        start: int,
+        steps: int,
+        parts: int,
+        count: Callable[[Part], None],
+    ) -> None:
+        self._recipe = recipe
+        self._steps = steps
+        self._missing = parts
+        self._count = count
+        self._lock = threading.Lock()
+        self._failed_slot: int | None = None
+        self.block = Block(start, start + steps, [], np.empty(0, bool))
+        self.done = threading.Event()
+
+    def deliver(self, task: Task, part: Part, borrowed: bool) -> None:
+        self._count(part)
+        try:
+            self._store(task, part, borrowed)
+        except MemoryError as error:
+            part.failure = task.first, Failure(f"no memory for a block: {error}. Lower cache_size.")
+        block, per_step = self.block, self._recipe.slots_per_step
+        with self._lock:
+            if part.failure and (self._failed_slot is None or part.failure[0] < self._failed_slot):
+                self._failed_slot, block.failure = part.failure
+                block.stop = block.start + self._failed_slot // per_step
+            for slot, failure in part.skipped:
+                block.skipped.setdefault(block.start + slot // per_step, []).append(failure)
+            if part.end is not None:
+                block.end = block.start + part.end // per_step
+            self._missing -= 1
+            if not self._missing:
+                self.done.set()
+
+    def _store(self, task: Task, part: Part, borrowed: bool) -> None:
+        if part.mask is None:
+            return
+        block, grid = self.block, (self._steps, len(self._recipe.rows))
+        if len(part.mask) == grid[0] * grid[1] and not borrowed:
+            block.leaves = [leaf.reshape(grid + leaf.shape[1:]) for leaf in part.leaves]
+            block.mask = part.mask.reshape(grid)
+            return
+        with self._lock:
+            if not block.leaves:
+                block.leaves = [np.empty(grid + x.shape[1:], x.dtype) for x in part.leaves]
+                block.mask = np.zeros(grid, bool)
+        first = task.first * self._recipe.rows_per_slot
+        for target, rows in zip(
+            [*block.leaves, block.mask], [*part.leaves, part.mask], strict=True
+        ):
+            flat = target.reshape(grid[0] * grid[1], *rows.shape[1:])
+            flat[first : first + len(rows)] = rows
+
+
+class Pending:
+    """The jobs of one block, and the assembly that they deliver to."""
+
+    def __init__(
+        self, whole: Task, recipe: Recipe, parts: int, count: Callable[[Part], None]
+    ) -> None:
+        steps = whole.last // recipe.slots_per_step
+        # `collate` gets whole batches. Other records can be split anywhere.
+        unit = recipe.slots_per_step if recipe.transforms.collate else 1
+        units = whole.last // unit
+        parts = min(parts, units)
+        edges = [units * number // parts * unit for number in range(parts + 1)]
+        assembly = Assembly(recipe, whole.step, steps, parts, count)
+        self.jobs = [
+            Job(whole._replace(first=first, last=last), assembly.deliver)
+            for first, last in itertools.pairwise(edges)
+        ]
+        self.block, self.done = assembly.block, assembly.done
+        self.wanted = False
+        """Someone has asked for it, so it is no mere guess."""

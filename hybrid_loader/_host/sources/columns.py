@@ -1,0 +1,128 @@
+"""Arrays of equal length, gathered in bulk."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._host.errors import Raised
+from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
+
+
+def is_array(value: Any) -> bool:
+    """True for anything with a first axis to index: NumPy, JAX, PyTorch, h5py, Zarr."""
+    return hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
+
+
+def take(column: Any, indices: np.ndarray) -> np.ndarray:
+    """The rows at `indices`, in a new array."""
+    if isinstance(column, np.ndarray):
+        # `np.take` is the faster, but first copies the whole of any other array.
+        if column.flags.c_contiguous and column.flags.aligned:
+            return np.take(np.asarray(column), indices, axis=0)
+        return np.asarray(column)[indices]
+    # h5py takes only increasing indices, and is much faster with a slice.
+    unique, inverse = np.unique(indices, return_inverse=True)
+    first, last = int(unique[0]), int(unique[-1])
+    run = last - first + 1 == len(unique)
+    return np.asarray(column[first : last + 1] if run else column[unique])[inverse]
+
+
+def mapped_file(array: Any) -> np.memmap | None:
+    """The whole memmap of which `array` is a view, if it is one."""
+    while array is not None:
+        base = getattr(array, "base", None)
+        if isinstance(array, np.memmap) and not isinstance(base, np.ndarray):
+            return array if array.filename else None
+        array = base
+    return None
+
+
+class Columns:
+    """A pytree of arrays, in which record i is row i of each."""
+
+    def __init__(self, tree: Any) -> None:
+        self._treedef: Any
+        pairs, self._treedef = jax.tree.flatten_with_path(tree, _is_column)
+        if not pairs:
+            raise ValueError("the source is empty. A loader needs at least one column.")
+        lengths = {}
+        self._columns = []
+        for path, column in pairs:
+            name = leaf_name(path).replace("leaf", "column")
+            if not is_array(column) and type(column) is not list:
+                raise TypeError(
+                    f"{name} is a {type(column).__name__}, but a column is an array with one "
+                    "row for each record. Pass separate records in a list."
+                )
+            lengths[name] = column.shape[0] if is_array(column) else len(column)
+            self._columns.append(_prepare(column, name))
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+            raise ValueError(f"the columns must have one length, but {found}.")
+        self.num_records: int = lengths[name]
+
+    @property
+    def in_memory(self) -> bool:
+        """True if a gather cannot wait on a file."""
+        return all(
+            isinstance(column, np.ndarray) and mapped_file(column) is None
+            for column in self._columns
+        )
+
+    @property
+    def ragged(self) -> bool:
+        """True if some column holds objects, which must be stacked one by one."""
+        return any(column.dtype == object for column in self._columns)
+
+    def blank(self) -> Any:
+        """A record of the right form that takes no memory, however large it is."""
+        return self._treedef.unflatten(
+            np.broadcast_to(np.zeros((), column.dtype), column.shape[1:])
+            for column in self._columns
+        )
+
+    def gather(self, indices: np.ndarray) -> Any:
+        return self._treedef.unflatten(take(column, indices) for column in self._columns)
+
+    def read(self, indices: list[int]) -> Iterator[Any]:
+        """Records that are copies, so that a transform may write to them."""
+        try:
+            taken = [take(column, np.array(indices)) for column in self._columns]
+        except BaseException as error:
+            if len(indices) == 1 or isinstance(error, KeyboardInterrupt):
+                yield Raised(error)
+                return
+            taken = []
+        if taken:
+            yield from map(self._treedef.unflatten, zip(*taken, strict=True))
+        else:
+            for index in indices:
+                yield from self.read([index])
+
+    def file_of(self, index: int) -> None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+def _is_column(node: Any) -> bool:
+    return type(node) is list or is_leaf(node)
+
+
+def _prepare(column: Any, name: str) -> Any:
+    """Brings to NumPy what is in memory, and leaves alone what reads from a file."""
+    if type(column) is list:
+        if is_leaf(column):
+            try:
+                return to_array(column, name)
+            except ValueError:
+                pass  # Ragged, which a record transform may yet mend.
+        return np.fromiter(column, object, len(column))
+    if hasattr(column, "detach"):
+        return to_array(column, name)
+    if isinstance(column, jax.Array) or hasattr(column, "to_numpy"):
+        return np.asarray(column)
+    return column

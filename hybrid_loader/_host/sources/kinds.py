@@ -1,0 +1,42 @@
+"""Telling what kind of source the user has passed."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import grain
+import jax
+
+from hybrid_loader._host.sources.columns import Columns, is_array
+from hybrid_loader._host.sources.records import Records
+from hybrid_loader._host.stream import Stream
+
+
+def open_source(source: Any) -> Columns | Records | Stream:
+    """The source behind the interface of its kind."""
+    if isinstance(source, grain.IterDataset):
+        return Stream(source)
+    if isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            f"source is the path {source!r}. Open it first, with hl.array_records, "
+            "hl.datasets.mnist or np.load(..., mmap_mode='r')."
+        )
+    if hasattr(source, "columns") and hasattr(source, "to_numpy"):
+        source = {name: source[name] for name in source.columns}  # A data frame.
+    if isinstance(source, Mapping):
+        return Columns(source if isinstance(source, dict) else dict(source))
+    if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
+        return Columns(source)
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+        return Records(source)
+    raise TypeError(
+        f"source is a {type(source).__name__}, which has no __len__ and __getitem__. Pass "
+        "arrays, a list or an indexable dataset, or make it a grain.IterDataset."
+    )
+
+
+def _are_columns(source: tuple[Any, ...]) -> bool:
+    leaves = jax.tree.leaves(source, lambda node: type(node) is list)
+    return any(map(is_array, source)) or all(
+        is_array(leaf) or type(leaf) is list for leaf in leaves
+    )

@@ -1,0 +1,56 @@
+"""Sliding windows over a long array."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._host.sources.columns import is_array
+
+
+class Windows:
+    """An array of shape [windows, length, ...] whose rows are cut out on demand."""
+
+    def __init__(self, array: Any, length: int, stride: int) -> None:
+        self._array = array
+        self._stride = stride
+        self.dtype = array.dtype
+        self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
+        array, length = self._array, self.shape[1]
+        if isinstance(array, np.ndarray):
+            view = np.lib.stride_tricks.sliding_window_view(array, length, axis=0)
+            taken = np.moveaxis(view[:: self._stride], -1, 1)[which]
+            return taken if taken.flags.writeable else taken.copy()
+        starts = range(0, len(self) * self._stride, self._stride)
+        if isinstance(which, int | np.integer):
+            return np.asarray(array[starts[which] : starts[which] + length])
+        numbers = range(len(self))[which] if isinstance(which, slice) else which
+        return np.stack([self[number] for number in numbers])
+
+
+def windows(array: Any, length: int, stride: int = 1) -> Windows:
+    """Sliding windows over the first axis of tokens or a time series, with no copy.
+
+    Record i is `array[i * stride : i * stride + length]`, for each window that fits.
+    The result is a source, and can also be one column of a dict or tuple.
+
+    >>> windows(np.arange(7), 3, stride=2)[1]
+    array([2, 3, 4])
+    """
+    if not is_array(array) or hasattr(array, "__dlpack__") or hasattr(array, "to_numpy"):
+        array = np.asanyarray(array)
+    if not array.shape:
+        raise TypeError("array must have a first axis. For a dict, call windows on each value.")
+    length, stride = operator.index(length), operator.index(stride)
+    if stride < 1:
+        raise ValueError(f"stride must be at least 1, but is {stride}.")
+    if not 1 <= length <= array.shape[0]:
+        raise ValueError(
+            f"length must be from 1 to the array's {array.shape[0]} rows, but is {length}."
+        )
+    return Windows(array, length, stride)

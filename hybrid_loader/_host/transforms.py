@@ -1,0 +1,70 @@
+"""The transforms that run on the host: on each record, and on rows in bulk."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import grain
+import numpy as np
+
+FILTERED: Any = object()
+"""Stands in the place of a record that a filter left out."""
+
+GRAIN_TRANSFORMS = (
+    grain.transforms.Map,
+    grain.transforms.RandomMap,
+    grain.transforms.MapWithIndex,
+    grain.transforms.Filter,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchMap:
+    """A NumPy transform of many rows at once, run by the reader or the workers.
+
+    `fn(batch) -> batch` sees real rows only, and any number of them, so it must treat
+    each row by itself.
+
+    >>> scale = BatchMap(lambda batch: {**batch, "x": batch["x"] / 255})
+    """
+
+    fn: Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class HostTransforms:
+    """All that the user asks of the host, in the order in which it runs."""
+
+    record: tuple[Any, ...] = ()
+    collate: Callable[[list[Any]], Any] | None = None
+    batch: tuple[BatchMap, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.record or self.collate or self.batch)
+
+    @property
+    def filters(self) -> bool:
+        return any(isinstance(item, grain.transforms.Filter) for item in self.record)
+
+    def apply(self, record: Any, index: int, seed: int, counter: tuple[int, int]) -> Any:
+        """Runs the record transforms. `counter` is (epoch, record), or (step, row)."""
+        for position, transform in enumerate(self.record):
+            if isinstance(transform, grain.transforms.Map):
+                record = transform.map(record)
+            elif isinstance(transform, grain.transforms.RandomMap):
+                words = np.array([0, position, *counter], np.uint64)
+                bits = np.random.Philox(key=seed, counter=words)
+                record = transform.random_map(record, np.random.Generator(bits))
+            elif isinstance(transform, grain.transforms.MapWithIndex):
+                record = transform.map_with_index(index, record)
+            elif isinstance(transform, grain.transforms.Filter):
+                if not transform.filter(record):
+                    return FILTERED
+            else:
+                record = transform(record)
+        return record
+
+    def map_batch(self, batch: Any) -> Any:
+        for transform in self.batch:
+            batch = transform.fn(batch)
+        return batch

@@ -1,0 +1,29 @@
+"""Runs first in a worker, by its path, in the place of the user's script.
+
+The script must not run again there: it may lack a `__main__` guard, join a cluster,
+seed `np.random` or load the data. What it defines reaches the worker by value.
+"""
+
+import ctypes
+import importlib
+import os
+import signal
+import sys
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+if __name__ == "__mp_main__":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Ctrl-C goes to the whole process group, but only the parent should answer it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # Ends even a worker whose stuck read holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    # Where Orbax is installed, Grain spends most of its import time on it.
+    modules: dict[str, Any] = sys.modules
+    modules["orbax.checkpoint"] = None
+    importlib.import_module("grain")
+    del modules["orbax.checkpoint"]

@@ -1,0 +1,77 @@
+"""A part on its way from a worker, as one element of a Grain dataset."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+from typing import Any, TypeAlias
+
+import cloudpickle
+import grain
+import numpy as np
+
+from hybrid_loader._host.block import Part
+from hybrid_loader._host.errors import Failure
+
+Envelope: TypeAlias = tuple[bytes, Any]
+"""A small header, and one payload: so one segment of shared memory, not one a leaf."""
+
+_SMALL = 2048
+
+
+def seal(number: int, part: Part) -> Envelope:
+    """The part of job `number`, in a form that cannot fail to be pickled."""
+    if part.failure:
+        part.failure = part.failure[0], _portable(part.failure[1])
+    part.skipped = [(slot, dataclasses.replace(x, cause=None)) for slot, x in part.skipped]
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(part, protocol=5, buffer_callback=buffers.append)
+    pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+    sizes = [piece.nbytes for piece in pieces]
+    header = pickle.dumps((number, sizes))
+    shared = _shared_memory(sum(sizes)) if sum(sizes) > _SMALL else None
+    if shared is None:
+        return header, b"".join(pieces)
+    np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=shared)
+    return header, shared
+
+
+def unseal(envelope: Envelope) -> tuple[int, Part]:
+    """The job's number and its part, whose arrays are borrowed from the envelope."""
+    header, payload = envelope
+    number, sizes = pickle.loads(header)
+    head, *buffers = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1]))
+    part = pickle.loads(head.data, buffers=buffers)
+    if part.failure and part.failure[1].cause:
+        slot, failure = part.failure
+        cause = None
+        with contextlib.suppress(Exception):
+            cause = pickle.loads(failure.cause)
+        part.failure = slot, dataclasses.replace(failure, cause=cause)
+    return number, part
+
+
+def _portable(failure: Failure) -> Failure:
+    """Pickles the cause apart, since it may fail either way. The message has its text."""
+    cause: Any = None
+    with contextlib.suppress(Exception):
+        cause = failure.cause and cloudpickle.dumps(failure.cause)
+    return dataclasses.replace(failure, cause=cause)
+
+
+def _shared_memory(size: int) -> Any:
+    """A segment that is sure to be backed, or None if `/dev/shm` has no room for it."""
+    try:
+        array = grain.multiprocessing.SharedMemoryArray((size,), np.uint8)
+    except OSError:
+        return None
+    if sys.platform == "linux":
+        # A segment is sparse, and a write that finds no room in it is a bus error.
+        try:
+            with open(f"/dev/shm/{array.metadata.name}", "r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+        except OSError:
+            array.unlink_on_del()
+            return None
+    return array

@@ -1,0 +1,1 @@
+"""The loader layer: checks options, joins the parts, and gives iterators and checkpoints."""

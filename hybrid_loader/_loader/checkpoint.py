@@ -1,0 +1,91 @@
+"""The checkpoint format. What a released version wrote, every later one must read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._host.stream import Stream
+from hybrid_loader._order.schedule import MAX_STEPS
+
+VERSION = 1
+
+
+class Checkpoints:
+    """Turns seeds and steps, for one chain or an array of them, into a dict and back."""
+
+    def __init__(self, order: dict[str, Any], stream: Stream | None, per_step: int) -> None:
+        self._order = order
+        self._stream = stream
+        self._per_step = per_step
+
+    def save(self, seed: Any, step: Any) -> dict[str, Any]:
+        """`seed` and `step` are ints, or nested lists of them."""
+        saved = {"version": VERSION, "seed": seed, "step": step, **self._order}
+        if self._stream:
+            saved["stream"] = self._stream.bookmark(int(np.min(step)) * self._per_step)
+        return saved
+
+    def load(self, saved: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The seeds as uint64 and the steps as int32, in arrays of one shape."""
+        if not isinstance(saved, Mapping):
+            raise _damaged(f"it is a {type(saved).__name__}, not a dict")
+        version = _field(saved, "version")
+        if not _is_integer(version) or version < 1:
+            raise _damaged(f"its version is {version!r}")
+        if version > VERSION:
+            raise ValueError(
+                f"the checkpoint has format version {version}, but this hybrid-loader reads up "
+                f"to {VERSION}. Upgrade hybrid-loader."
+            )
+        for name, own in self._order.items():
+            if _field(saved, name) != own:
+                raise ValueError(
+                    f"the checkpoint was made with another order: {name} was {saved[name]!r}, but "
+                    f"is {own!r} here. Make the loader with the same {name}, or start afresh."
+                )
+        seeds, steps = _integers(saved, "seed", 2**64 - 1), _integers(saved, "step", MAX_STEPS)
+        if seeds.shape != steps.shape:
+            raise _damaged(f"its seed has shape {seeds.shape}, but its step has {steps.shape}")
+        if ("stream" in saved) != bool(self._stream):
+            raise ValueError(
+                "the checkpoint and the loader differ in their source: only one has a stream. "
+                "Build the pipeline that it was saved from."
+            )
+        if self._stream:
+            self._stream.restore(self._bookmark(saved["stream"], int(steps.min())))
+        return seeds, steps.astype(np.int32)
+
+    def _bookmark(self, bookmark: Any, step: int) -> dict[str, Any]:
+        if not isinstance(bookmark, Mapping):
+            raise _damaged("its stream is not a dict")
+        position, state = _field(bookmark, "position"), _field(bookmark, "state")
+        if not _is_integer(position) or not 0 <= position <= step * self._per_step:
+            raise _damaged(f"its stream position is {position!r}, at step {step}")
+        if not (isinstance(state, Mapping) if position else state is None):
+            raise _damaged(f"its stream state is {state!r}, at position {position}")
+        return {"position": int(position), "state": state}
+
+
+def _damaged(why: str) -> ValueError:
+    return ValueError(
+        f"the checkpoint is damaged, or is not from save_state or get_state: {why}. Restore an "
+        "earlier one."
+    )
+
+
+def _field(saved: Mapping[str, Any], name: str) -> Any:
+    if name not in saved:
+        raise _damaged(f"it has no {name!r}")
+    return saved[name]
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _integers(saved: Mapping[str, Any], name: str, most: int) -> np.ndarray:
+    values = np.array(_field(saved, name), object)
+    if not values.size or not all(_is_integer(x) and 0 <= x <= most for x in values.flat):
+        raise _damaged(f"its {name} is {saved[name]!r}, not integers from 0 to the limit of {most}")
+    return values.astype(np.uint64)

@@ -1,0 +1,108 @@
+"""Where an iterator gets the arrays of a step: from the host's blocks, or a gather."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_loader._host.block import Block
+from hybrid_loader._loader.assembly import Parts
+from hybrid_loader._order.schedule import Purpose
+
+
+class Taken(NamedTuple):
+    """The arrays of a step, which are the user's to keep."""
+
+    arrays: list[Any]
+    """The leaves, and then the mask."""
+    holes: np.ndarray | None
+    """This process's rows of the mask, on the host, unless they are all true."""
+
+
+class HostFeed:
+    """Copies steps out of blocks, so that no batch pins a block or writes to one."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._host, self._placement = parts.host, parts.placement
+        self._on_device = parts.on_device
+        self._lone = parts.compiled.stepper.supply.cache_size == 1
+        self._block: Block | None = None
+        self._seed = 0
+        self._full: Any = []
+        self._sent: tuple[tuple[int, int], Block, Taken] | None = None
+
+    def one(self, seed: int, step: int, last: bool) -> Taken | None:
+        """None past the end of a stream. Unless `last`, the next step's transfer starts."""
+        sent, self._sent = self._sent, None
+        if sent and sent[0] == (seed, step):
+            _, block, taken = sent
+        elif found := self._take(seed, step):
+            block, taken = found
+        else:
+            return None
+        self._host.delivered(block, step, step + 1)
+        if self._on_device and not last:
+            at_hand = self._holds(seed, step + 1) or self._host.is_ready(seed, step + 1)
+            if at_hand and (found := self._take(seed, step + 1)):
+                self._sent = (seed, step + 1), *found
+        return taken
+
+    def stack(self, seed: int, step: int, count: int) -> list[Any] | None:
+        """The arrays of `count` steps, or of fewer at the end of a stream."""
+        spans, stop = [], step + count
+        while step < stop and (block := self._load(seed, step)):
+            spans.append((block, step, min(stop, block.stop, block.end or block.stop)))
+            step = spans[-1][2]
+        for span in spans:
+            self._host.delivered(*span)
+        pieces = [
+            [
+                array[start - block.start : end - block.start]
+                for array in (*block.leaves, block.mask)
+            ]
+            for block, start, end in spans
+        ]
+        arrays = [np.concatenate(column) for column in zip(*pieces, strict=True)]
+        return (self._placement.put(arrays, 1) if self._on_device else arrays) if spans else None
+
+    def _take(self, seed: int, step: int) -> tuple[Block, Taken] | None:
+        block = self._load(seed, step)
+        if block is None:
+            return None
+        offset = step - block.start
+        if block.private:
+            self._block = None
+            arrays = [leaf[offset] for leaf in block.leaves]
+        else:
+            arrays = [leaf[offset].copy() for leaf in block.leaves]
+        arrays.append(block.mask[offset].copy())
+        holes = None if self._full[offset] else block.mask[offset]
+        return block, Taken(self._placement.put(arrays) if self._on_device else arrays, holes)
+
+    def _holds(self, seed: int, step: int) -> bool:
+        block = self._block
+        return block is not None and seed == self._seed and block.start <= step < block.stop
+
+    def _load(self, seed: int, step: int) -> Block | None:
+        if not self._holds(seed, step):
+            self._block = None
+            self._block = self._host.block(Purpose.STEPS, seed, step, take=self._lone)
+            self._seed, self._full = seed, self._block.mask.all(axis=1).tolist()
+        block = self._block
+        assert block is not None
+        return None if block.end is not None and step >= block.end else block
+
+
+class ResidentFeed:
+    """Gathers each step on the device."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._compiled, self._order = parts.compiled, parts.order
+
+    def one(self, seed: int, step: int, last: bool) -> Taken:
+        real, size = self._order.real_rows(step), self._order.batch_size
+        return Taken(
+            self._compiled.gather(seed, step), None if real == size else np.arange(size) < real
+        )
+
+    def stack(self, seed: int, step: int, count: int) -> list[Any]:
+        return self._compiled.gather(seed, step, count)

@@ -1,0 +1,184 @@
+"""The iterator view."""
+
+import dataclasses
+import threading
+from typing import Any
+
+import grain
+import numpy as np
+
+from hybrid_loader._device.state import State
+from hybrid_loader._host.host import closed_error
+from hybrid_loader._loader.assembly import Parts
+from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Taken
+from hybrid_loader._order.schedule import MAX_STEPS, step_limit_error
+from hybrid_loader._order.words import split_seed
+
+_NO_END = 2**62
+
+
+class StepIterator(grain.DatasetIterator[Any]):
+    """Gives `(batch, mask)` for each step up to `stop`. An error leaves it at that step."""
+
+    def __init__(self, parts: Parts, seed: int, step: int, stop: int | None) -> None:
+        super().__init__()
+        self._parts = parts
+        self._seed, self._step, self._stop = seed, step, _NO_END if stop is None else stop
+        self._feed: HostFeed | ResidentFeed | None = (ResidentFeed if parts.resident else HostFeed)(
+            parts
+        )
+        self._on_device = parts.on_device
+        self._lock = threading.Lock()
+
+    def __next__(self) -> Any:
+        with self._lock:
+            return self._advance()
+
+    def _advance(self) -> Any:
+        result = self._finish(self._take())
+        self._step += 1
+        return result
+
+    def _open_feed(self) -> HostFeed | ResidentFeed:
+        """The feed, if there is a step left to take from it."""
+        if self._feed is None:
+            raise ValueError("the iterator is closed. Get a new one from the loader.")
+        if self._parts.host.closed:
+            raise closed_error()
+        if self._step >= self._stop:
+            raise StopIteration
+        if self._step >= MAX_STEPS:
+            raise step_limit_error(self._step)
+        return self._feed
+
+    def _take(self) -> Taken:
+        last = self._step + 1 >= min(self._stop, MAX_STEPS)
+        taken = self._open_feed().one(self._seed, self._step, last)
+        if taken is None:
+            raise StopIteration
+        return taken
+
+    def _finish(self, taken: Taken) -> tuple[Any, Any]:
+        if not self._on_device:
+            return self._parts.layout.treedef.unflatten(taken.arrays[:-1]), taken.arrays[-1]
+        try:
+            return self._parts.compiled.finish(taken.arrays, self._seed, self._step)
+        except StopIteration as error:  # It would end the user's loop without a word.
+            raise RuntimeError("a HostCallback raised StopIteration.") from error
+
+    @property
+    def state(self) -> State:
+        """A state from which `loader.next` gives the batch that this would give next."""
+        return self._parts.compiled.init(split_seed(self._seed), np.int32(self._step))
+
+    def get_state(self) -> dict[str, Any]:
+        """The checkpoint of the next batch, as `Loader.save_state` gives it."""
+        return self._parts.checkpoints.save(self._seed, self._step)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes to a checkpoint from either view. The step at which it stops stays."""
+        seed, step = self._parts.checkpoints.load(state)
+        if step.ndim:
+            raise ValueError(
+                "the checkpoint holds several chains, but an iterator follows one. Use "
+                "loader.load_state."
+            )
+        with self._lock:
+            self._seed, self._step = int(seed), int(step)
+
+    def close(self) -> None:
+        """Lets go of the current block. The loader stays open."""
+        self._feed = None
+
+
+class StackIterator(StepIterator):
+    """Gives `(batches, masks)` of `size` steps at a time."""
+
+    def __init__(self, parts: Parts, seed: int, step: int, stop: int | None, size: int) -> None:
+        super().__init__(parts, seed, step, stop)
+        self._size = size
+
+    def _advance(self) -> Any:
+        count = min(self._size, min(self._stop, MAX_STEPS) - self._step)
+        arrays = self._open_feed().stack(self._seed, self._step, count)
+        if arrays is None:
+            raise StopIteration
+        result = self._parts.compiled.finish_stack(arrays, self._seed, self._step)
+        self._step += len(arrays[-1])
+        return result
+
+
+@dataclasses.dataclass
+class Epochs:
+    """What the next `for` loop over a loader gets."""
+
+    seed: int
+    epoch: int = 0
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+class EpochIterator(StepIterator):
+    """Gives the batches of one epoch, with the masked rows left out."""
+
+    def __init__(self, parts: Parts, epochs: Epochs) -> None:
+        super().__init__(parts, epochs.seed, 0, None)
+        self._epochs = epochs
+        order, shards = parts.order, parts.placement.row_shards
+        last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
+        if shards > 1 and parts.has_holes:
+            raise self._unshardable("may be short")
+        if order.pads and last_rows % shards:
+            raise self._unshardable(f"has {last_rows} rows at the end of an epoch")
+        with epochs.lock:
+            self._step = epochs.epoch * (order.steps_per_epoch or 0)
+            self._enter(epochs.epoch)
+
+    def _enter(self, epoch: int) -> None:
+        self._epochs.seed, self._epochs.epoch = self._seed, epoch + 1
+        if length := self._parts.order.steps_per_epoch:
+            self._stop = (epoch + 1) * length
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes to a checkpoint, to give the rest of its epoch. Later loops follow on."""
+        super().set_state(state)
+        with self._epochs.lock:
+            self._enter(self._step // (self._parts.order.steps_per_epoch or _NO_END))
+
+    def _advance(self) -> Any:
+        while True:
+            taken = self._take()
+            rows = self._real_rows(taken)
+            if rows is None or len(rows):
+                break
+            self._step += 1
+        if rows is not None and not self._on_device:
+            taken = Taken([array[rows] for array in taken.arrays], None)
+        batch, _ = self._finish(taken)
+        if rows is not None and self._on_device:
+            batch = self._parts.compiled.pick(batch, rows)
+        self._step += 1
+        return batch
+
+    def _real_rows(self, taken: Taken) -> np.ndarray | None:
+        """The rows of the global batch that hold a record, or None for all."""
+        placement, order = self._parts.placement, self._parts.order
+        if placement.most_rows < placement.batch_size:
+            # This process sees only its own rows, so it must go by the order alone.
+            count = order.real_rows(self._step) if order.pads else placement.batch_size
+            held = sum(len(range(r.start, min(r.stop, count))) for r in placement.row_ranges)
+            if taken.holes is not None and taken.holes.sum() < held:
+                raise self._unshardable(f"is short at step {self._step}")
+            return None if count == placement.batch_size else np.arange(count)
+        if taken.holes is None:
+            return None
+        rows = np.flatnonzero(taken.holes)
+        if len(rows) % placement.row_shards:
+            raise self._unshardable(f"has {len(rows)} rows at step {self._step}")
+        return rows
+
+    def _unshardable(self, how: str) -> ValueError:
+        return ValueError(
+            f"`for batch in loader` has no mask, so its batch {how}, which cannot be split into "
+            f"{self._parts.placement.row_shards} shards. Use loader.iterate(), which pads and "
+            "gives a mask; or remainder='drop' or 'wrap', with no filter and no on_error='skip'."
+        )

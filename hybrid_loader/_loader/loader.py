@@ -1,0 +1,316 @@
+"""The loader: two views of the same batches."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+import grain
+import jax
+import numpy as np
+
+from hybrid_loader._device.agreement import require_agreement
+from hybrid_loader._device.state import State, is_concrete
+from hybrid_loader._host import interrupts
+from hybrid_loader._host.host import closed_error
+from hybrid_loader._host.leaves import TEXT
+from hybrid_loader._host.stats import Stats
+from hybrid_loader._loader import states
+from hybrid_loader._loader.assembly import Parts, array_specs, assemble, refuse_text
+from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
+from hybrid_loader._loader.options import check_options, integer
+from hybrid_loader._order.schedule import MAX_STEPS, Purpose, step_limit_error
+from hybrid_loader._order.words import join_seed, split_seed
+
+
+class Loader:
+    """Batches of a source, as a Python iterator and as a state machine for `jit`.
+
+    A batch is a pure function of the seed and the step, and the same in both views.
+
+    >>> loader = Loader({"x": np.arange(5)}, 2)
+    >>> [batch["x"].tolist() for batch in loader]
+    [[0, 1], [2, 3], [4]]
+    >>> batch, mask, state = jax.jit(loader.next)(loader.init_state(step=2))
+    >>> batch["x"].tolist(), mask.tolist()
+    ([4, 0], [True, False])
+
+    Args:
+        source: Arrays (alone, or in a dict or tuple), anything with `__len__` and
+            `__getitem__`, or a Grain `MapDataset` or `IterDataset`.
+        batch_size: Rows in the global batch, or None if the elements are batches.
+        shuffle: Takes a new permutation of the records in each epoch.
+        replace: Draws records independently, with replacement.
+        weights: One number a record, to draw in proportion to. Implies `replace`.
+        seed: From 0 to 2^32 - 1.
+        remainder: An epoch's last batch is padded, dropped, or wraps into the next.
+        pad_value: What masked rows hold: a scalar, or by key, as in `{"label": -1}`.
+        transforms: Record transforms, then `BatchMap`s, then `DeviceMap`s and
+            `HostCallback`s.
+        collate: `collate(records) -> batch`, in the place of stacking.
+        sharding: The `Device` or `Sharding` where batch and mask live.
+        cache_size: Batches in a block, the unit that is read ahead and cached.
+        num_workers: Grain worker processes. With 0, this process reads.
+        num_threads: Threads that read at once, here or in each worker. With 0, the
+            caller reads and nothing is read ahead.
+        callback: "pure" refills through `pure_callback`, where JAX refuses `io_callback`.
+        on_error: "skip" masks the row of a record that raises, and counts it.
+        timeout: Seconds to wait for a block before `TimeoutError`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None,
+        *,
+        shuffle: bool = False,
+        replace: bool = False,
+        weights: Any = None,
+        seed: int = 0,
+        remainder: Literal["pad", "drop", "wrap"] = "pad",
+        pad_value: Any = 0,
+        transforms: Iterable[Any] = (),
+        collate: Callable[[list[Any]], Any] | None = None,
+        sharding: Any = None,
+        cache_size: int | None = None,
+        num_workers: int = 0,
+        num_threads: int = 1,
+        callback: Literal["io", "pure"] = "io",
+        on_error: Literal["raise", "skip"] = "raise",
+        timeout: float | None = None,
+    ) -> None:
+        options = check_options(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            replace=replace,
+            weights=weights,
+            seed=seed,
+            remainder=remainder,
+            pad_value=pad_value,
+            transforms=transforms,
+            collate=collate,
+            sharding=sharding,
+            cache_size=cache_size,
+            num_workers=num_workers,
+            num_threads=num_threads,
+            callback=callback,
+            on_error=on_error,
+            timeout=timeout,
+        )
+        self._parts = parts = assemble(source, options)
+        self._cache_spec = parts.compiled.stepper.supply.cache_spec()
+        self._epochs = Epochs(options.seed)
+        try:
+            self._spec = parts.compiled.batch_spec(array_specs(parts.layout, self.batch_size))
+        except BaseException:
+            self.close()
+            raise
+
+    def __repr__(self) -> str:
+        return (
+            f"Loader(num_records={self.num_records}, batch_size={self.batch_size}, "
+            f"cache_size={self.cache_size})"
+        )
+
+    @property
+    def num_records(self) -> int | None:
+        """The number of the source's elements, or None for a stream or an endless one."""
+        return self._parts.order.num_records
+
+    @property
+    def batch_size(self) -> int:
+        """The rows of a global batch."""
+        return self._parts.placement.batch_size
+
+    @property
+    def cache_size(self) -> int:
+        """The batches in a block."""
+        return self._parts.compiled.stepper.supply.cache_size
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """`len(loader)`, or None for a source without epochs."""
+        return self._parts.order.steps_per_epoch
+
+    def __len__(self) -> int:
+        if self.steps_per_epoch is None:
+            raise TypeError("a stream or an endless dataset has no len(). Count steps instead.")
+        return self.steps_per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def element_spec(self) -> Any:
+        """A batch after all transforms, as `jax.ShapeDtypeStruct`s."""
+        return jax.tree.map(lambda spec: spec, self._spec)
+
+    def zeros(self) -> Any:
+        """A batch of zeros, like those of `iterate`, to initialise a model with."""
+
+        def zeros(spec: jax.ShapeDtypeStruct) -> Any:
+            if self._parts.on_device:
+                return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
+            return np.full(spec.shape, "" if spec.dtype == TEXT else 0, spec.dtype)
+
+        return jax.tree.map(zeros, self._spec)
+
+    def stats(self) -> Stats:
+        """Counts and times so far. Print it to see whether input is the bottleneck."""
+        return self._parts.host.counters.snapshot()
+
+    def close(self) -> None:
+        """Stops the threads and workers, promptly. Batches already taken stay valid."""
+        self._parts.host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `for` loop gives. It can be set."""
+        return self._epochs.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        last = MAX_STEPS // (self.steps_per_epoch or 1)
+        self._epochs.epoch = integer("epoch", epoch, 0, last)
+
+    def __iter__(self) -> grain.DatasetIterator[Any]:
+        """The batches of epoch `self.epoch`, without padding. Adds one to `self.epoch`."""
+        return EpochIterator(self._open(), self._epochs)
+
+    def iterate(self, state: State | None = None, *, steps: int | None = None) -> StepIterator:
+        """`(batch, mask)` in fixed shapes, from `state` or step 0, for `steps` or forever."""
+        return StepIterator(self._open(), *self._span(state, steps))
+
+    def stacks(
+        self, size: int, state: State | None = None, *, steps: int | None = None
+    ) -> StepIterator:
+        """Like `iterate`, with `size` steps stacked on a new first axis, or fewer at the end."""
+        self._parts.options.refuse_host_callback("stacks")
+        return StackIterator(self._open(), *self._span(state, steps), integer("size", size, 1))
+
+    def init_state(self, key: Any = None, *, step: Any = 0) -> State:
+        """A state at `step`, with a PRNG key in the place of the seed if one is given.
+
+        It reads nothing, and works under `jit` and `vmap`.
+        """
+        parts = self._open_in_jit()
+        step = states.first_step(step)
+        if key is None:
+            return parts.compiled.init(split_seed(parts.options.seed), step)
+        seed = states.seed_words(key)
+        if is_concrete(seed):
+            require_agreement(parts.options.sharding, {"the key's seed": int(join_seed(seed))})
+        return parts.compiled.init(seed, step)
+
+    def next(self, state: State) -> tuple[Any, jax.Array, State]:
+        """`(batch, mask, state)` for the state's step. A pure function, to use in `jit`.
+
+        From a Python loop, donate the state, or each call copies the cache:
+        `jax.jit(loader.next, donate_argnums=0)`.
+        """
+        return self._open_for(state, 1).compiled.next(state)
+
+    def scan(
+        self,
+        fn: Callable[[Any, Any, jax.Array], tuple[Any, Any]],
+        carry: Any,
+        state: State,
+        *,
+        steps: int | None = None,
+        progress: bool = False,
+    ) -> tuple[Any, Any, State]:
+        """Runs `fn(carry, batch, mask) -> (carry, y)` in one compiled loop.
+
+        Args:
+            fn: The step. As with `jit`, what it closes over is fixed when it is traced.
+            carry: Its first carry.
+            state: Where to start.
+            steps: How many steps. The default is `len(loader)`.
+            progress: Shows a tqdm bar.
+
+        Returns:
+            The last carry, the stacked `y`s, and the state after the last step.
+        """
+        if steps is None and self.steps_per_epoch is None:
+            raise ValueError("a stream or an endless dataset has no epochs, so scan needs steps=.")
+        steps = integer("steps", self.steps_per_epoch if steps is None else steps, 0)
+        return self._open_for(state, steps).compiled.scan(fn, carry, state, steps, bool(progress))
+
+    def map(self, fn: Callable[[Any], Any]) -> Any:
+        """`fn(batch)`, which gives one result a row, for exactly N records in their order."""
+        parts, _ = self._open_pass("map")
+        if parts.options.batch_size is None:
+            raise ValueError("map needs a batch_size, to know how many rows there are. Use reduce.")
+        return parts.compiled.map(fn, self.num_records or 0, parts.options.seed)
+
+    def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
+        """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order."""
+        parts, steps = self._open_pass("reduce")
+        return parts.compiled.reduce(fn, init, steps, parts.options.seed)
+
+    def save_state(self, state: State) -> dict[str, Any]:
+        """A small JSON-ready checkpoint of a state, or of stacked chains."""
+        states.check_state(state, self._cache_spec, chains=True)
+        seed, step = self._parts.compiled.position(state)
+        return self._parts.checkpoints.save(seed.tolist(), step.tolist())
+
+    def load_state(self, saved: dict[str, Any]) -> State:
+        """The state of a checkpoint from either view. It takes the saved seed."""
+        parts = self._open()
+        seed, step = parts.checkpoints.load(saved)
+        require_agreement(
+            parts.options.sharding, {"the checkpoint": (seed.tolist(), step.tolist())}
+        )
+        return parts.compiled.init(split_seed(seed), step)
+
+    def _open(self) -> Parts:
+        if self._parts.host.closed:
+            raise closed_error()
+        return self._parts
+
+    def _open_in_jit(self) -> Parts:
+        parts = self._open()
+        refuse_text(parts.layout, "the in-jit view")
+        for leaf in parts.layout.leaves:
+            if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+                raise ValueError(
+                    f"{leaf.name} is {leaf.dtype}, since the loader was made with jax_enable_x64 "
+                    "on. Keep it on, or make the loader again."
+                )
+        if not parts.resident:
+            interrupts.listen()
+        return parts
+
+    def _open_for(self, state: State, steps: int) -> Parts:
+        parts = self._open_in_jit()
+        states.check_state(state, self._cache_spec)
+        # With no callback to raise, a resident loader can refuse only outside `jit`.
+        if parts.resident and is_concrete(state.step):
+            stop = int(jax.device_get(state.step)) + steps
+            if stop > MAX_STEPS:
+                raise step_limit_error(stop - 1)
+        return parts
+
+    def _open_pass(self, name: str) -> tuple[Parts, int]:
+        if self.num_records is None:
+            raise ValueError(
+                f"{name} goes over every record, but a stream or an endless dataset has no "
+                "length. Use scan with steps=."
+            )
+        self._parts.options.refuse_host_callback(name)
+        steps = self._parts.order.for_purpose(Purpose.REDUCE).end
+        if steps > MAX_STEPS:
+            raise step_limit_error(steps - 1)
+        return self._open_in_jit(), steps
+
+    def _span(self, state: State | None, steps: int | None) -> tuple[int, int, int | None]:
+        """An iterator's seed, first step and stop."""
+        seed, step = self._parts.options.seed, 0
+        if state is not None:
+            states.check_state(state, self._cache_spec)
+            seed, step = map(int, self._parts.compiled.position(state))
+        return seed, step, None if steps is None else step + integer("steps", steps, 0)

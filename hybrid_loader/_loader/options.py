@@ -1,0 +1,151 @@
+"""The constructor's options, checked once so that the code behind can trust them."""
+
+import dataclasses
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from hybrid_loader._device.placement import as_sharding
+from hybrid_loader._device.transforms import DeviceMap, HostCallback
+from hybrid_loader._host.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
+from hybrid_loader._order.schedule import MAX_STEPS, Remainder
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    batch_size: int | None
+    shuffle: bool
+    replace: bool
+    weights: Any
+    seed: int
+    remainder: Remainder
+    pad_value: Any
+    host: HostTransforms
+    device: tuple[tuple[int, DeviceMap | HostCallback], ...]
+    """The device transforms, each with its position in `transforms`."""
+    sharding: jax.sharding.Sharding | None
+    cache_size: int | None
+    num_workers: int
+    num_threads: int
+    pure: bool
+    skip: bool
+    timeout: float | None
+
+    def refuse_host_callback(self, where: str) -> None:
+        if any(isinstance(transform, HostCallback) for _, transform in self.device):
+            raise ValueError(
+                f"{where} refuses a HostCallback, since it could not run it once for each batch "
+                "as that is taken. Use a BatchMap or a DeviceMap, or a loader without it."
+            )
+
+
+def check_options(**given: Any) -> Options:
+    """The options of `Loader`, which are checked against the source later."""
+    host, device = _split_transforms(given["transforms"], given["collate"])
+    batch_size, cache_size = given["batch_size"], given["cache_size"]
+    options = Options(
+        batch_size=None if batch_size is None else integer("batch_size", batch_size, 1),
+        shuffle=_flag("shuffle", given["shuffle"]),
+        replace=_flag("replace", given["replace"]) or given["weights"] is not None,
+        weights=given["weights"],
+        seed=integer("seed", given["seed"], 0, 2**32 - 1),
+        remainder=_choice("remainder", given["remainder"], "pad", "drop", "wrap"),
+        pad_value=given["pad_value"],
+        host=host,
+        device=device,
+        sharding=as_sharding(given["sharding"]),
+        cache_size=None if cache_size is None else integer("cache_size", cache_size, 1),
+        num_workers=integer("num_workers", given["num_workers"], 0, 1024),
+        num_threads=integer("num_threads", given["num_threads"], 0, 4096),
+        pure=_choice("callback", given["callback"], "io", "pure") == "pure",
+        skip=_choice("on_error", given["on_error"], "raise", "skip") == "skip",
+        timeout=_timeout(given["timeout"]),
+    )
+    if options.pure:
+        options.refuse_host_callback("callback='pure'")
+    if options.sharding is not None and not options.sharding.is_fully_addressable:
+        options.refuse_host_callback("a sharding over several processes")
+    if batch_size is None and host.collate:
+        raise ValueError(
+            "collate needs a batch_size. With batch_size=None the elements are batches "
+            "already: change them with a transform."
+        )
+    return options
+
+
+def integer(name: str, value: Any, least: int, most: int = MAX_STEPS) -> int:
+    """A Python or NumPy integer in a range, as a Python int."""
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
+    if not least <= number <= most:
+        limit = "2^31 - 1" if most == MAX_STEPS else most
+        raise ValueError(f"{name} must be from {least} to the limit of {limit}, but is {number}.")
+    return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def _choice(name: str, value: Any, *choices: str) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}."
+        )
+    return str(value)
+
+
+def _timeout(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, but is {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"timeout must be above 0 seconds, or None for no limit, but is {value}.")
+    return float(value)
+
+
+def _split_transforms(
+    transforms: Any, collate: Any
+) -> tuple[HostTransforms, tuple[tuple[int, DeviceMap | HostCallback], ...]]:
+    if collate is not None and not callable(collate):
+        raise TypeError(f"collate must be a function of a list of records, but is {collate!r}.")
+    items = list(transforms) if isinstance(transforms, Iterable) else [transforms]
+    stages = [_stage(position, item) for position, item in enumerate(items)]
+    names = "record transform", "BatchMap", "DeviceMap or HostCallback"
+    for position in range(1, len(items)):
+        if stages[position] < stages[position - 1]:
+            raise ValueError(
+                f"transforms[{position}] is a {names[stages[position]]}, but follows a "
+                f"{names[stages[position - 1]]}. Put record transforms first, then BatchMaps, "
+                "then DeviceMaps and HostCallbacks."
+            )
+    records, batches = stages.count(0), stages.count(1)
+    host = HostTransforms(
+        tuple(items[:records]), collate, tuple(items[records : records + batches])
+    )
+    return host, tuple(enumerate(items))[records + batches :]
+
+
+def _stage(position: int, transform: Any) -> int:
+    if isinstance(transform, BatchMap | DeviceMap | HostCallback):
+        if callable(transform.fn):
+            return 1 if isinstance(transform, BatchMap) else 2
+    elif isinstance(transform, type) and issubclass(transform, GRAIN_TRANSFORMS):
+        raise TypeError(f"transforms[{position}] is a class. Pass {transform.__name__}().")
+    elif isinstance(transform, GRAIN_TRANSFORMS) or callable(transform):
+        return 0
+    hint = " The loader makes the batches." if isinstance(transform, grain.transforms.Batch) else ""
+    raise TypeError(
+        f"transforms[{position}] is {transform!r}, but must be a function; Grain's Map, RandomMap, "
+        f"MapWithIndex or Filter; or a BatchMap, DeviceMap or HostCallback of a function.{hint}"
+    )

@@ -1,0 +1,100 @@
+"""From the sampling options and the source's length to an order."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._loader.options import Options
+from hybrid_loader._order.draws import AliasTable, build_alias_table
+from hybrid_loader._order.schedule import MAX_NARROW_RECORDS, MAX_RECORDS, Order
+
+
+def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
+    """Refuses a length, or the lack of one, that the options cannot work with."""
+    if num_records is None:
+        _refuse_without_epochs(options, is_stream)
+    elif num_records < 1:
+        raise ValueError("the source is empty. A loader needs at least one record.")
+    elif num_records > MAX_RECORDS:
+        raise ValueError(
+            f"the source has {num_records} records, past the limit of 2^48. Split it, or make "
+            "it a grain.IterDataset."
+        )
+
+
+def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
+    shuffle = "MapDataset.shuffle, before repeat or to_iter_dataset"
+    refusals = {
+        "shuffle": (options.shuffle, f"{shuffle}, or grain.experimental.WindowShuffleIterDataset"),
+        "weights": (options.weights is not None, "MapDataset.mix or IterDataset.mix"),
+        "replace": (options.replace, f"{shuffle}, and repeat"),
+        "num_workers": (is_stream and options.num_workers, "IterDataset.mp_prefetch"),
+        "num_threads above 1": (
+            is_stream and options.num_threads > 1,
+            "to_iter_dataset(grain.ReadOptions(num_threads=...))",
+        ),
+        "remainder='wrap'": (is_stream and options.remainder == "wrap", "repeat"),
+    }
+    kind = "a stream has no random access" if is_stream else "an endless dataset has no epochs"
+    for name, (given, remedy) in refusals.items():
+        if given:
+            raise ValueError(
+                f"{kind}, so it refuses {name}. In the pipeline, use Grain's {remedy}."
+            )
+
+
+def make_order(options: Options, num_records: int | None) -> Order:
+    table = None
+    if options.weights is not None and num_records:
+        table = _alias_table(options.weights, num_records)
+    batch_size = options.batch_size or 1
+    return Order(
+        num_records, batch_size, options.shuffle, options.remainder, options.replace, table
+    )
+
+
+def check_has_steps(order: Order) -> None:
+    if order.steps_per_epoch == 0:
+        raise ValueError(
+            f"remainder='drop' leaves no batch: the source has {order.num_records} records, and "
+            f"batch_size is {order.batch_size}. Use 'pad' or 'wrap', or a smaller batch_size."
+        )
+
+
+def describe_order(options: Options, order: Order) -> dict[str, Any]:
+    """The options that decide the order, as JSON values."""
+    digest = None
+    if order.table is not None:
+        words = np.concatenate(order.table).astype("<u4")
+        digest = hashlib.sha256(words.data).hexdigest()[:32]
+    return {
+        "num_records": order.num_records,
+        "batch_size": options.batch_size,
+        "shuffle": options.shuffle,
+        "weights": digest,
+        "replace": options.replace,
+        "remainder": options.remainder,
+    }
+
+
+def _alias_table(given: Any, num_records: int) -> AliasTable:
+    if num_records > MAX_NARROW_RECORDS:
+        raise ValueError(f"weights work for up to 2^31 - 1 records, but there are {num_records}.")
+    try:
+        weights = np.asarray(given, np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"weights must be numbers, one for each record: {error}") from None
+    if weights.shape != (num_records,):
+        raise ValueError(
+            f"weights has shape {weights.shape}, but needs one number for each of the "
+            f"{num_records} records. For weights by class, pass class_weights[labels]."
+        )
+    bad = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if len(bad):
+        raise ValueError(
+            f"weights[{bad[0]}] is {weights[bad[0]]}, but weights must be finite and not negative."
+        )
+    if not weights.any():
+        raise ValueError("weights are all zero. At least one must be positive.")
+    return build_alias_table(weights)

@@ -1,0 +1,64 @@
+"""Checking the keys, steps and states that a user hands to the in-jit view."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hybrid_loader._device.state import State, is_concrete
+from hybrid_loader._loader.options import integer
+
+
+def seed_words(key: Any) -> Any:
+    """The uint32[2] seed of one typed or raw PRNG key."""
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not typed and (dtype != np.uint32 or not key.ndim):
+        raise TypeError(f"key must be a JAX PRNG key, but is {key!r}. Use jax.random.key(seed).")
+    words = jax.random.key_data(key) if typed else key
+    if words.shape not in ((2,), (4,)):
+        raise ValueError(
+            f"key must be one key, but has shape {key.shape}. For chains, use "
+            "jax.vmap(loader.init_state)(keys)."
+        )
+    return (jax.device_get(words) if is_concrete(words) else words)[:2]
+
+
+def first_step(step: Any) -> Any:
+    if is_concrete(step):
+        return np.int32(integer("step", jax.device_get(step), 0))
+    if step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
+        raise TypeError(f"step must be one integer, but is {step}. For chains, use jax.vmap.")
+    if jnp.iinfo(step.dtype).max > np.iinfo(np.int32).max:
+        # Too large a step must not wrap into a valid one. A negative one is refused later.
+        fits = step.astype(jnp.int32).astype(step.dtype) == step
+        return jnp.where(fits, step.astype(jnp.int32), -1)
+    return step
+
+
+def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:
+    """Refuses what is not a state of this loader's shapes, with `chains` stacked or not."""
+    if not isinstance(state, State):
+        raise TypeError(
+            f"state must come from loader.init_state or loader.load_state, but is a "
+            f"{type(state).__name__}."
+        )
+    lead = np.ndim(state.step)
+    if lead and not chains:
+        raise ValueError(
+            f"the state holds chains of shape {np.shape(state.step)}, but this takes one. Call "
+            "it under jax.vmap, or pick a chain with jax.tree.map."
+        )
+    found = [(x.dtype, x.shape[lead:]) for x in jax.tree.leaves(state.cache)]
+    wanted = [(x.dtype, x.shape) for x in jax.tree.leaves(cache_spec)]
+    if found != wanted:
+        raise ValueError(
+            f"the state is from a loader with other shapes: its cache holds {_show(found)}, but "
+            f"this loader's holds {_show(wanted)}. Use this loader's init_state, or carry the "
+            "position over with loader.load_state(other.save_state(state))."
+        )
+
+
+def _show(arrays: list[tuple[Any, tuple[int, ...]]]) -> str:
+    return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in arrays[1:-1]) or "nothing"

@@ -1,0 +1,65 @@
+"""Independent draws with replacement, uniform or weighted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_loader._order.words import U32, Array, Key, mix, multiply_high, salt
+
+_FULL = 2**32
+
+
+class AliasTable(NamedTuple):
+    """Walker's table: a draw of i stays i if a random word is below `keep[i]`."""
+
+    keep: Array
+    alias: Array
+
+
+def build_alias_table(weights: np.ndarray) -> AliasTable:
+    """The table for up to 2^31 finite, non-negative float64s, not all zero.
+
+    The shares are integers, so every platform builds the same table, and a weight
+    of zero gets no share at all.
+    """
+    size = len(weights)
+    scaled = weights / weights.max()
+    # `cumsum` adds in a fixed order, where `sum` follows the NumPy build.
+    shares = np.rint(scaled * (size * _FULL / np.cumsum(scaled)[-1])).astype(np.uint64)
+    largest = shares.argmax()
+    shares[largest] = int(shares[largest]) + size * _FULL - int(shares.sum())
+
+    light, heavy = np.flatnonzero(shares < _FULL), np.flatnonzero(shares >= _FULL)
+    # Lay the light records' deficits and the heavy ones' surpluses along two lines.
+    # A deficit is filled by the surplus in which it starts, and a heavy record that
+    # gives too much that way is filled by the next heavy one.
+    deficit_edges = np.cumsum(np.r_[np.uint64(0), _FULL - shares[light]])
+    surplus_ends = np.cumsum(shares[heavy] - _FULL)
+    donors = np.searchsorted(surplus_ends, deficit_edges[:-1], side="right")
+    overdrawn = deficit_edges[np.searchsorted(deficit_edges, surplus_ends)] - surplus_ends
+
+    keep, alias = np.empty(size, U32), np.empty(size, U32)
+    keep[light], alias[light] = shares[light], heavy[donors]
+    keep[heavy] = np.where(overdrawn > 0, _FULL - overdrawn, 0)
+    alias[heavy] = np.where(overdrawn > 0, np.roll(heavy, -1), heavy)
+    return AliasTable(keep, alias)
+
+
+def draw(key: Key, rows: Array, size: int, table: AliasTable | None) -> Array:
+    """One index in `range(size)` for each row, from the key of the row's step."""
+    spread = mix(rows + key[0])
+
+    def word(number: int) -> Array:
+        return mix(spread ^ (mix(key[0] + salt(number)) + key[1]))
+
+    high, low = word(0), word(1)
+    if size >= _FULL:
+        return (high.astype(np.uint64) << 32 | low) % size
+    # The top word of a 96-bit product: floor(size * a 64-bit fraction).
+    middle = high * U32(size)
+    carry = middle + multiply_high(low, size) < middle
+    indices = multiply_high(high, size) + carry.astype(U32)
+    if table is None:
+        return indices
+    kept = (word(2) < table.keep[indices]).astype(U32)
+    return kept * indices + (U32(1) - kept) * table.alias[indices]

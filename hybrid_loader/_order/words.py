@@ -1,0 +1,88 @@
+"""Hashing in 32-bit words, the widest that a device has without x64."""
+
+import enum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or JAX array. Never a NumPy scalar, whose overflow warns."""
+
+Key: TypeAlias = tuple[Array, Array]
+"""64 bits as two uint32 arrays that broadcast together, the high word first."""
+
+U32 = np.uint32
+
+
+class Use(enum.IntEnum):
+    """Keeps apart the random streams that come from one seed."""
+
+    SHUFFLE = 1
+    DRAW = 2
+    DEVICE_MAP = 3
+
+
+def split_seed(seed: int | np.ndarray) -> np.ndarray:
+    """Seeds as uint32[..., 2], laid out like the data of `jax.random.key(seed)`."""
+    return np.array(seed, ">u8")[..., None].view(">u4").astype(U32)
+
+
+def join_seed(words: np.ndarray) -> np.ndarray:
+    """The inverse of `split_seed`, as uint64."""
+    return words[..., :2].astype(">u4", order="C").view(">u8")[..., 0]
+
+
+def mix(x: Array) -> Array:
+    """A bijection of uint32 in which each input bit flips half the output bits.
+
+    The constants are those of `lowbias32`, from Chris Wellons's hash prospector.
+    """
+    x = (x ^ (x >> U32(16))) * U32(0x7FEB352D)
+    x = (x ^ (x >> U32(15))) * U32(0x846CA68B)
+    return x ^ (x >> U32(16))
+
+
+def salt(number: int) -> np.uint32:
+    """A well-spread constant for a small number."""
+    return U32((number + 1) * 0x9E3779B9 % 2**32)
+
+
+def fold(key: Key, word: Array) -> Key:
+    """A new key from a key and a uint32. Distinct keys stay distinct."""
+    high, low = key
+    for number in range(4):
+        high, low = low, high + mix(mix(low + salt(number)) ^ word)
+    return high, low
+
+
+def derive(seed: Array, use: Use, word: Array) -> Key:
+    """The key of one use of a uint32[2] seed, at one epoch or step."""
+    return fold(fold((seed[:1], seed[1:]), U32(use)), word)
+
+
+def device_map_key(seed: Array, step: Array, position: int) -> Key:
+    """The key of the transform at `position`, for a uint32[1] step."""
+    return fold(derive(seed, Use.DEVICE_MAP, step), U32(position))
+
+
+def multiply_high(x: Array, factor: int) -> Array:
+    """The high word of the 64-bit product of two uint32s."""
+    bits, low_half = U32(16), U32(0xFFFF)
+    x1, x0 = x >> bits, x & low_half
+    y1, y0 = map(U32, divmod(factor, 2**16))
+    first = x1 * y0 + ((x0 * y0) >> bits)
+    second = x0 * y1 + (first & low_half)
+    return x1 * y1 + (first >> bits) + (second >> bits)
+
+
+def divide_product(x: Array, factor: int, divisor: int) -> tuple[Array, Array]:
+    """`divmod(x * factor, divisor)` in uint32, for x and a divisor up to 2^31.
+
+    The quotient is taken modulo 2^32.
+    """
+    whole, rest = divmod(factor, divisor)
+    # Shoup's estimate is the true quotient or one less.
+    quotient = multiply_high(x, (rest << 32) // divisor)
+    remainder = x * U32(rest) - quotient * U32(divisor)
+    carry = (remainder >= U32(divisor)).astype(U32)
+    return x * U32(whole) + quotient + carry, remainder - carry * U32(divisor)

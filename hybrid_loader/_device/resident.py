@@ -11,17 +11,17 @@ from jax import lax
 
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging
-from hybrid_loader._order.permutation import Scramble
+from hybrid_loader._order.permutation import RoundKeys, Scramble
 from hybrid_loader._order.schedule import Order, Purpose
-from hybrid_loader._order.words import Array, Key
+from hybrid_loader._order.words import Array
 
 
-def walk_in_jax(scramble: Scramble, key: Key, values: Array, size: int) -> Array:
+def walk_in_jax(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
     """The `Walk` of the device."""
     return lax.while_loop(
         lambda values: (values >= size).any(),
-        lambda values: jnp.where(values >= size, scramble(key, values), values),
-        scramble(key, values),
+        lambda values: jnp.where(values >= size, scramble(keys, values), values),
+        scramble(keys, values),
     )
 
 

@@ -118,8 +118,7 @@ class CallbackStage:
         found, wanted = map(jax.tree.structure, (result, batch))
         if found != wanted:
             raise ValueError(
-                f"{name} returned {found}, but must return a batch like "
-                f"the one it got: {wanted}."
+                f"{name} returned {found}, but must return a batch like the one it got: {wanted}."
             )
 
         def conform(path: Any, new: Any, old: np.ndarray) -> np.ndarray:

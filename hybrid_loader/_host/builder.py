@@ -65,7 +65,7 @@ class Wanted(NamedTuple):
     indices: np.ndarray
     counters: tuple[np.ndarray, np.ndarray]
 
-    def cut(self, which: slice) -> "Wanted":
+    def cut(self, which: slice | np.ndarray) -> "Wanted":
         first, second = self.counters
         return Wanted(self.slots[which], self.indices[which], (first[which], second[which]))
 

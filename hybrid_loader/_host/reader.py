@@ -60,15 +60,17 @@ class IndexedReader:
         index, mask, epoch = order.locate(split_seed(task.seed), steps, rows)
         if task.purpose is Purpose.MAP:
             mask = (steps < order.end)[:, None]  # Masked rows get copies of the last record.
-        counters = (steps[:, None], rows) if order.replace else (epoch, index)
+        cells = slice(task.first - first * len(rows), task.last - first * len(rows))
 
-        def flat(grid: np.ndarray) -> np.ndarray:
-            cells = np.broadcast_to(grid, (len(steps), len(rows))).reshape(-1)
-            return cells[task.first - first * len(rows) : task.last - first * len(rows)]
+        def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
+            whole = np.empty((len(steps), len(rows)), dtype)
+            whole[...] = grid
+            return whole.reshape(-1)[cells]
 
-        real = np.flatnonzero(flat(mask))
-        return Wanted(
-            real + task.first,
-            flat(index)[real].astype(np.intp),
-            (flat(counters[0])[real], flat(counters[1])[real]),
-        )
+        indices = flat(index, np.intp)
+        counters = indices, indices
+        if self.recipe.transforms.record:
+            major, minor = (steps[:, None], rows) if order.replace else (epoch, index)
+            counters = flat(major, np.intp), flat(minor, np.intp)
+        wanted = Wanted(np.arange(task.first, task.last), indices, counters)
+        return wanted if mask.all() else wanted.cut(flat(mask, bool))

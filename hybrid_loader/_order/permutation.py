@@ -1,52 +1,60 @@
-"""A keyed permutation of `range(size)` that needs no table."""
+"""A keyed permutation of `range(size)` that needs no table.
 
-from collections.abc import Callable
+It is a Feistel network on a grid that is a power of two wide and just tall enough, so
+only about sqrt(size) values fall outside the range, and walk on until they are back.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from hybrid_loader._order.words import U32, Array, Key, mix, salt
 
-Scramble: TypeAlias = Callable[[Key, Array], Array]
-Walk: TypeAlias = Callable[[Scramble, Key, Array, int], Array]
+RoundKeys: TypeAlias = Sequence[Array]
+Scramble: TypeAlias = Callable[[RoundKeys, Array], Array]
+Walk: TypeAlias = Callable[[Scramble, RoundKeys, Array, int], Array]
 """Scrambles each value once, and again for as long as it is not below the size."""
 
 
-def walk_in_numpy(scramble: Scramble, key: Key, values: Array, size: int) -> Array:
+def walk_in_numpy(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
     """The `Walk` of the host, which goes on with the stray values alone."""
-    values = scramble(key, values)
+    values = scramble(keys, values)
     while (stray := values >= size).any():
-        high, low = (np.broadcast_to(word, values.shape)[stray] for word in key)
-        values[stray] = scramble((high, low), values[stray])
+        own = [np.broadcast_to(key, stray.shape)[stray] if key.ndim else key for key in keys]
+        values[stray] = scramble(own, values[stray])
     return values
 
 
-def permute(key: Key, positions: Array, size: int, walk: Walk) -> Array:
-    """Where the permutation of `range(size)` with this key sends `positions`.
+def _column_bits(size: int) -> int:
+    return max(1, (size - 1).bit_length() // 2)
 
-    It is a Feistel network on a grid that is a power of two wide and just tall
-    enough, so fewer than sqrt(size) values fall outside the range and walk on.
-    """
+
+def round_keys(key: Key, size: int) -> RoundKeys:
+    """Two keys for each pair of rounds. A pair hides about as many bits as a column
+    has, so a small grid needs more pairs."""
+    keys = []
+    for pair in range(max(3, -(-20 // _column_bits(size)))):
+        first = mix(key[0] + salt(pair)) + key[1]
+        keys += [first, mix(first) + key[0]]
+    return keys
+
+
+def permute(keys: RoundKeys, positions: Array, size: int, walk: Walk) -> Array:
+    """Where the permutation of `range(size)` with these keys sends `positions`."""
     if size == 1:
         return positions
-    bits = max(1, (size - 1).bit_length() // 2)
-    height = max(2, -(-size >> bits))
-    # A pair of rounds hides about `bits` bits, so a small grid needs more of them.
-    pairs = max(3, -(-20 // bits))
-    wide = positions.dtype.type
-    last_column = U32(2**bits - 1)
+    wide, bits = positions.dtype.type, _column_bits(size)
+    height, last_column, one = U32(max(2, -(-size >> bits))), U32(2**bits - 1), U32(1)
 
-    def scramble(key: Key, values: Array) -> Array:
+    def scramble(keys: RoundKeys, values: Array) -> Array:
         row = (values >> wide(bits)).astype(U32)
         column = values.astype(U32) & last_column
-        for pair in range(pairs):
-            first = mix(key[0] + salt(pair)) + key[1]
-            second = mix(first) + key[0]
+        for first, second in zip(keys[::2], keys[1::2], strict=True):
             # Adding, unlike xor, reaches the odd permutations too.
             column = (column + mix(row ^ first)) & last_column
-            row = row + (mix(column ^ second) >> U32(1))
-            # NumPy vectorises division by a constant, but not `%`.
-            row = row - row // U32(height) * U32(height)
+            row = row + (mix(column ^ second) >> one)
+            row = row - row // height * height  # NumPy vectorises this, but not `%`.
         return row.astype(wide) << wide(bits) | column.astype(wide)
 
-    return walk(scramble, key, positions, size)
+    return walk(scramble, keys, positions, size)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hybrid_loader._order import words
 from hybrid_loader._order.draws import AliasTable, draw
-from hybrid_loader._order.permutation import Walk, permute, walk_in_numpy
+from hybrid_loader._order.permutation import RoundKeys, Walk, permute, round_keys, walk_in_numpy
 from hybrid_loader._order.words import U32, Array, Use
 
 MAX_RECORDS = 2**48
@@ -106,9 +107,20 @@ class Order:
         if not self.shuffle:
             return Located(position, mask, epoch)
         if isinstance(epoch, np.ndarray) and epoch.min() == epoch.max():
-            epoch = epoch[:1, :1]  # One key in place of one a row halves the work.
-        key = words.derive(seed, Use.SHUFFLE, epoch)
-        return Located(permute(key, position, size, walk), mask, epoch)
+            keys = _keys_of_one_epoch(seed.tobytes(), int(epoch[0, 0]), size)
+        else:
+            keys = _keys(seed, epoch, size)
+        return Located(permute(keys, position, size, walk), mask, epoch)
+
+
+def _keys(seed: Array, epoch: Array, size: int) -> RoundKeys:
+    return round_keys(words.derive(seed, Use.SHUFFLE, epoch), size)
+
+
+@functools.lru_cache(1024)
+def _keys_of_one_epoch(seed: bytes, epoch: int, size: int) -> RoundKeys:
+    """On the host, the keys cost more than the indices of a whole block."""
+    return [key.reshape(()) for key in _keys(np.frombuffer(seed, U32), U32(epoch), size)]
 
 
 def step_limit_error(step: int) -> OverflowError:

@@ -12,6 +12,10 @@ Key: TypeAlias = tuple[Array, Array]
 """64 bits as two uint32 arrays that broadcast together, the high word first."""
 
 U32 = np.uint32
+# As arrays, which NumPy takes twice as fast as scalars.
+_15, _16, _FIRST_FACTOR, _SECOND_FACTOR = (
+    np.array(word, U32) for word in (15, 16, 0x7FEB352D, 0x846CA68B)
+)
 
 
 class Use(enum.IntEnum):
@@ -37,9 +41,9 @@ def mix(x: Array) -> Array:
 
     The constants are those of `lowbias32`, from Chris Wellons's hash prospector.
     """
-    x = (x ^ (x >> U32(16))) * U32(0x7FEB352D)
-    x = (x ^ (x >> U32(15))) * U32(0x846CA68B)
-    return x ^ (x >> U32(16))
+    x = (x ^ (x >> _16)) * _FIRST_FACTOR
+    x = (x ^ (x >> _15)) * _SECOND_FACTOR
+    return x ^ (x >> _16)
 
 
 def salt(number: int) -> np.uint32:

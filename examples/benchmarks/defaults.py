@@ -1,0 +1,45 @@
+"""The default `cache_size` beside hand-picked ones, on very different work."""
+
+from typing import Any
+
+import numpy as np
+import peers
+from harness import Results, checksum, scanned
+from on_storage import Remote
+
+import hybrid_loader as hl
+
+
+def compare(
+    results: Results, work: str, total: int, sizes: list[int], repeat: int, **options: Any
+) -> None:
+    loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in sizes}
+    default = hl.Loader(shuffle=True, **options)
+    name = f"default ({default.cache_size})"
+    runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
+    times = results.race(f"By cache_size: {work}", runs, total, rounds=5, repeat=repeat)
+    ratio = times[name] / min(times[size] for size in loaders)
+    results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
+
+
+def default_cache(results: Results, data: peers.Columns) -> None:
+    rng, scale = np.random.default_rng(0), 0.01 if results.quick else 1
+    compare(results, "images", checksum(data), [8, 16, 64, 128], 10, source=data, batch_size=128)
+
+    tiny = rng.integers(0, 256, (int(400_000 * scale), 4), np.int32)
+    compare(
+        results, "tiny batches", checksum(tiny), [256, 2048, 16384], 4, source=tiny, batch_size=8
+    )
+
+    huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
+    compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 2, source=huge, batch_size=50)
+
+    rows = list(tiny[: len(tiny) // 8])
+    compare(results, "Python records", checksum(rows), [8, 64, 512], 4, source=rows, batch_size=32)
+
+    remote = Remote(int(4096 * scale), 0.001)
+    options = {"source": remote, "batch_size": 32, "num_threads": 16}
+    compare(results, "slow reads", 16 * sum(range(len(remote))), [1, 4, 64], 2, **options)
+
+
+BENCHMARKS = (default_cache,)

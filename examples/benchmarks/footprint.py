@@ -1,0 +1,138 @@
+"""What must stay flat: start-up, memory, threads and descriptors, as things grow."""
+
+import gc
+import time
+import timeit
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import peers
+import psutil
+from harness import ZERO, Results, checksum, scan_step, scanned
+
+import hybrid_loader as hl
+
+# No public call lets one machine play a host of a large cluster.
+from hybrid_loader._order.schedule import Order
+
+MIB = 2**20
+
+
+class Virtual:
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.full(64, index % 251, np.uint8)
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """The most that Python and NumPy held at once during `work`, beyond what they had."""
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def start_up(results: Results, data: peers.Columns) -> None:
+    def first_batch(source: Any, **options: Any) -> float:
+        started = time.perf_counter()
+        with hl.Loader(source, 128, shuffle=True, **options) as loader:
+            next(iter(loader))
+            return time.perf_counter() - started
+
+    def cost(count: int) -> tuple[float, int]:
+        seconds = min(first_batch(Virtual(count), num_threads=0) for _ in range(30))
+        return seconds, peak_bytes(lambda: first_batch(Virtual(count), num_threads=0))
+
+    (small_time, small_memory), (large_time, large_memory) = cost(10**4), cost(10**12)
+    results.at_most("start-up time, 10^12 records over 10^4", large_time / small_time, 1.25)
+    results.at_most("start-up memory, 10^12 records over 10^4", large_memory / small_memory, 1.25)
+
+    seconds = np.median([first_batch(data) for _ in range(9)])
+    results.facts["First batch from memory, as an iterator"] = f"{1000 * seconds:.1f} ms"
+    started = time.perf_counter()
+    loader = hl.Loader(data, 128, shuffle=True)
+    jax.block_until_ready(loader.next(loader.init_state()))
+    seconds = time.perf_counter() - started
+    results.facts["First batch from memory, in jit, with compiling"] = f"{1000 * seconds:.0f} ms"
+
+
+def many_hosts(results: Results, _: peers.Columns) -> None:
+    def seconds(hosts: int) -> float:
+        order = Order(10**12, 128 * hosts, shuffle=True)
+        rows = np.arange(128 * (hosts - 1), 128 * hosts, dtype=np.uint32)
+        seed, steps = np.zeros(2, np.uint32), np.arange(32, dtype=np.uint32)
+        return min(timeit.repeat(lambda: order.locate(seed, steps, rows), number=20, repeat=20))
+
+    results.at_most(
+        "a host's 128 rows, time among 1,024 hosts over 1", seconds(1024) / seconds(1), 1.25
+    )
+
+
+def usage() -> np.ndarray:
+    """Resident MiB, threads and descriptors, once idle readers have ended."""
+    gc.collect()
+    time.sleep(1.2)
+    process = psutil.Process()
+    return np.array([process.memory_info().rss / MIB, process.num_threads(), process.num_fds()])
+
+
+def report_growth(results: Results, over: str, before: np.ndarray) -> None:
+    memory, threads, descriptors = usage() - before
+    text = f"{memory:+.1f} MiB, {threads:+.0f} threads, {descriptors:+.0f} descriptors"
+    results.facts[f"Growth over {over}"] = text
+
+
+def soak(results: Results, data: peers.Columns) -> None:
+    steps, loaders = (1000, 2) if results.quick else (100_000, 200)
+    with hl.Loader(data, 16, shuffle=True) as loader:
+        scan, batches = scanned(loader, steps=steps), loader.iterate()
+
+        def both_views() -> None:
+            int(scan())
+            for _ in range(steps):
+                next(batches)
+
+        both_views()
+        before = usage()
+        for _ in range(10):
+            both_views()
+        report_growth(results, f"{10 * steps:,} steps in each view", before)
+
+    def use_and_drop(number: int) -> None:
+        loader = hl.Loader(data, 128, shuffle=True, seed=number, num_workers=int(number % 40 == 0))
+        next(iter(loader))
+        int(loader.scan(scan_step, ZERO, loader.init_state(), steps=2)[0])
+
+    for number in range(loaders // 10 + 1):
+        use_and_drop(number)
+    before = usage()
+    for number in range(loaders):
+        use_and_drop(number)
+    report_growth(results, f"{loaders} loaders made, compiled and dropped", before)
+
+
+def ten_times_the_data(results: Results, data: peers.Columns) -> None:
+    def cost(data: peers.Columns) -> tuple[float, int]:
+        with hl.Loader(data, 128, shuffle=True) as loader:
+            run, work = scanned(loader), f"Epoch of {peers.length(data):,} images"
+            seconds = results.race(work, {"scan": run}, checksum(data), repeat=3)["scan"]
+            return seconds, peak_bytes(lambda: int(run()))
+
+    larger = {name: np.concatenate([column] * 10) for name, column in data.items()}
+    (time_1, peak_1), (time_10, peak_10) = cost(data), cost(larger)
+    results.facts["Time for 10 times the data"] = f"{time_10 / time_1:.1f}x"
+    results.facts["Peak host memory of an epoch, beyond the data; and for 10 times the data"] = (
+        f"{peak_1 / MIB:.1f} MiB; {peak_10 / MIB:.1f} MiB"
+    )
+
+
+BENCHMARKS = start_up, many_hosts, ten_times_the_data, soak

@@ -1,0 +1,145 @@
+"""Shuffled epochs of images in host memory, with a step that only sums the batch."""
+
+import contextlib
+import io
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peers
+from harness import ZERO, Results, Run, add, checksum, loop, scan_step, scanned
+from peers import Columns
+
+import hybrid_loader as hl
+
+BATCH = 128
+CHAINS = 8
+
+
+def shuffled(data: Any, **options: Any) -> hl.Loader:
+    return hl.Loader(data, BATCH, shuffle=True, **options)
+
+
+def compiled_epoch(results: Results, data: Columns) -> None:
+    runs = {
+        "hybrid-loader": scanned(shuffled(data)),
+        "hybrid-loader, resident": scanned(shuffled(jax.device_put(data))),
+        "jax-sgmc": peers.sgmc_scan(data, BATCH),
+        "cyreal, resident": peers.cyreal_scan(data, BATCH),
+        "hand-written resident gather": peers.resident_gather(data, BATCH),
+        "batches already on the device": peers.batches_on_device(data, BATCH),
+    }
+    times = results.race("Epoch in scan", runs, checksum(data), repeat=4)
+    ours, gather = times["hybrid-loader"], times["hand-written resident gather"]
+    results.at_least("scan, speed over jax-sgmc", times["jax-sgmc"] / ours, 1.5, 2.6)
+    results.at_most("scan, time over a resident gather", ours / gather, 1.25, 0.7)
+    resident = times["hybrid-loader, resident"]
+    results.at_most("resident scan, time over a hand-written gather", resident / gather, 1.25)
+
+
+def python_loop(results: Results, data: Columns) -> None:
+    loader, ready = shuffled(data), peers.ready_batches(data, BATCH)
+    runs = {
+        "hybrid-loader": lambda: loop(loader),
+        "jax-dataloader": peers.jax_dataloader_loop(data, BATCH),
+        "PyTorch": peers.torch_loop(data, BATCH),
+        "Grain": peers.grain_loop(data, BATCH),
+        "ready NumPy batches": lambda: loop(ready),
+    }
+    times = results.race("Epoch in a Python loop", runs, checksum(data), repeat=4)
+    ours = times["hybrid-loader"]
+    results.at_least("iterator, speed over jax-dataloader", times["jax-dataloader"] / ours, 1, 1.4)
+    results.at_most("iterator, time over ready batches", ours / times["ready NumPy batches"], 1.5)
+
+
+def cache_and_bar(results: Results, data: Columns) -> None:
+    bar = scanned(shuffled(data), progress=True)
+
+    def with_bar() -> Any:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return jax.block_until_ready(bar())
+
+    runs = {
+        "1.6 MB cache": scanned(shuffled(data, cache_size=16)),
+        "47 MB cache": scanned(shuffled(data, cache_size=469)),
+        "default": scanned(shuffled(data)),
+        "default, with a progress bar": with_bar,
+    }
+    times = results.race("Epoch in scan, by option", runs, checksum(data), repeat=10)
+    ratio = times["47 MB cache"] / times["1.6 MB cache"]
+    results.at_most("47 MB cache, time over a 1.6 MB cache", ratio, 2)
+    extra = times["default, with a progress bar"] - times["default"]
+    results.facts["A progress bar adds to an epoch"] = f"{1000 * extra:.1f} ms"
+
+
+def jitted_next(results: Results, data: Columns) -> None:
+    def stepped(loader: hl.Loader) -> Run:
+        take, step = jax.jit(loader.next, donate_argnums=0), jax.jit(add)
+        state = loader.init_state()
+
+        def run() -> Any:
+            nonlocal state
+            total = ZERO
+            for _ in range(len(loader)):
+                batch, _, state = take(state)
+                total = step(total, batch)
+            return total
+
+        return run
+
+    with tempfile.TemporaryDirectory() as folder:
+        files = {}
+        for name, column in data.items():
+            np.save(Path(folder, name), column)
+            files[name] = np.load(Path(folder, f"{name}.npy"), mmap_mode="r")
+        runs = {
+            "hybrid-loader": stepped(shuffled(files)),
+            "hybrid-loader, callback='pure'": stepped(shuffled(files, callback="pure")),
+            "cyreal": peers.cyreal_disk_next(files, BATCH),
+        }
+        times = results.race("jit(next) in a loop, from disk", runs, checksum(data), rounds=5)
+    ratio = times["cyreal"] / times["hybrid-loader"]
+    results.at_least("jit(next) in a loop, speed over cyreal", ratio, 3, 6)
+
+
+def chains(results: Results, data: Columns) -> None:
+    loader = shuffled(data)
+    keys = jax.random.split(jax.random.key(0), 2 * CHAINS)
+    epoch = jax.jit(lambda state: loader.scan(scan_step, ZERO, state)[::2], donate_argnums=0)
+    together = jax.jit(jax.vmap(epoch), donate_argnums=0)
+    states = [loader.init_state(key) for key in keys[:CHAINS]]
+    stacked = jax.vmap(loader.init_state)(keys[CHAINS:])
+
+    def in_turn() -> Any:
+        totals, states[:] = zip(*map(epoch, states), strict=True)
+        return sum(map(int, totals))
+
+    def vmapped() -> Any:
+        nonlocal stacked
+        totals, stacked = together(stacked)
+        return sum(totals.tolist())
+
+    runs = {"under vmap": vmapped, "one after another": in_turn}
+    times = results.race(f"{CHAINS} chains", runs, CHAINS * checksum(data), repeat=2)
+    ratio = times["under vmap"] / times["one after another"]
+    results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 1)
+
+
+def resident_compile_time(results: Results, data: Columns) -> None:
+    def compile_once(count: int) -> float:
+        loader = shuffled({name: jnp.asarray(column[:count]) for name, column in data.items()})
+        state = loader.init_state()
+        started = time.perf_counter()
+        jax.jit(lambda state: loader.scan(scan_step, ZERO, state, steps=10)).lower(state).compile()
+        return time.perf_counter() - started
+
+    count = peers.length(data)
+    small, large = (min(compile_once(size) for _ in range(3)) for size in (count // 3, count))
+    results.at_most("resident compile time, for 3 times the records", large / small, 1.25)
+
+
+BENCHMARKS = compiled_epoch, python_loop, cache_and_bar, jitted_next, chains, resident_compile_time

@@ -1,0 +1,200 @@
+"""Sources that take real work to read: JPEGs, small records, and reads that wait."""
+
+import io
+import itertools
+import tempfile
+import time
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peers
+from array_record.python.array_record_module import ArrayRecordWriter
+from harness import ZERO, Results, Run, add, checksum, loop, scanned
+from PIL import Image
+
+import hybrid_loader as hl
+
+
+def write_shards(folder: str, records: Iterable[bytes]) -> list[str]:
+    paths = [str(Path(folder, f"{number}.array_record")) for number in range(4)]
+    writers = [ArrayRecordWriter(path, "group_size:1,uncompressed") for path in paths]
+    for writer, record in zip(itertools.cycle(writers), records):
+        writer.write(record)
+    for writer in writers:
+        writer.close()
+    return paths
+
+
+def cold_epochs(loader: hl.Loader) -> Run:
+    """Jumps over epochs, so that nothing was read ahead while a peer had the clock."""
+
+    def run() -> Any:
+        loader.epoch += 10
+        return loop(loader)
+
+    return run
+
+
+def decode(record: bytes) -> np.ndarray:
+    return np.array(Image.open(io.BytesIO(record)).resize((96, 96), Image.Resampling.BILINEAR))
+
+
+def make_jpeg(rng: np.random.Generator) -> bytes:
+    smooth = Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).resize((256, 256))
+    file = io.BytesIO()
+    smooth.save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+class Decoded:
+    """The PyTorch dataset, with the same bulk reads as ours."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.records = hl.array_records(paths)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitems__(self, indices: list[int]) -> list[np.ndarray]:
+        return [decode(record) for record in self.records.__getitems__(indices)]
+
+
+def jpegs(results: Results, _: peers.Columns) -> None:
+    from torch.utils.data import DataLoader
+
+    warnings.filterwarnings("ignore", "os.fork")  # PyTorch forks, as it does for its users.
+    rng = np.random.default_rng(0)
+    distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.quick else 32
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_shards(folder, distinct * copies)
+        source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
+        pipeline = source.shuffle(0).map(decode).to_iter_dataset(grain.ReadOptions(0, 0))
+
+        def first_batch(name: str, make: Any) -> Any:
+            started = time.perf_counter()
+            made = make()
+            next(iter(made))
+            seconds = time.perf_counter() - started
+            results.facts[f"First JPEG batch with 2 workers: {name}"] = f"{seconds:.2f} s"
+            return made
+
+        options = {"batch_size": 64, "shuffle": True, "num_workers": 2}
+        theirs = first_batch(
+            "PyTorch", lambda: DataLoader(Decoded(paths), persistent_workers=True, **options)
+        )
+        workers = grain.MultiprocessingOptions(2)
+        first_batch("Grain", lambda: iter(pipeline.batch(64).mp_prefetch(workers))).close()
+        loader = first_batch(
+            "hybrid-loader",
+            lambda: hl.Loader(hl.array_records(paths), transforms=[decode], **options),
+        )
+        runs = {
+            "hybrid-loader": cold_epochs(loader),
+            "PyTorch": lambda: loop(batch.numpy() for batch in theirs),
+        }
+        total = copies * checksum([decode(record) for record in distinct])
+        with loader:
+            times = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total)
+    results.at_least("JPEGs, speed over PyTorch", times["PyTorch"] / times["hybrid-loader"], 1, 1.5)
+
+
+def parse(record: bytes) -> np.ndarray:
+    return np.frombuffer(record, np.uint8)
+
+
+def small_records(results: Results, _: peers.Columns) -> None:
+    rows = np.random.default_rng(0).integers(
+        0, 256, (512 if results.quick else 40_000, 64), np.uint8
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_shards(folder, map(bytes, rows))
+        source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
+        seeds = itertools.count()
+
+        def with_grain(threads: int) -> Run:
+            options = grain.ReadOptions(threads, 4 * threads)
+            return lambda: loop(
+                source.shuffle(next(seeds)).map(parse).batch(128).to_iter_dataset(options)
+            )
+
+        loader = hl.Loader(hl.array_records(paths), 128, shuffle=True, transforms=[parse])
+        runs = {"hybrid-loader": cold_epochs(loader)}
+        runs |= {f"Grain, {threads} threads": with_grain(threads) for threads in (0, 2, 16)}
+        times = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=5)
+    best = min(seconds for name, seconds in times.items() if "Grain" in name)
+    results.at_least("small records, speed over Grain", best / times["hybrid-loader"], 2, 5)
+
+
+class Remote:
+    """Each read waits, as on network storage."""
+
+    def __init__(self, count: int, seconds: float) -> None:
+        self.count, self.seconds = count, seconds
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        time.sleep(self.seconds)
+        return np.full(16, index, np.int32)
+
+
+def remote_reads(results: Results, _: peers.Columns) -> None:
+    source = Remote(128 if results.quick else 4096, 0.005)
+    pipeline = grain.MapDataset.source(source).shuffle(0).to_iter_dataset(grain.ReadOptions(16))
+    runs = {
+        "hybrid-loader": cold_epochs(hl.Loader(source, 64, shuffle=True, num_threads=16)),
+        "Grain": lambda: loop(pipeline.batch(64)),
+    }
+    work = f"{len(source):,} reads of 5 ms, 16 threads"
+    times = results.race(work, runs, 16 * sum(range(len(source))), rounds=3)
+    results.at_least(
+        "5 ms reads, speed over Grain", times["Grain"] / times["hybrid-loader"], 0.9, 1
+    )
+
+
+def slow_reads(results: Results, data: peers.Columns) -> None:
+    """Reads wait 0.7 times as long as the steps compute, and should hide behind them."""
+    steps, weights = -(-peers.length(data) // 128), jnp.eye(320) / 2
+
+    def step(carry: Any, batch: Any, mask: Any) -> tuple[Any, None]:
+        total, weights = carry
+        return (add(total, batch), jnp.tanh(weights @ weights) + jnp.eye(320) / 4), None
+
+    @jax.jit
+    def compute(batch: Any) -> Any:
+        def body(carry: Any, number: Any) -> tuple[Any, None]:
+            # The flip keeps XLA from summing the batch once and for all.
+            return step(
+                carry, jax.tree.map(lambda x: x ^ (number & 1).astype(x.dtype), batch), None
+            )
+
+        return jax.lax.scan(body, (ZERO, weights), jnp.arange(steps))[0]
+
+    batch, total = jax.device_put(peers.ready_batches(data, 128)[0]), checksum(data)
+
+    def alone() -> int:
+        jax.block_until_ready(compute(batch))
+        return total
+
+    seconds = results.race("Compute alone", {"steps": alone}, total, rounds=3)["steps"]
+    del results.times["Compute alone"]
+
+    def wait(rows: Any) -> Any:
+        time.sleep(0.7 * seconds * peers.length(rows) / peers.length(data))
+        return rows
+
+    loader = hl.Loader(data, 128, shuffle=True, transforms=[hl.BatchMap(wait)])
+    runs = {"with slow reads": scanned(loader, step, (ZERO, weights)), "with no loader": alone}
+    times = results.race("Epoch of real steps", runs, total, repeat=2)
+    ratio = times["with slow reads"] / times["with no loader"]
+    results.at_most("slow reads, time over compute alone", ratio, 1.15, 1.02)
+
+
+BENCHMARKS = slow_reads, jpegs, small_records, remote_reads

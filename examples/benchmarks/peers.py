@@ -1,0 +1,151 @@
+"""The other loaders on columns in memory, each set up as its own users would."""
+
+import itertools
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import ZERO, Run, add, loop, scan_step
+
+Columns = dict[str, np.ndarray]
+
+
+def length(data: Columns) -> int:
+    return len(data["label"])
+
+
+def sgmc_scan(data: Columns, batch_size: int) -> Run:
+    from jax_sgmc.data import random_reference_data
+    from jax_sgmc.data.numpy_loader import NumpyDataLoader
+
+    steps = -(-length(data) // batch_size)
+    init, take, _ = random_reference_data(NumpyDataLoader(**data), min(64, steps - 1), batch_size)
+
+    def body(carry: Any, _: None) -> tuple[Any, None]:
+        state, batch = take(carry[1])
+        return (add(carry[0], batch), state), None
+
+    @jax.jit
+    def epoch(state: Any) -> tuple[Any, Any]:
+        (total, state), _ = jax.lax.scan(body, (ZERO, state), length=steps - 1)
+        # Its masked rows are not zeros. Only the last step pays for that.
+        state, (batch, info) = take(state, information=True)
+        rows = [x.reshape(batch_size, -1) * info.mask[:, None] for x in batch.values()]
+        return add(total, rows), state
+
+    return _threaded(epoch, init(shuffle=True, in_epochs=True))
+
+
+def _cyreal(source: Any, batch_size: int) -> Any:
+    from cyreal.loader import DataLoader
+    from cyreal.transforms import BatchTransform
+
+    return DataLoader([source, BatchTransform(batch_size=batch_size, pad_last_batch=True)])
+
+
+def cyreal_scan(data: Columns, batch_size: int) -> Run:
+    """Its fastest way, which needs all the data on the device."""
+    from cyreal.sources import ArraySource
+
+    loader = _cyreal(ArraySource(jax.device_put(data), ordering="shuffle"), batch_size)
+
+    epoch = jax.jit(lambda state: loader.scan_epoch(state, ZERO, scan_step)[1])
+    keys = map(jax.random.key, itertools.count())
+    return lambda: epoch(loader.init_state(next(keys)))
+
+
+def cyreal_disk_next(files: Columns, batch_size: int) -> Run:
+    from cyreal.sources import DiskSource
+
+    def sample(index: int) -> Columns:
+        return {name: column[index] for name, column in files.items()}
+
+    source = DiskSource(length(files), sample, ordering="shuffle", prefetch_size=1024)
+    loader = _cyreal(source, batch_size)
+    take, step = jax.jit(loader.next, donate_argnums=0), jax.jit(add)
+    keys = map(jax.random.key, itertools.count())
+
+    def run() -> Any:
+        total, state = ZERO, jax.tree.map(jnp.copy, loader.init_state(next(keys)))
+        for _ in range(loader.steps_per_epoch):
+            batch, state, _ = take(state)
+            total = step(total, batch)
+        return total
+
+    return run
+
+
+def jax_dataloader_loop(data: Columns, batch_size: int) -> Run:
+    import jax_dataloader as jdl
+
+    loader = jdl.DataLoader(jdl.ArrayDataset(*data.values()), "jax", batch_size, shuffle=True)
+    return lambda: loop(loader)
+
+
+def torch_loop(data: Columns, batch_size: int) -> Run:
+    """With a batch sampler, which gathers in bulk: far faster than the default."""
+    import torch
+    from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+
+    dataset = TensorDataset(*map(torch.from_numpy, data.values()))
+    sampler = BatchSampler(RandomSampler(dataset), batch_size, drop_last=False)
+    loader = DataLoader(dataset, batch_size=None, sampler=sampler)
+    return lambda: loop([tensor.numpy() for tensor in batch] for batch in loader)
+
+
+def grain_loop(data: Columns, batch_size: int) -> Run:
+    """With no threads, as Grain advises for data in memory."""
+    indices = grain.MapDataset.range(length(data))
+    records = indices.map(lambda i: {name: column[i] for name, column in data.items()})
+    seeds = itertools.count()
+    options = grain.ReadOptions(0, 0)
+    return lambda: loop(records.shuffle(next(seeds)).batch(batch_size).to_iter_dataset(options))
+
+
+def resident_gather(data: Columns, batch_size: int) -> Run:
+    """The loop that people write by hand when the data fits on the device."""
+    count, resident = length(data), jax.device_put(data)
+
+    @jax.jit
+    def epoch(key: jax.Array, data: Any) -> tuple[jax.Array, jax.Array]:
+        def body(total: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+            return add(total, jax.tree.map(lambda x: x[index], data)), None
+
+        key, shuffle = jax.random.split(key)
+        order = jax.random.permutation(shuffle, count)
+        whole = count - count % batch_size
+        total, _ = jax.lax.scan(body, ZERO, order[:whole].reshape(-1, batch_size))
+        return body(total, order[whole:])[0], key
+
+    return _threaded(lambda key: epoch(key, resident), jax.random.key(0))
+
+
+def ready_batches(data: Columns, batch_size: int) -> list[Columns]:
+    order = np.random.default_rng(0).permutation(length(data))
+    pieces = np.split(order, range(batch_size, len(order), batch_size))
+    return [{name: column[index] for name, column in data.items()} for index in pieces]
+
+
+def batches_on_device(data: Columns, batch_size: int) -> Run:
+    """The limit for `scan`: nothing to load, nothing to gather."""
+
+    def stack(column: np.ndarray) -> np.ndarray:
+        padding = np.zeros((-len(column) % batch_size, *column.shape[1:]), column.dtype)
+        return np.concatenate([column, padding]).reshape(-1, batch_size, *column.shape[1:])
+
+    stacked = jax.device_put(jax.tree.map(stack, data))
+    epoch = jax.jit(lambda xs: jax.lax.scan(lambda t, x: (add(t, x), None), ZERO, xs)[0])
+    return lambda: epoch(stacked)
+
+
+def _threaded(epoch: Any, state: Any) -> Run:
+    """Runs `epoch(state) -> (total, state)`, each time from the last state."""
+
+    def run() -> Any:
+        nonlocal state
+        total, state = epoch(state)
+        return total
+
+    return run

@@ -17,7 +17,13 @@ def compare(
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
-    times = results.race(f"By cache_size: {work}", runs, total, rounds=5, repeat=repeat)
+    times = results.race(
+        f"By cache_size: {work}",
+        runs,
+        total,
+        rounds=3 if work == "slow reads" else 5,
+        repeat=repeat,
+    )
     ratio = times[name] / min(times[size] for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
 
@@ -35,11 +41,13 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 2, source=huge, batch_size=50)
 
     rows = list(tiny[: len(tiny) // 8])
-    compare(results, "Python records", checksum(rows), [8, 64, 512], 4, source=rows, batch_size=32)
+    compare(
+        results, "Python records", checksum(rows), [8, 64, 512, 4096], 4, source=rows, batch_size=32
+    )
 
-    remote = Remote(int(4096 * scale), 0.001)
+    remote = Remote(int(8192 * scale), 0.001)
     options = {"source": remote, "batch_size": 32, "num_threads": 16}
-    compare(results, "slow reads", 16 * sum(range(len(remote))), [1, 4, 64], 2, **options)
+    compare(results, "slow reads", 16 * sum(range(len(remote))), [1, 4, 64], 4, **options)
 
 
 BENCHMARKS = (default_cache,)

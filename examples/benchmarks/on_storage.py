@@ -161,11 +161,11 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
 
 def slow_reads(results: Results, data: peers.Columns) -> None:
     """Reads wait 0.7 times as long as the steps compute, and should hide behind them."""
-    steps, weights = -(-peers.length(data) // 128), jnp.eye(320) / 2
+    steps, weights = -(-peers.length(data) // 128), jnp.eye(512) / 2
 
     def step(carry: Any, batch: Any, mask: Any) -> tuple[Any, None]:
         total, weights = carry
-        return (add(total, batch), jnp.tanh(weights @ weights) + jnp.eye(320) / 4), None
+        return (add(total, batch), jnp.tanh(weights @ weights) + jnp.eye(512) / 4), None
 
     @jax.jit
     def compute(batch: Any) -> Any:

@@ -56,9 +56,14 @@ class HostSupply:
         return None
 
     def cache_spec(self, steps: int | None = None) -> Cache:
-        shape = (steps or self.cache_size,)
-        arrays = tuple(jax.ShapeDtypeStruct(shape + x.shape, x.dtype) for x in self._specs)
+        shapes = ((steps or self.cache_size, *self._flat(x.shape)) for x in self._specs)
+        arrays = tuple(map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in self._specs)))
         return Cache(jax.ShapeDtypeStruct((3,), jnp.int32), arrays)
+
+    def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A batch's shape in the cache. XLA copies one long axis faster than many short."""
+        kept = self._placement.named_axes
+        return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
 
     def empty_cache(self, steps: int | None = None) -> Cache:
         def zeros(spec: jax.ShapeDtypeStruct, lead: int) -> jax.Array:
@@ -78,7 +83,8 @@ class HostSupply:
         cache = self._placement.on_each_device(refill, leads, state.seed, state.step, cache)
         # Outside the `cond`, so that XLA passes the cache through it without a copy.
         offset = (state.step - cache.span[1]).astype(jnp.uint32)
-        return [lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in cache.arrays], cache
+        taken = (lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in cache.arrays)
+        return [x.reshape(spec.shape) for x, spec in zip(taken, self._specs, strict=True)], cache
 
     def read(
         self, operands: None, purpose: Purpose, seed: Any, step: Any, steps: int
@@ -90,7 +96,8 @@ class HostSupply:
 
         leads = (REPLICATED, REPLICATED, self._leads)
         block = self._placement.on_each_device(read, leads, seed, step, self.empty_cache(steps))
-        return list(block.arrays)
+        pairs = zip(block.arrays, self._specs, strict=True)
+        return [array.reshape(steps, *spec.shape) for array, spec in pairs]
 
     def _read(self, purpose: Purpose, steps: int, pure: bool, chains: int, request: Any) -> Cache:
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:
@@ -116,7 +123,10 @@ class HostSupply:
 
         with self._faults.reporting():
             block = self._shared((purpose, seed, step), device, fetch)
-        shards = (self._placement.shard(x[:steps], 1, device) for x in [*block.leaves, block.mask])
+        flat = (
+            x[:steps].reshape(steps, *self._flat(x.shape[1:])) for x in [*block.leaves, block.mask]
+        )
+        shards = (self._placement.shard(array, 1, device) for array in flat)
         return Cache(np.array([self._identity, step, block.stop], np.int32), tuple(shards))
 
 

@@ -19,6 +19,8 @@ class Placement:
 
     local_devices = 1
     row_shards = 1
+    named_axes = 1
+    """How many leading axes of a leaf the sharding speaks of."""
     spans_processes = False
 
     def __init__(self, sharding: jax.sharding.Sharding | None, batch_size: int) -> None:
@@ -76,6 +78,7 @@ class MeshPlacement(Placement):
         self.local_devices = len(sharding.addressable_devices)
         self.spans_processes = not sharding.is_fully_addressable
         self.row_shards = self._shards(0)
+        self.named_axes = max(1, len(sharding.spec))
         if batch_size % self.row_shards:
             below = batch_size - batch_size % self.row_shards
             sizes = " or ".join(str(size) for size in (below, below + self.row_shards) if size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,9 +88,9 @@ class ResidentSupply:
         padded = purpose is not Purpose.MAP and order.pads
 
         def gather(column: jax.Array, pad_value: Any) -> jax.Array:
-            rows = column.at[index].get(mode="promise_in_bounds")
-            if not padded:
-                return rows
-            return jnp.where(mask.reshape(grid + (1,) * (column.ndim - 1)), rows, pad_value)
+            flat = column.reshape(len(column), math.prod(column.shape[1:]))
+            rows = flat.at[index].get(mode="promise_in_bounds")
+            rows = jnp.where(mask[..., None], rows, pad_value) if padded else rows
+            return rows.reshape(grid + column.shape[1:])
 
         return self._placement.constrain([*map(gather, columns, self._pad_values), mask], 1)

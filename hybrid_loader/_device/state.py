@@ -12,7 +12,7 @@ class Cache(NamedTuple):
     span: Any
     """int32[3]: the loader that filled it, its first step, and the first that it lacks."""
     arrays: tuple[Any, ...]
-    """The batch's leaves and then the mask, each [cache_size, batch_size, ...]."""
+    """The batch's leaves and then the mask, each [cache_size, batch_size, values]."""
 
 
 @jax.tree_util.register_dataclass

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
+from hybrid_loader._host.buffers import Buffers
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.layout import Layout
 from hybrid_loader._host.transforms import FILTERED, HostTransforms
@@ -38,6 +39,7 @@ class Recipe:
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
+    buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
     @property
     def slot_rows(self) -> np.ndarray:
@@ -81,13 +83,13 @@ class PartBuilder:
         self._mask = np.zeros(self._size, bool)
         self.part = Part(mask=self._mask)
 
-    def add_columns(self, wanted: Wanted, gather: Callable[[np.ndarray], Any]) -> None:
+    def add_columns(self, wanted: Wanted, gather: Callable[[np.ndarray, Buffers], Any]) -> None:
         """Fills the slots with one bulk read."""
         self.part.records_read += len(wanted.slots)
-        stacked = self._recipe.form.stacked
+        stacked, buffers = self._recipe.form.stacked, self._recipe.buffers
 
         def build(indices: np.ndarray) -> list[np.ndarray]:
-            return self._finish(stacked.conform(gather(indices), len(indices)))
+            return self._finish(stacked.conform(gather(indices, buffers), len(indices)))
 
         self._place(wanted.slots, wanted.indices, wanted.indices, build)
 
@@ -216,7 +218,9 @@ class PartBuilder:
             self.part.leaves = [np.ascontiguousarray(leaf) for leaf in leaves]
             return
         if not self.part.leaves:
-            self.part.leaves = [np.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves]
+            self.part.leaves = [
+                recipe.buffers.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves
+            ]
         for target, leaf in zip(self.part.leaves, leaves, strict=True):
             target[rows] = leaf
 

@@ -50,6 +50,7 @@ class Host:
     ) -> None:
         self.counters = counters
         self._pool, self._order, self._pace = pool, order, pace
+        self._buffers = recipe.buffers
         self._pid = os.getpid()
         self._failed_in_a_row: set[int | None] = set()
         self._ahead = ReadAhead(
@@ -70,6 +71,7 @@ class Host:
     def close(self) -> None:
         self._finalize()
         self._ahead.forget()
+        self._buffers.clear()
 
     def block(self, purpose: Purpose, seed: int, step: int, *, take: bool = False) -> Block:
         """A block with a good batch at `step`. It may start earlier.

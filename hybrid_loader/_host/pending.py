@@ -61,7 +61,8 @@ class Assembly:
             return
         with self._lock:
             if not block.leaves:
-                block.leaves = [np.empty(grid + x.shape[1:], x.dtype) for x in part.leaves]
+                empty = self._recipe.buffers.empty
+                block.leaves = [empty(grid + x.shape[1:], x.dtype) for x in part.leaves]
                 block.mask = np.zeros(grid, bool)
         first = task.first * self._recipe.rows_per_slot
         for target, rows in zip(

@@ -63,7 +63,7 @@ class IndexedReader:
         cells = slice(task.first - first * len(rows), task.last - first * len(rows))
 
         def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
-            whole = np.empty((len(steps), len(rows)), dtype)
+            whole: np.ndarray = np.empty((len(steps), len(rows)), dtype)
             whole[...] = grid
             return whole.reshape(-1)[cells]
 

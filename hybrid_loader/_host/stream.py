@@ -26,6 +26,7 @@ class Stream:
     """
 
     num_records = None
+    in_memory = False
 
     def __init__(self, dataset: grain.IterDataset[Any]) -> None:
         self._dataset = dataset

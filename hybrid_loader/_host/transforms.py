@@ -1,6 +1,7 @@
 """The transforms that run on the host: on each record, and on rows in bulk."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,22 +47,29 @@ class HostTransforms:
     def filters(self) -> bool:
         return any(isinstance(item, grain.transforms.Filter) for item in self.record)
 
+    @functools.cached_property
+    def _kinds(self) -> list[tuple[int, type | None, Any]]:
+        """Worked out once, since checks against Grain's abstract classes are slow."""
+        return [
+            (position, next((k for k in GRAIN_TRANSFORMS if isinstance(item, k)), None), item)
+            for position, item in enumerate(self.record)
+        ]
+
     def apply(self, record: Any, index: int, seed: int, counter: tuple[int, int]) -> Any:
         """Runs the record transforms. `counter` is (epoch, record), or (step, row)."""
-        for position, transform in enumerate(self.record):
-            if isinstance(transform, grain.transforms.Map):
+        for position, kind, transform in self._kinds:
+            if kind is None:
+                record = transform(record)
+            elif kind is grain.transforms.Map:
                 record = transform.map(record)
-            elif isinstance(transform, grain.transforms.RandomMap):
+            elif kind is grain.transforms.RandomMap:
                 words = np.array([0, position, *counter], np.uint64)
                 bits = np.random.Philox(key=seed, counter=words)
                 record = transform.random_map(record, np.random.Generator(bits))
-            elif isinstance(transform, grain.transforms.MapWithIndex):
+            elif kind is grain.transforms.MapWithIndex:
                 record = transform.map_with_index(index, record)
-            elif isinstance(transform, grain.transforms.Filter):
-                if not transform.filter(record):
-                    return FILTERED
-            else:
-                record = transform(record)
+            elif not transform.filter(record):
+                return FILTERED
         return record
 
     def map_batch(self, batch: Any) -> Any:

@@ -115,9 +115,9 @@ def _assemble(
         placement.check(leaf.name, (batch_size, *leaf.shape))
     if options.device or options.sharding is not None:
         refuse_text(layout, "sharding or a device transform")
-    gathered = isinstance(source, Columns) and source.in_memory and not options.host
+    cost = sizing.cost_of(source, options)
     cache_size = sizing.cache_size(
-        options, placement.most_rows, layout.row_bytes, order.steps_per_epoch, gathered
+        options, placement.most_rows, layout.row_bytes, order.steps_per_epoch, cost
     )
     rows = np.concatenate(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
@@ -127,7 +127,7 @@ def _assemble(
 
     pool = _pool(source, workers, order, recipe, options)
     pace = sizing.pace(options, cache_size, recipe.slots_per_step)
-    host = Host(pool, recipe, order, pace, _counters(source, gathered, options))
+    host = Host(pool, recipe, order, pace, _counters(source, cost, options))
     faults = Faults()
     supply: HostSupply | ResidentSupply
     if columns:
@@ -193,7 +193,6 @@ def _probe(source: _Source, options: Options) -> Form:
     else:
         read = source.read
         records = ((index, next(read([index]))) for index in candidates(source.num_records))
-    listed = isinstance(source, Records) and type(source.dataset) in (list, tuple)
     return probe(
         records,
         options.host,
@@ -201,7 +200,7 @@ def _probe(source: _Source, options: Options) -> Form:
         prebatched=options.batch_size is None,
         seed=options.seed,
         x64=jax.dtypes.canonicalize_dtype(np.int64) == np.int64,
-        in_memory=source.dataset if isinstance(source, Records) and listed else None,
+        in_memory=source.dataset if isinstance(source, Records) and source.in_memory else None,
     )
 
 
@@ -242,7 +241,7 @@ def _pool(
     return ThreadPool(reader, options.num_threads) if options.num_threads else CallerPool(reader)
 
 
-def _counters(source: _Source, gathered: bool, options: Options) -> Counters:
+def _counters(source: _Source, cost: sizing.Cost, options: Options) -> Counters:
     computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
     waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
     if not options.num_threads:
@@ -250,7 +249,7 @@ def _counters(source: _Source, gathered: bool, options: Options) -> Counters:
     elif isinstance(source, Stream):
         computing = "add mp_prefetch to the stream"
         waiting = "raise num_threads in the stream's ReadOptions"
-    elif gathered:
+    elif cost is sizing.Cost.COPY and isinstance(source, Columns):
         computing = waiting = (
             "steps are shorter than a copy of their batch, so raise num_threads (now "
             f"{options.num_threads}) or make the columns jax.Arrays"

@@ -1,30 +1,45 @@
 """How large a block is, and how its reading is spread. None of it rests on a timing."""
 
+import enum
+
 from hybrid_loader._host.host import Pace
+from hybrid_loader._host.sources.columns import Columns
+from hybrid_loader._host.sources.records import Records
+from hybrid_loader._host.stream import Stream
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30
 _DEFAULT_BYTES = 3 * 2**20
-_GATHERED_ROWS = 2**15
-"""With tiny rows, more than this only delays the first batch."""
-_READ_ROWS = 2**10
-"""Where each record takes Python or I/O, this many already hide the cost of a refill."""
+
+
+class Cost(enum.IntEnum):
+    """What a record may cost to read. The value is the most rows in a default block:
+    enough to hide the price of a refill, and no more, since they delay the first batch."""
+
+    COPY = 2**15
+    """It is in memory, and none of the user's code runs on it."""
+    BULK = 2**12
+    """Columns in a file, or with a `BatchMap`: microseconds."""
+    ANY = 2**10
+
+
+def cost_of(source: Columns | Records | Stream, options: Options) -> Cost:
+    if source.in_memory and not options.host:
+        return Cost.COPY
+    by_record = options.host.record or options.host.collate
+    return Cost.BULK if isinstance(source, Columns) and not by_record else Cost.ANY
 
 
 def cache_size(
-    options: Options, rows: int, row_bytes: int, steps_per_epoch: int | None, gathered: bool
+    options: Options, rows: int, row_bytes: int, steps_per_epoch: int | None, cost: Cost
 ) -> int:
-    """Batches in a block, of which a process holds `rows` rows each.
-
-    `gathered` says that a block is no more than a gather from memory.
-    """
+    """Batches in a block, of which a process holds `rows` rows each."""
     batch_bytes = rows * row_bytes
     size = options.cache_size
     if size is None:
         lanes = max(1, options.num_workers) * max(1, options.num_threads)
-        most_rows = _GATHERED_ROWS if gathered else _READ_ROWS
-        size = min(_DEFAULT_BYTES // batch_bytes, max(most_rows, lanes) // rows)
-        if not gathered and steps_per_epoch:
+        size = min(_DEFAULT_BYTES // batch_bytes, max(int(cost), lanes) // rows)
+        if cost is not Cost.COPY and steps_per_epoch:
             size = min(size, steps_per_epoch)
         size = max(1, size)
     if size * batch_bytes > _BLOCK_LIMIT:
@@ -38,8 +53,10 @@ def cache_size(
 
 
 def pace(options: Options, steps: int, slots_per_step: int) -> Pace:
-    """One part of each block for every reader, and enough blocks ahead to feed them all."""
+    """Splits a block among the readers, and reads enough ahead to keep them all busy."""
     lanes = max(1, options.num_workers) * max(1, options.num_threads)
-    parts = min(lanes, steps if options.host.collate else steps * slots_per_step)
+    units = steps if options.host.collate else steps * slots_per_step
+    # A part from a worker has a price, so workers share two blocks at a time.
+    parts = min(-(-lanes // 2) if options.num_workers else lanes, units)
     depth = -(-2 * lanes // parts) if options.num_threads else 0
     return Pace(steps, parts, depth, options.timeout)

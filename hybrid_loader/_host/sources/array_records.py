@@ -14,6 +14,8 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 _OPEN_FILES = 256
 """Stays well below the usual limit of 1,024 descriptors."""
+_BULK = 256
+"""A bulk read wakes a thread pool, which takes as long as this many single reads."""
 
 
 class ArrayRecords:
@@ -64,7 +66,10 @@ class ArrayRecords:
             reader = self._readers.pop(file, None)
         try:
             reader = reader or _open(path)
-            records = reader.read(positions)
+            if len(positions) < _BULK:
+                records = [reader.read(position, position + 1)[0] for position in positions]
+            else:
+                records = reader.read(positions)
         except RuntimeError as error:
             raise OSError(f"{path} is damaged: {error}") from error
         # The reader gives b"" for what was cut from a file after it was opened.

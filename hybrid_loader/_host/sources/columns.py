@@ -1,11 +1,12 @@
 """Arrays of equal length, gathered in bulk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from hybrid_loader._host.buffers import Buffers
 from hybrid_loader._host.errors import Raised
 from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
 
@@ -15,12 +16,16 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
 
 
-def take(column: Any, indices: np.ndarray) -> np.ndarray:
+def take(
+    column: Any, indices: np.ndarray, empty: Callable[..., np.ndarray] = np.empty
+) -> np.ndarray:
     """The rows at `indices`, in a new array."""
     if isinstance(column, np.ndarray):
         # `np.take` is the faster, but first copies the whole of any other array.
         if column.flags.c_contiguous and column.flags.aligned:
-            return np.take(np.asarray(column), indices, axis=0)
+            rows = empty((len(indices), *column.shape[1:]), column.dtype)
+            # The indices are in range, and in its default mode it would copy once more.
+            return np.asarray(column).take(indices, axis=0, out=rows, mode="clip")
         return np.asarray(column)[indices]
     # h5py takes only increasing indices, and is much faster with a slice.
     unique, inverse = np.unique(indices, return_inverse=True)
@@ -83,8 +88,8 @@ class Columns:
             for column in self._columns
         )
 
-    def gather(self, indices: np.ndarray) -> Any:
-        return self._treedef.unflatten(take(column, indices) for column in self._columns)
+    def gather(self, indices: np.ndarray, buffers: Buffers) -> Any:
+        return self._treedef.unflatten(take(x, indices, buffers.empty) for x in self._columns)
 
     def read(self, indices: list[int]) -> Iterator[Any]:
         """Records that are copies, so that a transform may write to them."""

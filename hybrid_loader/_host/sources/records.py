@@ -24,6 +24,10 @@ class Records:
         self.num_records = None if self._is_grain and length >= _ENDLESS else length
 
     @property
+    def in_memory(self) -> bool:
+        return type(self.dataset) in (list, tuple)
+
+    @property
     def filters(self) -> bool:
         """True for a Grain pipeline with a `filter` in it."""
         nodes = [self.dataset] if self._is_grain else []

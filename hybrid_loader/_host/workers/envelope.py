@@ -5,7 +5,7 @@ import dataclasses
 import os
 import pickle
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import cloudpickle
 import grain
@@ -14,10 +14,20 @@ import numpy as np
 from hybrid_loader._host.block import Part
 from hybrid_loader._host.errors import Failure
 
-Envelope: TypeAlias = tuple[bytes, Any]
-"""A small header, and one payload: so one segment of shared memory, not one a leaf."""
-
 _SMALL = 2048
+
+
+@dataclasses.dataclass
+class Envelope:
+    """One payload, and so one segment of shared memory, not one for each leaf.
+
+    Grain takes it for a leaf and leaves the segment to us. Its own cleanup waits for
+    the garbage collector, and would keep the last segment past `close`.
+    """
+
+    number: int
+    sizes: list[int]
+    payload: bytes | grain.multiprocessing.SharedMemoryArrayMetadata
 
 
 def seal(number: int, part: Part) -> Envelope:
@@ -29,18 +39,19 @@ def seal(number: int, part: Part) -> Envelope:
     head = pickle.dumps(part, protocol=5, buffer_callback=buffers.append)
     pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
     sizes = [piece.nbytes for piece in pieces]
-    header = pickle.dumps((number, sizes))
     shared = _shared_memory(sum(sizes)) if sum(sizes) > _SMALL else None
     if shared is None:
-        return header, b"".join(pieces)
+        return Envelope(number, sizes, b"".join(pieces))
     np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=shared)
-    return header, shared
+    return Envelope(number, sizes, shared.metadata)
 
 
 def unseal(envelope: Envelope) -> tuple[int, Part]:
     """The job's number and its part, whose arrays are borrowed from the envelope."""
-    header, payload = envelope
-    number, sizes = pickle.loads(header)
+    payload, sizes = envelope.payload, envelope.sizes
+    if not isinstance(payload, bytes):
+        segment, payload = payload, grain.multiprocessing.SharedMemoryArray.from_metadata(payload)
+        segment.close_and_unlink_shm()  # The mapping stays until the arrays are dropped.
     head, *buffers = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1]))
     part = pickle.loads(head.data, buffers=buffers)
     if part.failure and part.failure[1].cause:
@@ -49,7 +60,7 @@ def unseal(envelope: Envelope) -> tuple[int, Part]:
         with contextlib.suppress(Exception):
             cause = pickle.loads(failure.cause)
         part.failure = slot, dataclasses.replace(failure, cause=cause)
-    return number, part
+    return envelope.number, part
 
 
 def _portable(failure: Failure) -> Failure:

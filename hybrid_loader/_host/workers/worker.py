@@ -96,7 +96,6 @@ class Worker:
             with contextlib.closing(iter(Served(address).mp_prefetch(options))) as envelopes:
                 for envelope in envelopes:
                     self._on_part(self, *unseal(envelope))
-                    del envelope  # Frees its shared memory before the wait for the next.
         except Exception as error:
             if self._process is None or self._process.is_alive():
                 self._fault = describe(error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.buffers import Buffers
+from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.layout import Layout
 from hybrid_loader._host.transforms import FILTERED, HostTransforms
@@ -84,14 +84,19 @@ class PartBuilder:
         self.part = Part(mask=self._mask)
 
     def add_columns(self, wanted: Wanted, gather: Callable[[np.ndarray, Buffers], Any]) -> None:
-        """Fills the slots with one bulk read."""
-        self.part.records_read += len(wanted.slots)
+        """Fills the slots with bulk reads: one, unless a `BatchMap` comes after."""
         stacked, buffers = self._recipe.form.stacked, self._recipe.buffers
 
         def build(indices: np.ndarray) -> list[np.ndarray]:
             return self._finish(stacked.conform(gather(indices, buffers), len(indices)))
 
-        self._place(wanted.slots, wanted.indices, wanted.indices, build)
+        size = rows_at_once(stacked.row_bytes) if self._recipe.transforms.batch else self._size
+        for start in range(0, len(wanted.slots), size):
+            slots, indices, _ = wanted.cut(slice(start, start + size))
+            self.part.records_read += len(slots)
+            self._place(slots, indices, indices, build)
+            if self.part.failure:
+                return
 
     def add_records(self, wanted: Wanted, read: Callable[[list[int]], Iterable[Any]]) -> None:
         """Fills the slots record by record. `read` may end early, as a stream does."""
@@ -122,7 +127,8 @@ class PartBuilder:
             steps = wanted.slots // recipe.slots_per_step
             starts = np.unique(steps, return_index=True)[1].tolist()
         else:
-            starts = list(range(0, count, _RECORDS_AT_ONCE))
+            size = min(_RECORDS_AT_ONCE, rows_at_once(recipe.form.stacked.row_bytes))
+            starts = list(range(0, count, size))
         for start, stop in zip(starts, [*starts[1:], count], strict=False):
             yield wanted.cut(slice(start, stop))
 

@@ -1,12 +1,13 @@
 """Arrays of equal length, gathered in bulk."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from hybrid_loader._host.buffers import Buffers
+from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Raised
 from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
 
@@ -67,6 +68,7 @@ class Columns:
             found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise ValueError(f"the columns must have one length, but {found}.")
         self.num_records: int = lengths[name]
+        self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in self._columns)
 
     @property
     def in_memory(self) -> bool:
@@ -93,6 +95,11 @@ class Columns:
 
     def read(self, indices: list[int]) -> Iterator[Any]:
         """Records that are copies, so that a transform may write to them."""
+        size = rows_at_once(self._row_bytes)
+        for start in range(0, len(indices), size):
+            yield from self._read_together(indices[start : start + size])
+
+    def _read_together(self, indices: list[int]) -> Iterator[Any]:
         try:
             taken = [take(column, np.array(indices)) for column in self._columns]
         except BaseException as error:
@@ -104,7 +111,7 @@ class Columns:
             yield from map(self._treedef.unflatten, zip(*taken, strict=True))
         else:
             for index in indices:
-                yield from self.read([index])
+                yield from self._read_together([index])
 
     def file_of(self, index: int) -> None:
         return None

@@ -1,11 +1,13 @@
 """Sending the source and transforms to workers, without a copy of the data for each."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,13 +66,18 @@ def unpack(descriptor: int, packed: Packed) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        for reduce in _reduce_array, _reduce_tensor, _reduce_hdf5:
+        for reduce in _reduce_code, _reduce_array, _reduce_tensor, _reduce_hdf5:
             if reduced := reduce(value):
                 return reduced
         return super().reducer_override(value)
 
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]] | None
+
+
+def _reduce_code(code: Any) -> _Reduced:
+    """cloudpickle would drop the file name, and with it the lines of a traceback."""
+    return (marshal.loads, (marshal.dumps(code),)) if type(code) is types.CodeType else None
 
 
 def _reduce_array(array: Any) -> _Reduced:

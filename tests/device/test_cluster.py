@@ -1,0 +1,88 @@
+"""Real processes, joined over loopback with gloo."""
+
+import json
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import reference
+from tests.helpers import finish, start_python
+
+pytestmark = pytest.mark.xdist_group("cluster")
+SHUFFLED = reference.indices(21, 8, 6, shuffle=True)
+
+
+def run_cluster(count, checkpoint):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    script = Path(__file__).with_name("cluster_member.py")
+    members = [
+        start_python(script, port, count, index, checkpoint, devices=4 // count)
+        for index in range(count)
+    ]
+    try:
+        return [json.loads(finish(member)[0].splitlines()[-1]) for member in members]
+    finally:
+        for member in members:
+            member.kill()
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tmp_path_factory.mktemp("cluster") / "checkpoint.json"
+
+
+@pytest.fixture(scope="module")
+def reports(checkpoint):
+    return run_cluster(2, checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows"),
+    [
+        ("one axis", [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        ("data x model", [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        ("interleaved", [[0, 1, 4, 5], [2, 3, 6, 7]]),
+    ],
+)
+def test_each_process_reads_only_its_rows_of_the_same_global_batches(reports, mesh, rows):
+    for report, own in zip(reports, rows, strict=True):
+        assert report[mesh]["batches"] == SHUFFLED.tolist()
+        assert report[mesh]["reads"] == [i for i in SHUFFLED[:, own].ravel() if i >= 0]
+
+
+def padded(count, steps):
+    return np.where(np.arange(8 * steps) < count, np.arange(8 * steps), -1).reshape(-1, 8).tolist()
+
+
+def test_workers_resident_data_streams_and_ready_batches_work_too(reports):
+    for report in reports:
+        assert report["workers"] == report["resident"] == SHUFFLED.tolist()
+        assert report["resident in jit"] == list(range(8))
+        assert (report["stream"], report["stream steps"]) == (padded(18, 3), 3)
+        assert report["batched"] == padded(10, 2)
+        assert report["for"] == [*padded(16, 2), [16, 17, 18, 19]]
+        assert report["unsharded"] == list(range(21))
+
+
+@pytest.mark.parametrize("size", [3, 21])
+def test_map_and_reduce_are_exact(reports, size):
+    for report in reports:
+        assert report[f"passes {size}"] == [list(range(0, 2 * size, 2)), sum(range(size))]
+
+
+def test_processes_that_disagree_all_get_an_error(reports):
+    for report in reports:
+        for name, message in report["errors"].items():
+            assert name in message
+        assert "process 0 has 21, process 1 has 22" in report["errors"]["num_records"]
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_checkpoint_from_two_processes_resumes_on_another_cluster(reports, checkpoint, count):
+    shuffled = reference.indices(21, 8, range(4, 8), shuffle=True, seed=5).tolist()
+    for report in run_cluster(count, checkpoint):
+        assert report["resumed"] == [shuffled, padded(64, 8)[4:]]

@@ -1,0 +1,102 @@
+"""Sources and tools that many tests share. Workers import this module too."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordWriter
+
+ROOT = Path(__file__).parent.parent
+
+
+def columns(size):
+    rng = np.random.default_rng(size)
+    return {
+        "id": np.arange(size, dtype=np.int32),
+        "image": rng.integers(1, 256, (size, 3, 2), np.uint8),
+        "x": rng.normal(size=(size, 4)).astype(np.float32),
+    }
+
+
+def records(data):
+    return [{name: column[i] for name, column in data.items()} for i in range(len(data["id"]))]
+
+
+class Numbers:
+    """Record i is int32(i). `hook(i)` runs first, and `reads` lists this process's reads."""
+
+    def __init__(self, size, hook=None):
+        self.size, self.hook, self.reads = size, hook, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        assert type(index) is int and 0 <= index < self.size
+        self.reads.append(index)
+        if self.hook:
+            self.hook(index)
+        return np.int32(index % 2**31)
+
+
+def failing(*bad, error=lambda: OSError("bad disk")):
+    def hook(index):
+        if index in bad:
+            raise error()
+
+    return hook
+
+
+def write_array_record(path, items, options="group_size:1"):
+    writer = ArrayRecordWriter(str(path), options)
+    for item in items:
+        writer.write(item)
+    writer.close()
+    return path
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def reader_threads():
+    return {thread for thread in threading.enumerate() if "hybrid-loader" in thread.name}
+
+
+def start_python(*args, devices=1, **options):
+    flags = f"--xla_force_host_platform_device_count={devices}"
+    env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)], env=env, text=True, **pipes | options
+    )
+
+
+def finish(process, code=0, seconds=200):
+    """The process's (stdout, stderr), once it has ended in time with this code."""
+    try:
+        out, err = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert code is None or process.returncode == code, out + err
+    return out, err
+
+
+def write_script(folder, body):
+    """A script with no `__main__` guard."""
+    path = folder / "script.py"
+    imports = "import os, sys, time, jax, numpy as np, hybrid_loader as hl\n"
+    path.write_text(imports + textwrap.dedent(body))
+    return path
+
+
+def run_script(folder, body, **options):
+    return finish(start_python(write_script(folder, body), **options))

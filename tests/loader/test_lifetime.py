@@ -1,0 +1,205 @@
+"""Nothing hangs, and nothing is left behind."""
+
+import gc
+import signal
+import threading
+import time
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import hybrid_loader as hl
+from tests import helpers, views
+from tests.helpers import Numbers, eventually, finish, run_script, start_python, write_script
+
+
+def test_nothing_remains_of_a_loader_that_is_closed_or_dropped(tmp_path):
+    run_script(
+        tmp_path,
+        f"""
+        import gc, threading, psutil
+        from tests import views
+        from tests.helpers import eventually, write_array_record
+
+        path = write_array_record("{tmp_path}/a", [bytes(9000)] * 100)
+        source, me = hl.array_records(path), psutil.Process()
+
+        def usage():
+            gc.collect()
+            threads = {{t for t in threading.enumerate() if not t.name.startswith("Dummy")}}
+            maps = [m.path for m in me.memory_maps() if "psm_" in m.path]
+            return len(threads), me.num_fds(), len(me.children()), maps
+
+        def use(workers):
+            parse = lambda record: np.frombuffer(record, np.uint8)
+            loader = hl.Loader(source, 4, transforms=[parse], num_workers=workers, cache_size=2)
+            for _ in loader:
+                break
+            for view in views.ALL:
+                view(loader, 3)
+            jax.vmap(lambda k: loader.next(loader.init_state(k)))(jax.random.split(jax.random.key(0)))
+            loader.reduce(lambda total, batch, mask: total + batch.sum(), np.uint32(0))
+            return loader
+
+        use(1).close()  # Python and Grain start helpers that serve the whole process.
+        time.sleep(1.5)
+        before = usage()
+        for workers in 0, 2:
+            loader = use(workers)
+            assert usage() != before
+            loader.close()
+            eventually(lambda: usage() == before)
+            loader = use(workers)
+            del loader
+            eventually(lambda: usage() == before)
+        """,
+    )
+
+
+def test_reading_threads_end_after_a_loop_is_left_early():
+    others, loader = helpers.reader_threads(), hl.Loader(Numbers(10**6), 4, num_threads=4)
+    next(iter(loader))
+    assert helpers.reader_threads() - others
+    eventually(lambda: not helpers.reader_threads() - others)
+    assert next(loader.iterate(loader.init_state(step=10**5)))[0][0] == 4 * 10**5
+
+
+def test_a_compiled_function_keeps_its_loader_working(workers):
+    loader = hl.Loader(np.arange(100), 4, cache_size=1, num_workers=workers)
+    state = loader.init_state(step=5)
+    compiled = jax.jit(loader.next).lower(state).compile()
+    del loader
+    gc.collect()
+    assert compiled(state)[0].tolist() == [20, 21, 22, 23]
+
+
+def test_use_after_close_is_a_clear_error():
+    loader = hl.Loader(np.arange(100), 4)
+    batches, state, take = loader.iterate(), loader.init_state(), jax.jit(loader.next)
+    next(batches), take(state)
+    loader.close()
+    loader.close()
+    for call in (
+        lambda: next(batches),
+        lambda: iter(loader),
+        lambda: loader.next(state),
+        lambda: loader.map(abs),
+        lambda: jax.block_until_ready(take(state)),
+    ):
+        with pytest.raises(Exception, match="the loader is closed"):
+            call()
+
+
+def stuck_until(path, index):
+    def hook(i):
+        while i == index and not path.exists():
+            time.sleep(0.01)
+
+    return hook
+
+
+def test_a_stuck_read_times_out_and_can_be_asked_for_again(view, workers, tmp_path):
+    source = Numbers(40, stuck_until(tmp_path / "go", 9))
+    with hl.Loader(source, 4, cache_size=1, timeout=1.5, num_workers=workers) as loader:
+        assert view(loader, 2)[0].ravel().tolist() == list(range(8))
+        with pytest.raises(Exception, match=r"within timeout=1\.5 s") as raised:
+            view(loader, 3)
+        assert raised.type is TimeoutError or view is views.jit
+        (tmp_path / "go").touch()
+        assert view(loader, 4)[0].ravel().tolist() == list(range(16))
+
+
+def test_the_constructor_times_out_too(tmp_path):
+    with pytest.raises(TimeoutError, match="the first record"):
+        hl.Loader(Numbers(40, stuck_until(tmp_path / "go", 0)), 4, timeout=0.1)
+    (tmp_path / "go").touch()
+
+
+def test_close_ends_a_wait_for_a_stuck_read(view, workers, tmp_path):
+    loader = hl.Loader(
+        Numbers(40, stuck_until(tmp_path / "go", 9)), 4, cache_size=1, num_workers=workers
+    )
+    view(loader, 2)
+    closer = threading.Timer(1, loader.close)
+    closer.start()
+    with pytest.raises(Exception, match="the loader is closed"):
+        view(loader, 3)
+    closer.join()
+    (tmp_path / "go").touch()
+
+
+STUCK = """
+from tests.helpers import Numbers
+
+def hook(index):
+    if index == 40:
+        print("stuck", os.getpid(), flush=True)
+        {stall}
+
+loader = hl.Loader(Numbers(100, hook), 4, cache_size=1, num_workers={workers})
+step = lambda w, batch, mask: (jax.numpy.tanh(w @ w + batch[0]), None)
+{run}
+"""
+SCAN = "jax.jit(lambda s: loader.scan(step, np.eye(300, dtype='f4'), s))(loader.init_state())"
+
+
+def start_stuck(folder, workers, run, stall="time.sleep(1000)"):
+    process = start_python(
+        write_script(folder, STUCK.format(workers=workers, run=run, stall=stall))
+    )
+    word, reader = process.stdout.readline().split()
+    assert word == "stuck"
+    return process, int(reader)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    "run", ["list(loader)", f"jax.block_until_ready({SCAN})"], ids=["for", "scan"]
+)
+def test_ctrl_c_ends_a_wait_for_a_stuck_read(tmp_path, workers, run):
+    process, reader = start_stuck(tmp_path, workers, run)
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in finish(process, None, seconds=20)[1]
+    assert is_gone(reader)
+
+
+def test_a_ctrl_c_that_was_handled_does_not_strike_again(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import signal
+        loader = hl.Loader(np.arange(100), 4, cache_size=1)
+        step = lambda w, batch, mask: (jax.numpy.tanh(w @ w + batch[0]), None)
+        for _ in range(3):
+            jax.block_until_ready(loader.scan(step, np.eye(300, dtype="f4"), loader.init_state()))
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                pass
+        """,
+    )
+
+
+def test_exit_does_not_wait_for_a_stuck_read(tmp_path, workers):
+    process, reader = start_stuck(
+        tmp_path, workers, "list(loader.iterate(steps=10)); time.sleep(1)"
+    )
+    assert finish(process, seconds=20)[1] == ""
+    assert is_gone(reader)
+
+
+@pytest.mark.parametrize("stall", ["time.sleep(1000)", "sum(range(10**15))"], ids=["idle", "gil"])
+def test_workers_end_when_the_parent_is_killed(tmp_path, stall):
+    process, worker = start_stuck(tmp_path, 1, "list(loader)", stall)
+    process.kill()
+    eventually(lambda: is_gone(worker), seconds=10)
+    finish(process, -signal.SIGKILL)

@@ -1,6 +1,7 @@
 """A data loader for JAX: the same batches as a Python iterator or inside `jit`."""
 
 from hybrid_loader import datasets
+from hybrid_loader._device import cpu_threads as _cpu_threads
 from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._host.errors import RecordError
@@ -9,6 +10,8 @@ from hybrid_loader._host.sources.windows import windows
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._host.transforms import BatchMap
 from hybrid_loader._loader.loader import Loader
+
+_cpu_threads.reserve_spare_threads()
 
 __all__ = [
     "BatchMap",

@@ -74,6 +74,7 @@ def reader_threads():
 def start_python(*args, devices=1, **options):
     flags = f"--xla_force_host_platform_device_count={devices}"
     env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
+    env.pop("PJRT_NPROC", None)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(
         [sys.executable, *map(str, args)], env=env, text=True, **pipes | options

@@ -88,8 +88,11 @@ class HostSupply:
 
     def read(
         self, operands: None, purpose: Purpose, seed: Any, step: Any, steps: int
-    ) -> list[jax.Array]:
-        """The leaves and the mask of `steps` steps of a pass, at most a block."""
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """The leaves and the mask of at most a block of a pass, and the step after them.
+
+        That step comes from the callback, or XLA might read a later block first.
+        """
 
         def read(device: Any, seed: Any, step: Any, _: Cache) -> Cache:
             return self._read(purpose, steps, True, 1, _request(seed, step, device))
@@ -97,7 +100,8 @@ class HostSupply:
         leads = (REPLICATED, REPLICATED, self._leads)
         block = self._placement.on_each_device(read, leads, seed, step, self.empty_cache(steps))
         pairs = zip(block.arrays, self._specs, strict=True)
-        return [array.reshape(steps, *spec.shape) for array, spec in pairs]
+        arrays = [array.reshape(steps, *spec.shape) for array, spec in pairs]
+        return arrays, jnp.minimum(step + steps, block.span[2])
 
     def _read(self, purpose: Purpose, steps: int, pure: bool, chains: int, request: Any) -> Cache:
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:

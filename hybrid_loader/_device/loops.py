@@ -92,15 +92,17 @@ def _scan_pass(
     def step(carry: Any, taken: Any) -> tuple[Any, Any]:
         return fn(carry, *stepper.finish(taken[0], words, taken[1])[:2])
 
-    def block(count: int, carry: Any, start: jax.Array) -> tuple[Any, Any]:
-        arrays = stepper.supply.read(operands, purpose, words, start, count)
-        return lax.scan(step, carry, (arrays, start + jnp.arange(count, dtype=jnp.int32)))
+    def block(count: int, carried: Any, _: None) -> tuple[Any, Any]:
+        carry, start = carried
+        arrays, stop = stepper.supply.read(operands, purpose, words, start, count)
+        carry, ys = lax.scan(step, carry, (arrays, start + jnp.arange(count, dtype=jnp.int32)))
+        return (carry, stop), ys
 
     whole = jax.checkpoint(functools.partial(block, size), prevent_cse=False)
-    carry, ys = lax.scan(whole, carry, jnp.arange(blocks, dtype=jnp.int32) * size)
+    carried, ys = lax.scan(whole, (carry, jnp.int32(0)), length=blocks)
     ys = jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
     if rest:
         last = jax.checkpoint(functools.partial(block, rest))
-        carry, tail = last(carry, jnp.int32(blocks * size))
+        carried, tail = last(carried, None)
         ys = jax.tree.map(lambda *parts: jnp.concatenate(parts), ys, tail)
-    return carry, ys
+    return carried[0], ys

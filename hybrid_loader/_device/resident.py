@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -62,8 +63,9 @@ class ResidentSupply:
 
     @functools.cached_property
     def _references(self) -> Any:
-        with jax.ensure_compile_time_eval():
-            return jax.tree.map(jax.new_ref, self._data)
+        # A new thread is outside every trace, which must not take the references for its own.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(jax.tree.map, jax.new_ref, self._data).result()
 
     def cache_spec(self) -> None:
         return None
@@ -72,13 +74,13 @@ class ResidentSupply:
         return None
 
     def take(self, operands: Any, state: State) -> tuple[list[jax.Array], None]:
-        arrays = self.read(operands, Purpose.STEPS, state.seed, state.step, 1)
+        arrays, _ = self.read(operands, Purpose.STEPS, state.seed, state.step, 1)
         return [array[0] for array in arrays], None
 
     def read(
         self, operands: Any, purpose: Purpose, seed: Any, step: Any, steps: int
-    ) -> list[jax.Array]:
-        """The leaves and the mask of `steps` steps."""
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """The leaves and the mask of `steps` steps, and the step after them."""
         columns, table = operands
         order = dataclasses.replace(self._order, table=table).for_purpose(purpose)
         grid = (steps, order.batch_size)
@@ -93,4 +95,5 @@ class ResidentSupply:
             rows = jnp.where(mask[..., None], rows, pad_value) if padded else rows
             return rows.reshape(grid + column.shape[1:])
 
-        return self._placement.constrain([*map(gather, columns, self._pad_values), mask], 1)
+        arrays = [*map(gather, columns, self._pad_values), mask]
+        return self._placement.constrain(arrays, 1), step + steps

@@ -61,5 +61,5 @@ class Stepper:
     def gather(self, operands: Any, seed: Any, step: Any, steps: int | None) -> list[jax.Array]:
         """Resident arrays before the transforms: of one step, or of a stack of them."""
         with self.placement.context():
-            arrays = self.supply.read(operands, Purpose.STEPS, seed, step, steps or 1)
+            arrays, _ = self.supply.read(operands, Purpose.STEPS, seed, step, steps or 1)
             return arrays if steps else self.placement.constrain([x[0] for x in arrays])

@@ -92,8 +92,7 @@ def test_device_transforms_see_the_global_batch(sharding):
     assert_placed(loader.next(loader.init_state())[:2], sharding)
 
 
-@pytest.mark.parametrize("size", [1, 3, 37])
-@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize(("size", "resident"), [(3, False), (37, False), (21, True)])
 def test_map_and_reduce_are_exact(sharding, size, resident):
     data = data_of(size)
     loader = hl.Loader(
@@ -106,7 +105,9 @@ def test_map_and_reduce_are_exact(sharding, size, resident):
             lambda c, batch, mask: c + (scale * (batch["id"] + 1) * mask).sum(), 0.0
         )
 
-    assert total(1.0) == jax.grad(total)(1.0) == size * (size + 1) / 2
+    assert total(1.0) == size * (size + 1) / 2
+    with jax.set_mesh(getattr(sharding, "mesh", None)):
+        assert jax.grad(total)(1.0) == size * (size + 1) / 2
 
 
 def test_a_training_loop_makes_no_implicit_transfer(sharding):

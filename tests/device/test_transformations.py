@@ -108,7 +108,7 @@ def by_batched_cond(loader, state):
     return lax.cond(state.step == 0, lambda: by_scan(loader, state), lambda: start(state)[1])
 
 
-WAYS = [by_scan, by_lax_scan, by_fori_loop, by_while_loop, by_cond]
+WAYS = [by_scan, by_lax_scan, by_fori_loop, by_while_loop]
 WAYS += [by_grad, by_grad_of_a_step, by_grad_of_a_scan]
 
 
@@ -120,7 +120,12 @@ def test_control_flow_and_gradients_give_the_batches_alone_and_under_vmap(kind, 
     assert_same(jax.device_get(found), np.stack([expected(seed) for seed in SEEDS]))
 
 
-@pytest.mark.parametrize("way", [by_checkpoint, by_batched_while_loop, by_batched_cond])
+def test_a_cond_outside_vmap_gives_the_batches(kind):
+    loader = make(kind)
+    assert_same(np.asarray(by_cond(loader, loader.init_state())), expected())
+
+
+@pytest.mark.parametrize("way", [by_checkpoint, by_batched_while_loop, by_cond, by_batched_cond])
 def test_pure_works_where_jax_refuses_io_callback(way):
     def run(kind):
         loader = make(kind)

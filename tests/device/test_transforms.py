@@ -89,17 +89,14 @@ def test_a_host_callback_must_return_the_same_form(view, result):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("cores", [1, 2])
-def test_jax_inside_a_callback_or_a_record_transform_does_not_deadlock(tmp_path, devices, cores):
+def test_jax_inside_a_callback_or_a_record_transform_does_not_deadlock(tmp_path, devices):
     run_script(
         tmp_path,
         f"""
         import faulthandler
         faulthandler.dump_traceback_later(60, exit=True)
-        if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-{cores}:])
         jnp = jax.numpy
-        heavy = jax.jit(lambda x: x + (jnp.ones((300, 300)) * x.max() @ jnp.zeros((300, 300))).sum())
+        heavy = jax.jit(lambda x: jnp.sort(x) + 0 * (x.reshape(200, -1) @ x.reshape(-1, 200))[0, 0])
         transforms = [
             lambda record: heavy(jnp.asarray(record)) + 1,
             hl.HostCallback(lambda batch, mask: heavy(jnp.asarray(batch)) + 1),

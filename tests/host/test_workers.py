@@ -118,7 +118,8 @@ def test_a_script_needs_no_guard_and_may_define_anything(tmp_path):
 
 
 def test_a_module_that_seeds_on_import_does_not_make_workers_repeat(tmp_path, monkeypatch):
-    module = "import os, numpy as np\nnp.random.seed(0)\ndef draw(_): return os.getpid(), np.random.bytes(12)"
+    module = "import os, numpy as np\nnp.random.seed(0)\n"
+    module += "def draw(_): return os.getpid(), np.random.bytes(12)"
     (tmp_path / "seeded.py").write_text(module)
     monkeypatch.syspath_prepend(tmp_path)
     import seeded
@@ -142,9 +143,8 @@ class Unloadable(Numbers):
 
 
 def test_what_a_worker_cannot_load_is_reported():
-    with hl.Loader(Unloadable(4), 2, num_workers=1) as loader:
-        with pytest.raises(RuntimeError, match=r"(?s)could not load.*not in this process"):
-            list(loader)
+    with pytest.raises(RuntimeError, match=r"(?s)could not load.*not in this process"):
+        list(hl.Loader(Unloadable(4), 2, num_workers=1))
 
 
 class OpensLazily(Numbers):

@@ -39,7 +39,8 @@ def test_nothing_remains_of_a_loader_that_is_closed_or_dropped(tmp_path):
                 break
             for view in views.ALL:
                 view(loader, 3)
-            jax.vmap(lambda k: loader.next(loader.init_state(k)))(jax.random.split(jax.random.key(0)))
+            keys = jax.random.split(jax.random.key(0))
+            jax.vmap(lambda key: loader.next(loader.init_state(key)))(keys)
             loader.reduce(lambda total, batch, mask: total + batch.sum(), np.uint32(0))
             return loader
 

@@ -1,0 +1,23 @@
+"""Keeping a thread free in JAX's CPU runtime when it simulates many devices.
+
+The runtime has as many threads as there are cores or devices, whichever is more, and
+each device holds one while it waits in a callback. With none left over, a transform
+that uses JAX would wait for a thread, and the devices for the transform.
+"""
+
+import os
+import re
+
+import jax
+
+_SPARE = 2
+
+
+def reserve_spare_threads() -> None:
+    """Has an effect only before JAX's first operation, and never with one CPU device."""
+    flags = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    devices = max(jax.config.values["jax_num_cpu_devices"], *map(int, flags), 1)
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if devices > 1 and devices + _SPARE > cores:
+        os.environ.setdefault("PJRT_NPROC", str(devices + _SPARE))

@@ -1,0 +1,84 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, finish, start_python
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+def run(name, *args):
+    return finish(start_python(ROOT / "examples" / name, *args), seconds=280)[0]
+
+
+def numbers(text, label):
+    """The numbers after each `label` in the text."""
+    lines = re.findall(rf"{re.escape(label)}(.*)", text)
+    return [[float(x) for x in re.findall(r"-?\d+\.?\d*", line)] for line in lines]
+
+
+def test_every_example_has_a_test():
+    source = Path(__file__).read_text()
+    assert [x.name for x in (ROOT / "examples").glob("*.py") if f'"{x.name}"' not in source] == []
+
+
+@pytest.mark.parametrize(("args", "least"), [((), 90), (("--data", FASHION_MNIST), 80)])
+def test_the_quickstart_learns_the_same_in_both_views(args, least):
+    if args and not FASHION_MNIST.exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    looped, compiled = numbers(run("quickstart.py", *args), "test accuracy")
+    assert looped[0] > least
+    assert compiled[0] == pytest.approx(looped[0], abs=0.3)
+
+
+def test_sgld_finds_the_exact_posterior():
+    out = run("sgld.py")
+    spread = numbers(out, "exact spread:")
+    np.testing.assert_allclose(
+        numbers(out, "chains' mean:"), numbers(out, "exact mean:"), atol=0.003
+    )
+    np.testing.assert_allclose(numbers(out, "chains' spread:"), spread, rtol=0.1)
+    np.testing.assert_allclose(numbers(out, "from reduce:"), numbers(out, "from NumPy:"), rtol=1e-5)
+
+
+def test_callbacks_log_and_change_batches():
+    out = run("callbacks.py")
+    assert out.count("rows, mean pixel") == 4
+    assert numbers(out, "the host saw:") == [[100] * 10]
+    assert numbers(out, "the step got:") == [[200, *[100] * 8, 0]]
+
+
+def test_a_killed_run_resumes_to_the_same_parameters():
+    whole, killed, resumed = run("resume.py").splitlines()
+    assert killed.endswith("code -9")
+    assert resumed == whole.replace("undisturbed: from step 0", "resumed: from step 40")
+
+
+def test_jpegs_train_with_workers():
+    assert numbers(run("jpegs.py"), "training accuracy")[-1][0] > 95
+
+
+def test_packed_text_loses_no_pair():
+    out = run("packed_text.py")
+    assert numbers(out, "counted in scan:") == numbers(out, "in the texts:") != []
+
+
+def test_sharded_evaluation_equals_numpy():
+    expected, *found = numbers(run("evaluate.py"), "accuracy")
+    assert found == [expected] * 2
+    assert expected[1] == 1003
+
+
+def test_two_processes_reach_the_loss_of_one():
+    (one,), (two,) = numbers(run("data_parallel.py"), "loss")
+    assert two == pytest.approx(one, rel=1e-3)
+    assert one < 0.1
+
+
+def test_the_benchmarks_run_and_every_contestant_delivers(tmp_path):
+    pytest.importorskip("jax_sgmc")
+    run("benchmarks", "--quick", "--out", tmp_path)
+    assert "| scan, speed over jax-sgmc |" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").stat().st_size

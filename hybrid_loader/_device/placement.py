@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 REPLICATED = -1
 """In the place of `lead`, the number of axes before the rows: no axis is split."""
@@ -190,12 +190,15 @@ def _axis_names(entry: Any) -> tuple[Any, ...]:
 
 
 def as_sharding(sharding: Any) -> jax.sharding.Sharding | None:
-    """The `sharding` option as None, a `SingleDeviceSharding` or a `NamedSharding`."""
+    """The `sharding` option as None, a sharding of one device or a `NamedSharding`."""
     if isinstance(sharding, jax.Device):
-        return SingleDeviceSharding(sharding)
-    if sharding is None or isinstance(sharding, SingleDeviceSharding):
-        return sharding
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return jax.sharding.make_single_device_sharding(sharding)
+    if isinstance(sharding, NamedSharding):
+        if isinstance(sharding.mesh, jax.sharding.Mesh):
+            return sharding
+    elif sharding is None or (
+        isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1
+    ):
         return sharding
     raise TypeError(
         f"sharding must be a jax.Device or a Sharding on real devices, but is {sharding!r}. "
@@ -204,6 +207,6 @@ def as_sharding(sharding: Any) -> jax.sharding.Sharding | None:
 
 
 def place(sharding: jax.sharding.Sharding | None, batch_size: int) -> Placement:
-    if isinstance(sharding, NamedSharding):
+    if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
         return MeshPlacement(sharding, batch_size)
     return Placement(sharding, batch_size)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hybrid_loader._device.state import is_staging
+
 _WIDTH = 48
 
 
@@ -16,7 +18,7 @@ def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]
     devices = sharding.mesh.devices.reshape(-1)
     mesh = Mesh(devices, ("all",))
     row = np.array([_short(value) for value in values.values()], f"S{_WIDTH}").view(np.uint8)
-    with jax.ensure_compile_time_eval(), jax.set_mesh(mesh):
+    with jax.set_mesh(mesh):
         own = jax.make_array_from_callback(
             (len(devices), len(row)), NamedSharding(mesh, PartitionSpec("all")), lambda _: row[None]
         )
@@ -30,8 +32,8 @@ def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]
 
 
 def require_agreement(sharding: Any, values: Mapping[str, Any]) -> None:
-    """Raises in every process if any two differ. Within one process it does nothing."""
-    if sharding is None or sharding.is_fully_addressable:
+    """Raises in every process if any two differ. Under `jit` it can do nothing."""
+    if sharding is None or sharding.is_fully_addressable or is_staging():
         return
     for name, by_process in gather(sharding, values).items():
         examples = {text: process for process, text in sorted(by_process.items(), reverse=True)}

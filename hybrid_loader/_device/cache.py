@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
 
+from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.faults import Faults
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
@@ -109,12 +109,9 @@ class HostSupply:
 
         result = jax.tree.map(shard, self.cache_spec(steps), self._leads)
         callback = functools.partial(self._on_host, purpose, steps, chains)
-        if pure:
-            return jax.pure_callback(callback, result, request, vmap_method="sequential")
-        return io_callback(callback, result, request)
+        return call_host(callback, result, request, pure=pure)
 
-    def _on_host(self, purpose: Purpose, steps: int, chains: int, request: Any) -> Cache:
-        words = np.asarray(request)  # It is a JAX array, on which an operation may deadlock.
+    def _on_host(self, purpose: Purpose, steps: int, chains: int, words: np.ndarray) -> Cache:
         seed, step, device = int(join_seed(words)), int(words.view(np.int32)[2]), int(words[3])
 
         def fetch() -> Block:

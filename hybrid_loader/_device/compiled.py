@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._device import loops
+from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.faults import Faults
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_concrete, is_staging
@@ -44,6 +45,10 @@ class Compiled:
 
     def position(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The seeds and steps of a state's chains, on the host."""
+        if not is_concrete(state.seed, state.step):
+            raise TypeError(
+                "checkpoints and iterators need a state's values. Call this outside jit."
+            )
         seed, step = jax.device_get((state.seed, state.step))
         return join_seed(seed), np.asarray(step)
 
@@ -63,7 +68,7 @@ class Compiled:
         return batch
 
     def next(self, state: State) -> tuple[Any, jax.Array, State]:
-        return self._faults.call(self._next, self._operands(), state)
+        return self._faults.call(self._next, self._operands(), state, wait=False)
 
     def scan(
         self, fn: loops.StepFn, carry: Any, state: State, steps: int, progress: bool
@@ -73,18 +78,22 @@ class Compiled:
         def compile_scan(fn: loops.StepFn) -> Callable[..., Any]:
             return jax.jit(functools.partial(loops.scan_steps, stepper, fn), static_argnums=(0, 1))
 
-        scan = self._scans.get(fn, compile_scan)
-        return self._faults.call(scan, steps, progress, self._operands(), carry, state)
+        # Inside a trace, `fn` may hold tracers, which a kept program would leak.
+        scan = compile_scan(fn) if is_staging() else self._scans.get(fn, compile_scan)
+        return self._run_loop(scan, steps, progress, self._operands(), carry, state)
 
     # These two trace on every call. Their `fn` can take a model only from its closure,
     # and a kept trace would go on using the old one.
     def map(self, fn: Callable[[Any], Any], count: int, seed: int) -> Any:
         run = functools.partial(loops.map_records, self.stepper, fn, count, split_seed(seed))
-        return self._faults.call(jax.jit(run), self._operands())
+        return self._run_loop(jax.jit(run), self._operands())
 
     def reduce(self, fn: Callable[..., Any], init: Any, steps: int, seed: int) -> Any:
         run = functools.partial(loops.reduce_records, self.stepper, fn, steps, split_seed(seed))
-        return self._faults.call(jax.jit(run), self._operands(), init)
+        return self._run_loop(jax.jit(run), self._operands(), init)
+
+    def _run_loop(self, compiled: Callable[..., Any], *args: Any) -> Any:
+        return self._faults.call(compiled, *args, wait=isinstance(self.stepper.supply, HostSupply))
 
     def gather(self, seed: int, step: int, steps: int | None = None) -> list[jax.Array]:
         return self._gather(self._operands(), *self._position(seed, step), steps)

@@ -25,13 +25,13 @@ class Faults:
                 errors.append(error)
             raise
 
-    def call(self, compiled: Callable[..., Any], *args: Any) -> Any:
-        """Runs a compiled function. An error that comes after it returns is JAX's."""
+    def call(self, compiled: Callable[..., Any], *args: Any, wait: bool) -> Any:
+        """Runs a compiled function. Unless it is to `wait`, a late error is JAX's."""
         errors: list[BaseException] = []
         self._listeners[id(errors)] = errors
         try:
             result = compiled(*args)
-            if errors and is_concrete(*jax.tree.leaves(result)):
+            if (wait or errors) and is_concrete(*jax.tree.leaves(result)):
                 jax.block_until_ready(result)
             return result
         except Exception as wrapper:

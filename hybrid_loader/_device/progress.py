@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
+
+from hybrid_loader._device.callback import call_host
 
 _INTERVAL_SECONDS = 0.2
 _GROWTH = 32
@@ -34,12 +35,10 @@ class Progress:
     def advance(self, carry: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
         done, due = carry[0] + 1, carry[1]
         spec = jax.ShapeDtypeStruct((), jnp.int32)
-        return done, lax.cond(
-            done >= due, lambda: io_callback(self._report, spec, done), lambda: due
-        )
+        return done, lax.cond(done >= due, lambda: call_host(self._report, spec, done), lambda: due)
 
     def _report(self, array: Any) -> np.int32:
-        done, now = int(jax.device_get(array)), time.monotonic()
+        done, now = int(array), time.monotonic()
         if done == 1 or self._bar is None:
             if self._bar is not None:
                 self._bar.close()  # Its run ended in an error.

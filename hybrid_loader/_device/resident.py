@@ -17,6 +17,9 @@ from hybrid_loader._order.permutation import RoundKeys, Scramble
 from hybrid_loader._order.schedule import Order, Purpose
 from hybrid_loader._order.words import Array
 
+_SMALL_BYTES = 2**15
+"""To bake this much into a program costs nothing."""
+
 
 def walk_in_jax(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
     """The `Walk` of the device."""
@@ -43,6 +46,7 @@ class ResidentSupply:
         self.cache_size = cache_size
         self._order, self._pad_values, self._placement = order, pad_values, placement
         self._pure = pure
+        self._small = sum(column.nbytes for column in columns) <= _SMALL_BYTES
         self._data = jax.device_put(
             (list(columns), order.table), placement.sharding_of(0, REPLICATED)
         )
@@ -50,14 +54,12 @@ class ResidentSupply:
     def operands(self) -> Any:
         """The data, in a form that the current trace will not bake into its executable."""
         # Newer JAX passes closed-over arrays as arguments by itself. Older JAX does so
-        # only for references, whose effect it refuses under `pmap` and where it refuses
-        # `io_callback`.
+        # only for references, whose effect it refuses where it refuses `io_callback`.
         hoists = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        needs_reference = not (hoists or self._pure or manual) or (
-            not hoists and self._placement.spans_processes
-        )
-        if needs_reference and is_staging():
+        # A reference is also tied to its devices, which a caller's own mesh may not be.
+        foreign_mesh = self._placement.sharding is None and jax.sharding.get_abstract_mesh().size
+        bake = self._small or self._pure or foreign_mesh
+        if not hoists and (self._placement.spans_processes or not bake) and is_staging():
             return jax.tree.map(lambda reference: reference[...], self._references)
         return self._data
 
@@ -82,6 +84,8 @@ class ResidentSupply:
     ) -> tuple[list[jax.Array], jax.Array]:
         """The leaves and the mask of `steps` steps, and the step after them."""
         columns, table = operands
+        # Nothing else here names the mesh's devices, which a caller's `jit` may not know.
+        step = self._placement.on_each_device(lambda _, step: step, (REPLICATED,), step)
         order = dataclasses.replace(self._order, table=table).for_purpose(purpose)
         grid = (steps, order.batch_size)
         numbers = step.astype(jnp.uint32) + lax.iota(jnp.uint32, steps)

@@ -37,5 +37,23 @@ def is_staging() -> bool:
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
+def vary_like(tree: Any, inputs: Any) -> Any:
+    """Under `shard_map`, marks `tree` as differing between devices wherever `inputs` do.
+
+    JAX takes a callback's result to be the same on all, and a gradient that trusts that
+    silently lacks its sum over the devices.
+    """
+
+    def axes(array: Any) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    def vary(array: Any) -> Any:
+        missing = tuple(wanted - axes(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    wanted = frozenset().union(*map(axes, jax.tree.leaves(inputs)))
+    return jax.tree.map(vary, tree)
+
+
 def is_concrete(*values: Any) -> bool:
     return not any(isinstance(value, jax.core.Tracer) for value in values)

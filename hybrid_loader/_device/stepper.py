@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
-from hybrid_loader._device.state import State
+from hybrid_loader._device.state import State, vary_like
 from hybrid_loader._device.transforms import CallbackStage, MapStage
 from hybrid_loader._order.schedule import MAX_STEPS, Purpose
 
@@ -33,7 +33,8 @@ class Stepper:
         with self.placement.context():
             seed, step = self.placement.constrain((seed, step.astype(jnp.int32)), REPLICATED)
             # Copies, so that donating the state deletes nothing of the caller's.
-            return State(jnp.copy(step), jnp.copy(seed), self.supply.empty_cache())
+            state = State(jnp.copy(step), jnp.copy(seed), self.supply.empty_cache())
+            return vary_like(state, (seed, step))
 
     def next(self, operands: Any, state: State) -> tuple[Any, jax.Array, State]:
         with self.placement.context():

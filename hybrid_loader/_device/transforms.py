@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
+from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.faults import Faults
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
@@ -98,15 +98,15 @@ class CallbackStage:
 
         def call(device: Any, mask: Any, seed: Any, passed: Any) -> Any:
             specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), passed)
-            return io_callback(self._on_host, specs, device, mask, seed, passed)
+            return call_host(self._on_host, specs, (device, mask, seed, passed))
 
         args = mask, seed, (batch, step)
         leads = jax.tree.map(lambda _: REPLICATED, args)
         batch, step = self._placement.on_each_device(call, leads, *args)
         return self._placement.constrain(batch), step
 
-    def _on_host(self, *args: Any) -> tuple[Any, Any]:
-        device, mask, seed, (batch, step) = jax.device_get(args)
+    def _on_host(self, argument: Any) -> tuple[Any, Any]:
+        device, mask, seed, (batch, step) = argument
         with self._faults.reporting():
             key = seed.tobytes(), int(step)
             return self._shared(key, int(device), lambda: self._run(batch, mask)), step

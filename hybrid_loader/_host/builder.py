@@ -11,7 +11,7 @@ from hybrid_loader._host.block import Part, Task
 from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.transforms import FILTERED, HostTransforms
+from hybrid_loader._host.transforms import FILTERED, HostTransforms, own_copy
 from hybrid_loader._order.schedule import Purpose
 
 _RECORDS_AT_ONCE = 256
@@ -159,7 +159,9 @@ class PartBuilder:
     def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
         form, collate = self._recipe.form, self._recipe.transforms.collate
         if collate:
-            batch = self._recipe.transforms.map_batch(collate(list(records)))
+            # It may get these records again, and with "skip" that result is used.
+            copies = [own_copy(record, self._recipe.skip) for record in records]
+            batch = self._recipe.transforms.map_batch(collate(copies))
             return form.layout.conform(batch, len(records))
         if form.rows is None:
             return self._finish(form.stacked.stack(records))

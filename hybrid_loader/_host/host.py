@@ -5,18 +5,17 @@ import functools
 import multiprocessing.util
 import os
 import time
-import warnings
 
 import numpy as np
 
 from hybrid_loader._host import interrupts
 from hybrid_loader._host.block import Block, Task
 from hybrid_loader._host.builder import Recipe
-from hybrid_loader._host.errors import Failure, RecordError
+from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.pending import Pending
 from hybrid_loader._host.pool import RESTARTED, Pool
-from hybrid_loader._host.probe import SEARCH_LIMIT
 from hybrid_loader._host.read_ahead import ReadAhead
+from hybrid_loader._host.skips import Skips
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.schedule import MAX_STEPS, Order, Purpose, step_limit_error
 
@@ -52,7 +51,7 @@ class Host:
         self._pool, self._order, self._pace = pool, order, pace
         self._buffers = recipe.buffers
         self._pid = os.getpid()
-        self._failed_in_a_row: set[int | None] = set()
+        self._skips = Skips(order, counters)
         self._ahead = ReadAhead(
             pool,
             functools.partial(_plan, recipe, pace, counters),
@@ -95,28 +94,9 @@ class Host:
 
     def delivered(self, block: Block, start: int, stop: int) -> None:
         """Counts and reports the skipped records of these steps."""
-        if not block.skipped:
-            self._failed_in_a_row.clear()
-            return
-        failures = [
-            x for step, xs in sorted(block.skipped.items()) if start <= step < stop for x in xs
-        ]
-        if failures and not self.counters.add_skipped(len(failures)):
-            warnings.warn(
-                "on_error='skip' has masked a record. It will not warn again: see "
-                f"stats().records_skipped. {failures[0].message}",
-                stacklevel=2,
-            )
-        if block.mask[start - block.start : stop - block.start].any():
-            self._failed_in_a_row.clear()
-            return
-        self._failed_in_a_row.update(failure.index for failure in failures)
-        count = len(self._failed_in_a_row)
-        if failures and count >= min(self._order.num_records or SEARCH_LIMIT, SEARCH_LIMIT):
+        if failure := self._skips.note(block, start, stop):
             self._ahead.forget()
-            last = failures[-1]
-            message = f"every one of the last {count} records has failed. The last: {last.message}"
-            raise RecordError(message, last.index or 0, last.file) from last.cause
+            raise failure.to_error()
 
     def _good_block(self, purpose: Purpose, seed: int, step: int, chains: int, take: bool) -> Block:
         if not 0 <= step < MAX_STEPS:

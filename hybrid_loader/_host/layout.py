@@ -28,7 +28,9 @@ class Layout:
     @classmethod
     def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Layout":
         """The layout of a record, or of a batch's rows, in the dtypes that it has."""
-        pairs, treedef = jax.tree.flatten_with_path(_plain(tree), is_leaf)
+        pairs, treedef = jax.tree.flatten_with_path(
+            plain(tree), _is_batch_leaf if batched else is_leaf
+        )
         if not pairs:
             raise MismatchError("it has no leaves. A record needs at least one array.")
         leaves = []
@@ -98,7 +100,7 @@ class Layout:
         try:
             return self.treedef.flatten_up_to(tree)
         except (ValueError, TypeError):
-            pairs, treedef = jax.tree.flatten_with_path(_plain(tree), is_leaf)
+            pairs, treedef = jax.tree.flatten_with_path(plain(tree), is_leaf)
         if treedef == self.treedef:
             return [value for _, value in pairs]
         if tree is None:
@@ -109,13 +111,19 @@ class Layout:
         )
 
 
-def _plain(tree: Any) -> Any:
-    """Turns into dicts the mappings that JAX does not know, such as a tokenizer's."""
+def plain(tree: Any) -> Any:
+    """Turns into dicts the mappings that JAX does not know, such as an HDF5 group."""
 
     def convert(node: Any) -> Any:
-        return _plain(dict(node)) if isinstance(node, Mapping) else node
+        return plain(dict(node)) if isinstance(node, Mapping) else node
 
     return jax.tree.map(convert, tree, is_leaf=is_leaf)
+
+
+def _is_batch_leaf(node: Any) -> bool:
+    """PyTorch collates strings into a tuple."""
+    strings = type(node) is tuple and all(isinstance(item, str | bytes) for item in node)
+    return (strings and bool(node)) or is_leaf(node)
 
 
 def _holds_float(value: Any) -> bool:

@@ -44,6 +44,8 @@ def to_array(value: Any, name: str) -> np.ndarray:
             f"{name} is None. Fill it in or drop it in a record transform, and check "
             "that each transform returns its result."
         )
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise MismatchError(f"{name} has masked values. Give them one, with its .filled(value).")
     if hasattr(value, "detach"):
         value = _from_torch(value)
     try:

@@ -1,5 +1,6 @@
 """Learning the form of all records from the first one that loads."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from hybrid_loader._host.transforms import FILTERED, HostTransforms
 
 SEARCH_LIMIT = 100_000
 """How many records in a row may fail or be filtered before a source counts as bad."""
+_FAILURES = 64
+"""Unless failures are to be skipped, this many mean a fault in the code."""
 
 
 def candidates(num_records: int | None) -> Iterator[int]:
@@ -29,13 +32,15 @@ def probe(
     prebatched: bool,
     seed: int,
     x64: bool,
+    skip: bool,
+    deadline: float,
     in_memory: Sequence[Any] | None = None,
 ) -> Form:
     """The form of the first of the (index, record) pairs that survives the transforms.
 
     `in_memory` is the source if it is a plain list, whose numbers are cheap to check.
     """
-    first_failure, tried = None, 0
+    first_failure, tried, failed = None, 0, 0
     for tried, (index, record) in enumerate(records, 1):  # noqa: B007
         try:
             if type(record) is Raised:
@@ -50,6 +55,9 @@ def probe(
             raise Failure.of_record(error, index, file_of(index)).to_error() from None
         except BaseException as error:
             first_failure = first_failure or Failure.of_record(error, index, file_of(index))
+            failed += 1
+        if (failed >= _FAILURES and not skip) or time.monotonic() > deadline:
+            break
     if first_failure:
         raise RecordError(
             f"none of the {tried} records that were tried could be read. The first failure: "

@@ -47,7 +47,7 @@ class IndexedReader:
         if isinstance(source, Columns) and not (by_record or source.ragged):
             builder.add_columns(wanted, source.gather)
         else:
-            builder.add_records(wanted, source.read)
+            builder.add_records(wanted, source.read_copies if recipe.transforms else source.read)
         return builder.finish()
 
     def close(self) -> None:

@@ -19,6 +19,22 @@ GRAIN_TRANSFORMS = (
 )
 
 
+def own_copy(record: Any, arrays: bool) -> Any:
+    """The record in new dicts and lists, for user code that assigns into what it gets."""
+    kind = type(record)
+    if kind is np.ndarray:
+        return record.copy() if arrays else record
+    if kind is dict:
+        return {key: own_copy(value, arrays) for key, value in record.items()}
+    if kind is list and record and isinstance(record[0], int | float | str):
+        return record.copy()
+    if kind is list or kind is tuple:
+        return kind(own_copy(item, arrays) for item in record)
+    if isinstance(record, tuple) and hasattr(record, "_make"):
+        return record._make(own_copy(item, arrays) for item in record)
+    return record
+
+
 @dataclasses.dataclass(frozen=True)
 class BatchMap:
     """A NumPy transform of many rows at once, run by the reader or the workers.

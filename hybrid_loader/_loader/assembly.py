@@ -2,9 +2,7 @@
 
 import dataclasses
 import itertools
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+import secrets
 from typing import Any
 
 import jax
@@ -18,28 +16,29 @@ from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
-from hybrid_loader._host.builder import Form, Recipe
+from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.host import Host
 from hybrid_loader._host.layout import Layout
 from hybrid_loader._host.leaves import TEXT
 from hybrid_loader._host.padding import resolve_pad_values
 from hybrid_loader._host.pool import Pool
-from hybrid_loader._host.probe import candidates, probe
 from hybrid_loader._host.reader import IndexedReader, Reader
 from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.kinds import open_source
+from hybrid_loader._host.sources.kinds import Source, open_source
 from hybrid_loader._host.sources.records import Records
+from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._host.stats import Counters
-from hybrid_loader._host.stream import Stream, StreamReader
+from hybrid_loader._host.stream_reader import StreamReader
 from hybrid_loader._host.threads import CallerPool, ThreadPool
 from hybrid_loader._host.workers.pool import WorkerPool
 from hybrid_loader._loader import sampling, sizing
 from hybrid_loader._loader.checkpoint import Checkpoints
+from hybrid_loader._loader.first_record import learn_form
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.schedule import MAX_NARROW_RECORDS, Order
 
-_Source = Columns | Records | Stream
-_identities = itertools.count(1)
+_identities = itertools.count(1 + secrets.randbits(30))
+"""From a random start, since a user may carry a whole state to another process."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +63,10 @@ class Parts:
     def on_device(self) -> bool:
         """True if the iterators give `jax.Array`s."""
         return bool(self.resident or self.options.device or self.options.sharding is not None)
+
+    def agree_on_position(self, seed: Any, step: Any) -> None:
+        """Raises in every process if they are about to take different batches."""
+        agreement.require_agreement(self.options.sharding, {"seed": seed, "step": step})
 
 
 def refuse_text(layout: Layout, where: str) -> None:
@@ -92,19 +95,18 @@ def assemble(given: Any, options: Options) -> Parts:
 
 
 def _assemble(
-    source: _Source,
+    source: Source,
     columns: list[jax.Array],
     workers: WorkerPool | None,
     order: Order,
     options: Options,
 ) -> Parts:
-    form = _within_timeout(lambda: _probe(source, options), options)
+    form = learn_form(source, options)
     layout, batch_size = form.layout, form.rows or order.batch_size
     description = sampling.describe_order(options, order)
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in layout.leaves]
     shared = {
         "seed": options.seed,
-        "cache_size": options.cache_size,
         "the shapes": (batch_size, shapes),
     }
     agreement.require_agreement(options.sharding, description | shared)
@@ -119,6 +121,7 @@ def _assemble(
     cache_size = sizing.cache_size(
         options, placement.most_rows, layout.row_bytes, order.steps_per_epoch, cost
     )
+    agreement.require_agreement(options.sharding, {"cache_size": cache_size})
     rows = np.concatenate(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
@@ -176,6 +179,8 @@ def _resident_columns(source: Any, options: Options) -> list[jax.Array]:
         raise TypeError(
             "the source is being traced. Make the loader outside jit, and close over it."
         )
+    if any(isinstance(x, jax.Array) and not isinstance(x.dtype, np.dtype) for x in leaves):
+        raise TypeError("a column holds PRNG keys. Pass jax.random.key_data(keys).")
     fits = (isinstance(x, jax.Array) and x.ndim and len(x) <= MAX_NARROW_RECORDS for x in leaves)
     return leaves if all(fits) else []
 
@@ -184,50 +189,8 @@ def _stand_in(column: jax.Array) -> np.ndarray:
     return np.broadcast_to(np.zeros((), column.dtype), column.shape)
 
 
-def _probe(source: _Source, options: Options) -> Form:
-    records: Iterable[tuple[int, Any]]
-    if isinstance(source, Stream):
-        records = source.peek()
-    elif isinstance(source, Columns) and not (options.host or source.ragged):
-        records = [(0, source.blank())]
-    else:
-        read = source.read
-        records = ((index, next(read([index]))) for index in candidates(source.num_records))
-    return probe(
-        records,
-        options.host,
-        file_of=source.file_of,
-        prebatched=options.batch_size is None,
-        seed=options.seed,
-        x64=jax.dtypes.canonicalize_dtype(np.int64) == np.int64,
-        in_memory=source.dataset if isinstance(source, Records) and source.in_memory else None,
-    )
-
-
-def _within_timeout(read: Callable[[], Form], options: Options) -> Form:
-    if options.timeout is None or not options.num_threads:
-        return read()
-    result: Future[Form] = Future()
-
-    def run() -> None:
-        try:
-            with jax.enable_x64(x64):
-                result.set_result(read())
-        except BaseException as error:
-            result.set_exception(error)
-
-    x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    threading.Thread(target=run, name="hybrid-loader-probe", daemon=True).start()
-    if not wait([result], min(options.timeout, threading.TIMEOUT_MAX)).done:
-        raise TimeoutError(
-            f"the first record did not come within timeout={options.timeout:g} s. Check the "
-            "source, or raise timeout."
-        )
-    return result.result()
-
-
 def _pool(
-    source: _Source, workers: WorkerPool | None, order: Order, recipe: Recipe, options: Options
+    source: Source, workers: WorkerPool | None, order: Order, recipe: Recipe, options: Options
 ) -> Pool:
     if workers:
         source.close()
@@ -241,7 +204,7 @@ def _pool(
     return ThreadPool(reader, options.num_threads) if options.num_threads else CallerPool(reader)
 
 
-def _counters(source: _Source, cost: sizing.Cost, options: Options) -> Counters:
+def _counters(source: Source, cost: sizing.Cost, options: Options) -> Counters:
     computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
     waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
     if not options.num_threads:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.stream import Stream
+from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._order.schedule import MAX_STEPS
 
 VERSION = 1

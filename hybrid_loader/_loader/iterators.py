@@ -29,9 +29,14 @@ class StepIterator(grain.DatasetIterator[Any]):
         )
         self._on_device = parts.on_device
         self._lock = threading.Lock()
+        self._restored = False
 
     def __next__(self) -> Any:
         with self._lock:
+            # Not in `set_state`, which Orbax may call beside collectives of its own.
+            if self._restored:
+                self._parts.agree_on_position(self._seed, self._step)
+                self._restored = False
             return self._advance()
 
     def _advance(self) -> Any:
@@ -84,7 +89,7 @@ class StepIterator(grain.DatasetIterator[Any]):
                 "loader.load_state."
             )
         with self._lock:
-            self._seed, self._step = int(seed), int(step)
+            self._seed, self._step, self._restored = int(seed), int(step), True
 
     def close(self) -> None:
         """Lets go of the current block. The loader stays open."""

@@ -175,7 +175,9 @@ class Loader:
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         last = MAX_STEPS // (self.steps_per_epoch or 1)
-        self._epochs.epoch = integer("epoch", epoch, 0, last)
+        epoch = integer("epoch", epoch, 0, last)
+        require_agreement(self._parts.options.sharding, {"epoch": epoch})
+        self._epochs.epoch = epoch
 
     def __iter__(self) -> grain.DatasetIterator[Any]:
         """The batches of epoch `self.epoch`, without padding. Adds one to `self.epoch`."""
@@ -199,11 +201,9 @@ class Loader:
         """
         parts = self._open_in_jit()
         step = states.first_step(step)
-        if key is None:
-            return parts.compiled.init(split_seed(parts.options.seed), step)
-        seed = states.seed_words(key)
-        if is_concrete(seed):
-            require_agreement(parts.options.sharding, {"the key's seed": int(join_seed(seed))})
+        seed = split_seed(parts.options.seed) if key is None else states.seed_words(key)
+        if is_concrete(seed, step):
+            parts.agree_on_position(int(join_seed(seed)), int(step))
         return parts.compiled.init(seed, step)
 
     def next(self, state: State) -> tuple[Any, jax.Array, State]:
@@ -241,7 +241,11 @@ class Loader:
         return self._open_for(state, steps).compiled.scan(fn, carry, state, steps, bool(progress))
 
     def map(self, fn: Callable[[Any], Any]) -> Any:
-        """`fn(batch)`, which gives one result a row, for exactly N records in their order."""
+        """`fn(batch)`, which gives one result a row, for exactly N records in their order.
+
+        Outside `jit` it compiles on every call, as `reduce` does. To call it often, wrap
+        it: `jax.jit(lambda params: loader.map(...))`.
+        """
         parts, _ = self._open_pass("map")
         if parts.options.batch_size is None:
             raise ValueError("map needs a batch_size, to know how many rows there are. Use reduce.")
@@ -262,9 +266,7 @@ class Loader:
         """The state of a checkpoint from either view. It takes the saved seed."""
         parts = self._open()
         seed, step = parts.checkpoints.load(saved)
-        require_agreement(
-            parts.options.sharding, {"the checkpoint": (seed.tolist(), step.tolist())}
-        )
+        parts.agree_on_position(seed.tolist(), step.tolist())
         return parts.compiled.init(split_seed(seed), step)
 
     def _open(self) -> Parts:
@@ -281,6 +283,11 @@ class Loader:
                     f"{leaf.name} is {leaf.dtype}, since the loader was made with jax_enable_x64 "
                     "on. Keep it on, or make the loader again."
                 )
+        if parts.options.sharding is not None and jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                "a loader with a sharding places its own batches, so it cannot run inside pmap or "
+                "shard_map. Take the batch outside, or leave out sharding to run chains."
+            )
         if not parts.resident:
             interrupts.listen()
         return parts

@@ -4,8 +4,7 @@ import enum
 
 from hybrid_loader._host.host import Pace
 from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.records import Records
-from hybrid_loader._host.stream import Stream
+from hybrid_loader._host.sources.kinds import Source
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30
@@ -23,7 +22,7 @@ class Cost(enum.IntEnum):
     ANY = 2**10
 
 
-def cost_of(source: Columns | Records | Stream, options: Options) -> Cost:
+def cost_of(source: Source, options: Options) -> Cost:
     if source.in_memory and not options.host:
         return Cost.COPY
     by_record = options.host.record or options.host.collate

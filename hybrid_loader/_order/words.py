@@ -61,7 +61,8 @@ def fold(key: Key, word: Array) -> Key:
 
 def derive(seed: Array, use: Use, word: Array) -> Key:
     """The key of one use of a uint32[2] seed, at one epoch or step."""
-    return fold(fold((seed[:1], seed[1:]), U32(use)), word)
+    high, low = seed.reshape(2, *[1] * max(1, word.ndim))
+    return fold(fold((high, low), U32(use)), word)
 
 
 def device_map_key(seed: Array, step: Array, position: int) -> Key:

@@ -54,6 +54,12 @@ def error_of(call):
         return str(error)
 
 
+def restore_with_seed(seed):
+    batches = make().iterate()
+    batches.set_state(batches.get_state() | {"seed": seed})
+    next(batches)
+
+
 def first_run():
     grids = {
         "one axis": rows,
@@ -91,7 +97,11 @@ def first_run():
         "seed": error_of(lambda: make(seed=index)),
         "num_records": error_of(lambda: make(Numbers(21 + index))),
         "batch_size": error_of(lambda: make(batch_size=8 + index)),
-        "key": error_of(lambda: make().init_state(jax.random.key(index))),
+        "seed of a key": error_of(lambda: make().init_state(jax.random.key(index))),
+        "seed of a checkpoint": error_of(lambda: restore_with_seed(index)),
+        "step": error_of(lambda: make().init_state(step=index)),
+        "epoch": error_of(lambda: setattr(make(), "epoch", index)),
+        "cache_size": error_of(lambda: make(cache_size=1 + index)),
         "HostCallback": error_of(lambda: make(transforms=[hl.HostCallback(print)])),
     }
     loaders = make(shuffle=True, seed=5), make(stream(99), cache_size=1)

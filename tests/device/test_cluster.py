@@ -77,7 +77,7 @@ def test_map_and_reduce_are_exact(reports, size):
 def test_processes_that_disagree_all_get_an_error(reports):
     for report in reports:
         for name, message in report["errors"].items():
-            assert name in message
+            assert name.split()[0] in message
         assert "process 0 has 21, process 1 has 22" in report["errors"]["num_records"]
 
 

@@ -38,8 +38,7 @@ def test_map_and_reduce_are_exact_whatever_the_sampling(where, size):
 
 def test_the_gradient_is_that_on_the_whole_array_under_jit_vmap_and_cond(where):
     data, weights = columns(29), np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
-    resident = isinstance(where(data)["x"], jax.Array)
-    loader = hl.Loader(where(data), 4, cache_size=3, callback="pure" if resident else "io")
+    loader = hl.Loader(where(data), 4, cache_size=3)
     slopes = 1 - np.tanh(weights @ data["x"].T) ** 2
 
     def by_reduce(weights):

@@ -162,7 +162,7 @@ def test_a_bad_record_stops_every_device_and_the_next_run_works():
         return int(loader.scan(add, 0, loader.init_state(), steps=steps)[0])
 
     assert run(5) == sum(range(20))
-    with pytest.raises(Exception, match="record 21"):
+    with pytest.raises(hl.RecordError, match="record 21"):
         run(10)
     source.hook = None
     assert run(10) == sum(range(40))

@@ -13,7 +13,8 @@ from tests import reference, views
 from tests.helpers import Numbers, columns, run_script
 from tests.views import assert_same
 
-DATA, STEPS, SEEDS = columns(11), 7, [3, 8]
+DATA = {**columns(11), "too large to bake in": np.ones((11, 4096), np.uint8)}
+STEPS, SEEDS = 7, [3, 8]
 
 
 def make(kind, **options):
@@ -147,8 +148,46 @@ def test_pmap_and_shard_map_run_chains_on_devices(kind):
 
     mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "chains"), jax.P("chains")
     run = jax.vmap(lambda key: by_scan(loader, loader.init_state(key)))
-    sharded = jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec)
     assert_same(np.asarray(jax.jit(sharded)(keys)), wanted)
+
+
+@pytest.mark.parametrize("kind", ["io", "pure", "resident", "resident with a HostCallback"])
+def test_a_gradient_through_shard_map_sums_over_the_chains(kind):
+    loader = make(kind, transforms=[hl.HostCallback(lambda b, m: b)] * ("HostCallback" in kind))
+
+    def loss(w, seeds):
+        batch, _, _ = loader.next(loader.init_state(jax.random.key(seeds[0])))
+        return lax.psum((w * batch["x"]).sum(), "chains")
+
+    mesh, specs = jax.sharding.Mesh(jax.devices(), "chains"), (jax.P(), jax.P("chains"))
+    sharded = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
+    wanted = sum(expected(seed, 1).sum() for seed in range(4))
+    np.testing.assert_allclose(jax.jit(jax.grad(sharded))(1.0, np.arange(4)), wanted, rtol=1e-5)
+
+
+def test_it_runs_under_the_strictest_settings(kind):
+    loader = make(kind)
+
+    def scaled(w):
+        return loader.scan(lambda c, b, m: (c, w * b["x"]), None, loader.init_state(), steps=STEPS)[
+            1
+        ]
+
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.checking_leaks(),
+    ):
+        assert_same(np.asarray(jax.jit(scaled)(1.0)), expected())
+
+
+def test_a_loader_without_a_sharding_serves_a_model_on_a_mesh(kind):
+    loader = make(kind)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "model")):
+        weights = jax.device_put(np.ones(4, np.float32), jax.P("model"))
+        found = jax.jit(lambda w: w * by_scan(loader, loader.init_state()))(weights)
+    assert_same(np.asarray(found), expected())
 
 
 def test_nested_chains_may_have_their_own_keys_and_steps(kind):

@@ -3,6 +3,7 @@
 import pickle
 import re
 import threading
+import time
 import warnings
 
 import grain
@@ -160,11 +161,20 @@ def test_a_for_loop_leaves_out_skipped_rows_and_empty_batches(workers):
 def test_a_source_in_which_every_record_fails_is_an_error():
     with pytest.raises(hl.RecordError, match="none of the 9 records"):
         hl.Loader(Numbers(9, failing(*range(9))), 4, on_error="skip")
-    source = Numbers(9)
-    loader = hl.Loader(source, 4, on_error="skip")
-    source.hook = failing(*range(9))
-    with pytest.raises(hl.RecordError, match="every one of the last 9 records"):
-        list(loader)
+    for size, options in (9, {}), (9, {"remainder": "drop"}), (1000, {"replace": True}):
+        source = Numbers(size)
+        loader = hl.Loader(source, 4, on_error="skip", **options)
+        source.hook = failing(*range(size))
+        with pytest.raises(hl.RecordError, match="every one of the last"):
+            list(loader)
+
+
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip", "timeout": 0.05}])
+def test_a_typo_in_a_transform_is_reported_without_reading_everything(options):
+    source = Numbers(10**9, lambda _: time.sleep(0.001))
+    with pytest.raises(hl.RecordError, match="AttributeError"):
+        hl.Loader(source, 4, transforms=[lambda record: record.typo], **options)
+    assert len(source.reads) < 100
 
 
 def test_a_bad_first_record_is_raised_at_its_step():
@@ -224,6 +234,7 @@ def test_a_float_after_an_int_is_never_truncated():
     ("options", "message"),
     [
         ({"source": [{"a": None}]}, "leaf ['a'] is None"),
+        ({"source": [np.ma.array([1], mask=[1])]}, "has masked values"),
         ({"source": [object()]}, "holds object"),
         ({"source": np.zeros(3, "i4,f4")}, "one leaf for each field"),
         ({"source": [1], "transforms": [lambda record: None]}, "returns its result"),

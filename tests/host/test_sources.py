@@ -6,6 +6,7 @@ import h5py
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 from PIL import Image
 
 import hybrid_loader as hl
@@ -133,6 +134,8 @@ def test_pytorch_datasets_and_tensors(workers):
     assert_same(
         epoch(hl.Loader(subset, 2, collate=torch.utils.data.default_collate)), list(expected)
     )
+    named = hl.Loader([(1, "a"), (2, "b")], 2, collate=torch.utils.data.default_collate)
+    assert epoch(named)[1].tolist() == ["a", "b"]
     assert_same(epoch(hl.Loader({"x": x.clone().requires_grad_()}, 4)), {"x": x.numpy()})
 
 
@@ -143,6 +146,9 @@ def test_hugging_face_datasets_in_their_default_format(workers):
     dataset = datasets.Dataset.from_dict(given | {"text": list("abcde")})
     with hl.Loader(dataset, 2, num_workers=workers) as loader:
         found = epoch(loader)
+    assert_same(epoch(hl.Loader({"ids": dataset["ids"]}, 2))["ids"], np.int32(given["ids"]))
+    with pytest.raises(TypeError, match="one split of a dataset"):
+        hl.Loader(datasets.DatasetDict(train=dataset), 2)
     assert found.pop("text").tolist() == list("abcde")
     assert_same(found, {"image": np.stack(images), "ids": np.int32(given["ids"])})
     assert_same(
@@ -154,6 +160,8 @@ def test_h5py_with_repeated_and_unsorted_indices(tmp_path, workers):
     data = columns(20)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.update(data)
+        file["group/id"] = data["id"]
+    data["group"] = {"id": data["id"]}
     with h5py.File(tmp_path / "data.h5") as file:
         with hl.Loader(file, 8, replace=True, num_workers=workers) as loader:
             assert_same(views.scan(loader, 7), reference.batches(data, 8, 7, replace=True))
@@ -230,3 +238,20 @@ def test_elements_that_are_batches_already(view, stream):
 def test_a_batch_longer_than_the_first_is_an_error():
     with pytest.raises(hl.RecordError, match="record 1: it has 3 rows, but the first batch has 2"):
         list(hl.Loader([np.ones(2), np.ones(3)], None))
+
+
+def test_a_dataset_whose_shape_describes_a_record_is_not_an_array():
+    source = Numbers(20)
+    source.shape, source.dtype = (8,), np.dtype(np.int32)
+    assert epoch(hl.Loader(source, 4)).tolist() == list(range(20))
+
+
+def test_a_sparse_matrix_gives_dense_rows(view):
+    expected = reference.batches(GRID.astype(np.int32), 4, 3, shuffle=True)
+    assert_same(view(hl.Loader(scipy.sparse.csr_matrix(GRID), 4, shuffle=True), 3), expected)
+
+
+def test_an_endless_dataset_stays_endless_when_batched_but_not_when_cut():
+    endless = grain.MapDataset.range(10).repeat()
+    assert hl.Loader(endless.batch(8192), None).num_records is None
+    assert hl.Loader(endless[:25], 5).num_records == 25

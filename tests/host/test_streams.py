@@ -1,4 +1,5 @@
 import gc
+import json
 
 import grain
 import jax
@@ -115,3 +116,48 @@ def test_a_stream_may_have_its_own_workers():
     source = stream(range(50)).mp_prefetch(grain.MultiprocessingOptions(1))
     with hl.Loader(source, 4, cache_size=2) as loader:
         assert views.scan(loader, 12)[0].ravel().tolist() == list(range(48))
+
+
+class Reshuffled(grain.IterDataset):
+    """A new order in each `iter`, whose state holds all that JSON would change."""
+
+    def __iter__(self):
+        return ReshuffledIterator()
+
+
+class ReshuffledIterator(grain.DatasetIterator):
+    def __init__(self):
+        super().__init__()
+        self.order, self.count = np.random.default_rng().permutation(40), 0
+
+    def __next__(self):
+        if self.count == 40:
+            raise StopIteration
+        self.count += 1
+        return self.order[self.count - 1]
+
+    def get_state(self):
+        return {"order": self.order, "count": np.int64(self.count), "odd": {1: (b"\0", [])}}
+
+    def set_state(self, state):
+        assert state["odd"] == {1: (b"\0", [])} and type(state["order"]) is np.ndarray
+        self.order, self.count = state["order"], state["count"]
+
+
+def test_a_stream_that_shuffles_in_each_iter_keeps_one_order_and_resumes_it():
+    loader = hl.Loader(Reshuffled(), 4, cache_size=2)
+    first, second = (np.concatenate(list(loader)).tolist() for _ in range(2))
+    assert first == second and sorted(first) == list(range(40))
+    saved = json.loads(json.dumps(loader.save_state(loader.init_state(step=5))))
+    resumed = hl.Loader(Reshuffled(), 4).iterate()
+    resumed.set_state(saved)
+    assert np.concatenate([batch for batch, _ in resumed]).tolist() == first[20:]
+
+
+def test_a_long_filtered_start_loses_nothing():
+    class Late(grain.transforms.Filter):
+        def filter(self, element):
+            return element >= 1000
+
+    loader = hl.Loader(stream(range(1010)), 4, transforms=[Late()])
+    assert np.concatenate(list(loader)).tolist() == list(range(1000, 1010))

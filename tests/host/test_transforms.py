@@ -1,6 +1,7 @@
 import grain
 import jax
 import numpy as np
+import pytest
 
 import hybrid_loader as hl
 from tests import views
@@ -93,3 +94,32 @@ def test_transforms_that_write_in_place_leave_the_columns_alone():
 def test_jax_columns_with_a_host_transform_are_copied_to_the_host():
     (batch,) = hl.Loader(jax.numpy.arange(3), 3, transforms=[Double()])
     assert (type(batch), batch.tolist()) == (np.ndarray, [0, 2, 4])
+
+
+def test_code_that_assigns_into_records_leaves_the_source_alone():
+    def double(record):
+        record["x"] *= 2
+        record["n"] = record.pop("n") * 2
+        return record
+
+    def collate(batch):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *map(double, batch))
+
+    source = [{"x": np.ones(1), "n": 1} for _ in range(4)]
+    for options in {"transforms": [double]}, {"collate": collate}:
+        batches, _ = views.iterator(hl.Loader(source, 4, **options), 3)
+        assert {*batches["x"].ravel(), *batches["n"].ravel()} == {2}
+    pipeline = grain.MapDataset.source([{"x": 1, "n": 1}])
+    assert views.iterator(hl.Loader(pipeline, 1, transforms=[double]), 3)[0]["n"].max() == 2
+
+
+@pytest.mark.filterwarnings("ignore:on_error")
+def test_collate_gets_fresh_records_when_it_is_tried_again():
+    def collate(records):
+        for record in records:
+            record *= 2
+            assert record.all()
+        return np.concatenate(records)
+
+    source = grain.MapDataset.source([1, 1, 0, 1]).map(lambda i: np.array([i]))
+    assert next(iter(hl.Loader(source, 4, collate=collate, on_error="skip"))).tolist() == [2, 2, 2]

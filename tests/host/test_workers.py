@@ -212,3 +212,12 @@ def test_blocks_larger_than_dev_shm_still_arrive(tmp_path):
         """,
     )
     subprocess.run([*shrink, sys.executable, script], check=True, timeout=200)
+
+
+def test_a_memmap_whose_file_is_replaced_never_gives_the_new_data(tmp_path):
+    np.save(tmp_path / "old.npy", np.arange(4))
+    np.save(tmp_path / "new.npy", 100 + np.arange(4))
+    with hl.Loader(np.load(tmp_path / "old.npy", mmap_mode="r"), 4, num_workers=1) as loader:
+        os.replace(tmp_path / "new.npy", tmp_path / "old.npy")  # Before the worker is up.
+        with pytest.raises(RuntimeError, match=r"old\.npy was replaced"):
+            list(loader)

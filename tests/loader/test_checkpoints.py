@@ -22,6 +22,12 @@ def packed():
     )
 
 
+def concatenated():
+    texts = grain.MapDataset.range(1, 120).map(lambda i: {"t": np.full(i % 5 + 1, i, np.int32)})
+    stream = texts.shuffle(1).to_iter_dataset(NO_THREADS)
+    return grain.experimental.ConcatThenSplitIterDataset(stream, length_struct={"t": 8})
+
+
 def mixed():
     evens = grain.MapDataset.range(100).shuffle(1).filter(lambda i: i % 2 == 0)
     others = grain.MapDataset.range(100, 110).repeat()
@@ -53,6 +59,7 @@ SOURCES = {
     "endless": lambda _: (grain.MapDataset.range(11).shuffle(0).repeat(), 3, {}),
     "batched": lambda _: (grain.MapDataset.range(11).batch(3), None, {"shuffle": True}),
     "packed": lambda _: (packed(), 3, {}),
+    "concatenated": lambda _: (concatenated(), 4, {}),
     "mixed": lambda _: (mixed(), 3, {"transforms": [Jitter()]}),
 }
 
@@ -205,3 +212,16 @@ def test_damage_and_later_formats_are_refused_with_the_cause():
     for damaged, cause in cases:
         with pytest.raises(ValueError, match=cause):
             loader.load_state(damaged)
+
+
+def test_a_whole_state_from_another_process_never_brings_its_data_along(tmp_path):
+    script = f"""
+        import pickle, pathlib
+        file = pathlib.Path("{tmp_path}/state")
+        loader = hl.Loader(np.arange(40) + 100 * file.exists(), 4)
+        state = pickle.loads(file.read_bytes()) if file.exists() else loader.init_state()
+        batch, _, state = loader.next(state)
+        file.write_bytes(pickle.dumps(jax.device_get(state)))
+        print(batch[0])
+        """
+    assert [int(run_script(tmp_path, script)[0]) for _ in range(2)] == [0, 104]

@@ -179,9 +179,11 @@ def test_a_ctrl_c_that_was_handled_does_not_strike_again(tmp_path):
         """
         import signal
         loader = hl.Loader(np.arange(100), 4, cache_size=1)
+        state = loader.init_state()
         step = lambda w, batch, mask: (jax.numpy.tanh(w @ w + batch[0]), None)
-        for _ in range(3):
-            jax.block_until_ready(loader.scan(step, np.eye(300, dtype="f4"), loader.init_state()))
+        run = jax.jit(lambda w, state: loader.scan(step, w, state))
+        for _ in range(30):
+            jax.block_until_ready(run(np.eye(300, dtype="f4"), state))
             try:
                 signal.raise_signal(signal.SIGINT)
             except KeyboardInterrupt:

@@ -82,11 +82,14 @@ def test_misuse_of_the_in_jit_view_is_named():
     loader = hl.Loader(columns(9), 4)
     chains = jax.vmap(loader.init_state)(jax.random.split(jax.random.key(0), 2))
     with_callback = hl.Loader(columns(9), 4, transforms=[CALLBACK])
-    stream = hl.Loader(STREAM, 4)
+    stream, placed = hl.Loader(STREAM, 4), hl.Loader(columns(9), 4, sharding=jax.devices()[0])
     calls = {
         "other shapes": lambda: loader.next(hl.Loader(columns(9), 5).init_state()),
         "under jax.vmap": lambda: loader.next(chains),
         "must come from loader.init_state": lambda: loader.next({"step": 0}),
+        "outside jit": lambda: jax.jit(loader.save_state)(loader.init_state()),
+        "holds PRNG keys": lambda: hl.Loader(jax.random.split(jax.random.key(0)), 1),
+        "cannot run inside pmap": lambda: jax.pmap(placed.init_state)(np.zeros((1, 2), np.uint32)),
         "must be a JAX PRNG key": lambda: loader.init_state(3),
         "must be one key": lambda: loader.init_state(jax.random.split(jax.random.key(0), 3)),
         "step must be from 0": lambda: loader.init_state(step=-1),

@@ -1,7 +1,7 @@
 """Arrays of equal length, gathered in bulk."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,17 @@ from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
 
 def is_array(value: Any) -> bool:
     """True for anything with a first axis to index: NumPy, JAX, PyTorch, h5py, Zarr."""
-    return hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
+    typed = isinstance(getattr(value, "dtype", None), np.dtype) or hasattr(value, "detach")
+    if not (typed or hasattr(value, "to_numpy")) or not getattr(value, "shape", ()):
+        return False
+    # A dataset may have a `shape` that describes one record. A sparse matrix has no `len`.
+    sized = hasattr(value, "__len__") and not hasattr(value, "toarray")
+    return not sized or len(value) == value.shape[0]
+
+
+def is_sequence(value: Any) -> bool:
+    """True for a list, a range or a Hugging Face column."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
 
 
 def take(
@@ -32,7 +42,8 @@ def take(
     unique, inverse = np.unique(indices, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])
     run = last - first + 1 == len(unique)
-    return np.asarray(column[first : last + 1] if run else column[unique])[inverse]
+    rows = column[first : last + 1] if run else column[unique]
+    return (rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows))[inverse]
 
 
 def mapped_file(array: Any) -> np.memmap | None:
@@ -57,10 +68,10 @@ class Columns:
         self._columns = []
         for path, column in pairs:
             name = leaf_name(path).replace("leaf", "column")
-            if not is_array(column) and type(column) is not list:
+            if not is_array(column) and not is_sequence(column):
                 raise TypeError(
                     f"{name} is a {type(column).__name__}, but a column is an array with one "
-                    "row for each record. Pass separate records in a list."
+                    "row for each record. Pass records in a list, or one split of a dataset."
                 )
             lengths[name] = column.shape[0] if is_array(column) else len(column)
             self._columns.append(_prepare(column, name))
@@ -99,6 +110,8 @@ class Columns:
         for start in range(0, len(indices), size):
             yield from self._read_together(indices[start : start + size])
 
+    read_copies = read
+
     def _read_together(self, indices: list[int]) -> Iterator[Any]:
         try:
             taken = [take(column, np.array(indices)) for column in self._columns]
@@ -126,14 +139,15 @@ def _is_column(node: Any) -> bool:
 
 def _prepare(column: Any, name: str) -> Any:
     """Brings to NumPy what is in memory, and leaves alone what reads from a file."""
-    if type(column) is list:
+    if not is_array(column):
+        column = list(column)
         if is_leaf(column):
             try:
                 return to_array(column, name)
             except ValueError:
                 pass  # Ragged, which a record transform may yet mend.
         return np.fromiter(column, object, len(column))
-    if hasattr(column, "detach"):
+    if hasattr(column, "detach") or isinstance(column, np.ma.MaskedArray):
         return to_array(column, name)
     if isinstance(column, jax.Array) or hasattr(column, "to_numpy"):
         return np.asarray(column)

@@ -7,12 +7,15 @@ from typing import Any
 import grain
 import jax
 
-from hybrid_loader._host.sources.columns import Columns, is_array
+from hybrid_loader._host.layout import plain
+from hybrid_loader._host.sources.columns import Columns, is_array, is_sequence
 from hybrid_loader._host.sources.records import Records
-from hybrid_loader._host.stream import Stream
+from hybrid_loader._host.sources.stream import Stream
+
+Source = Columns | Records | Stream
 
 
-def open_source(source: Any) -> Columns | Records | Stream:
+def open_source(source: Any) -> Source:
     """The source behind the interface of its kind."""
     if isinstance(source, grain.IterDataset):
         return Stream(source)
@@ -24,7 +27,7 @@ def open_source(source: Any) -> Columns | Records | Stream:
     if hasattr(source, "columns") and hasattr(source, "to_numpy"):
         source = {name: source[name] for name in source.columns}  # A data frame.
     if isinstance(source, Mapping):
-        return Columns(source if isinstance(source, dict) else dict(source))
+        return Columns(plain(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
     if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
@@ -37,6 +40,4 @@ def open_source(source: Any) -> Columns | Records | Stream:
 
 def _are_columns(source: tuple[Any, ...]) -> bool:
     leaves = jax.tree.leaves(source, lambda node: type(node) is list)
-    return any(map(is_array, source)) or all(
-        is_array(leaf) or type(leaf) is list for leaf in leaves
-    )
+    return any(map(is_array, source)) or all(is_array(leaf) or is_sequence(leaf) for leaf in leaves)

@@ -1,5 +1,6 @@
 """Anything with a length that gives one record for each index."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,11 @@ import grain
 
 from hybrid_loader._host.errors import Raised
 from hybrid_loader._host.sources.array_records import ArrayRecords
-from hybrid_loader._host.transforms import FILTERED
+from hybrid_loader._host.transforms import FILTERED, own_copy
 
-_ENDLESS = 2**51
-"""Grain's endless length is `sys.maxsize`, which slicing and batching then divide."""
+_ENDLESS = 2**40
+"""Grain's endless length is `sys.maxsize`, which slicing and batching then divide.
+Below this, a slice of an endless dataset is taken to be meant as finite."""
 
 
 class Records:
@@ -21,7 +23,14 @@ class Records:
         self._is_grain = isinstance(dataset, grain.MapDataset)
         # Unlike `len`, this does not overflow before the limit can be checked.
         length = int(dataset.__len__())
-        self.num_records = None if self._is_grain and length >= _ENDLESS else length
+        endless = length >= _ENDLESS and any(x.__len__() == sys.maxsize for x in self._pipeline())
+        self.num_records = None if endless else length
+
+    def _pipeline(self) -> list[Any]:
+        nodes = [self.dataset] if self._is_grain else []
+        for node in nodes:
+            nodes.extend(node.parents)
+        return nodes
 
     @property
     def in_memory(self) -> bool:
@@ -30,10 +39,12 @@ class Records:
     @property
     def filters(self) -> bool:
         """True for a Grain pipeline with a `filter` in it."""
-        nodes = [self.dataset] if self._is_grain else []
-        for node in nodes:
-            nodes.extend(node.parents)
-        return any(type(node).__name__ == "FilterMapDataset" for node in nodes)
+        return any(type(node).__name__ == "FilterMapDataset" for node in self._pipeline())
+
+    def read_copies(self, indices: list[int]) -> Iterator[Any]:
+        """Like `read`, for a transform. A dataset's arrays may be lazy, so they stay."""
+        arrays = self.in_memory
+        return (own_copy(record, arrays) for record in self.read(indices))
 
     def read(self, indices: list[int]) -> Iterator[Any]:
         """For each index its record, `FILTERED` or `Raised`, read no sooner than needed."""

@@ -87,7 +87,8 @@ def _reduce_array(array: Any) -> _Reduced:
     # In mode "c" the file lacks what this process has written.
     if root is not None and root.mode != "c" and os.path.exists(root.filename or ""):
         offset = root.offset + array.ctypes.data - root.ctypes.data
-        return _map_file, (root.filename, offset, array.shape, array.strides, array.dtype)
+        inode = os.stat(root.filename or "").st_ino
+        return _map_file, (root.filename, inode, offset, array.shape, array.strides, array.dtype)
     if array.nbytes < _LARGE:
         return None
     # A broadcast axis is sent once. NumPy would copy any strided array into the pickle.
@@ -104,8 +105,15 @@ def _from_buffer(
 
 
 def _map_file(
-    path: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
+    path: str,
+    inode: int,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype,
 ) -> np.ndarray:
+    if os.stat(path).st_ino != inode:
+        raise OSError(f"{path} was replaced after the loader was made. Make a new loader.")
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
 
 

@@ -112,8 +112,11 @@ class WorkerPool(Pool):
     def _on_end(self, worker: Worker, message: str) -> None:
         with self._lock:
             if worker in self._workers:
+                jobs = self._running.pop(worker, {}).values()
+                if steps := sorted({job.task.step for job in jobs}):
+                    message += f" It held the blocks that start at steps {steps}."
                 self._fault = self._fault or Failure(message)
-                for job in self._running.pop(worker, {}).values():
+                for job in jobs:
                     job.fail(self._fault)
                 self._dispatch()
 

@@ -1,22 +1,19 @@
-"""Reading a part from a Grain stream, which has no random access."""
+"""A Grain stream, which has no random access."""
 
 import collections
 import copy
-import json
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import grain
-import numpy as np
 
-from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.builder import PartBuilder, Recipe, Wanted
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.probe import SEARCH_LIMIT
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._host.sources import stream_state
 
 _REMEMBERED = 64
+_PEEKED = 256
 
 
 class Stream:
@@ -32,11 +29,11 @@ class Stream:
         self._dataset = dataset
         self._iterator: grain.DatasetIterator[Any] | None = None
         self._ended = False
-        self._peeked: collections.deque[Any] = collections.deque()
+        self._peeked: collections.deque[Any] = collections.deque(maxlen=_PEEKED)
         self.position = 0
         self._lock = threading.Lock()
         self._states: collections.OrderedDict[int, Any] = collections.OrderedDict()
-        self._state_keys: list[str] = []
+        self._first_state: Any = None
 
     def file_of(self, index: int) -> None:
         return None
@@ -44,7 +41,7 @@ class Stream:
     def peek(self) -> Iterator[tuple[int, Any]]:
         """Numbered elements from the start, which `take` then gives without a second read."""
         self._iterator = iter(self._dataset)
-        self._state_keys = sorted(self._iterator.get_state())
+        self._first_state = copy.deepcopy(self._iterator.get_state())
         for index in range(SEARCH_LIMIT):
             try:
                 self._peeked.append(next(self._iterator))
@@ -52,6 +49,7 @@ class Stream:
                 return
             except Exception as error:
                 raise Failure.of_record(error, index, None).to_error() from error
+            self.position = index + 1 - len(self._peeked)
             yield index, copy.deepcopy(self._peeked[-1])
 
     def seek(self, position: int) -> None:
@@ -61,6 +59,9 @@ class Stream:
             self.close()
             self.position = start
             self._iterator = iter(self._dataset)
+            # A dataset may shuffle anew in each `iter`, but all blocks must be of one order.
+            if state is None and repr(self._iterator.get_state()) != repr(self._first_state):
+                state = self._first_state
             if state is not None:
                 self._iterator.set_state(copy.deepcopy(state))
         for _ in self.take(position - self.position):
@@ -90,20 +91,19 @@ class Stream:
     def bookmark(self, position: int) -> dict[str, Any]:
         """The nearest remembered place at or before `position`, ready for JSON."""
         start, state = self._state_before(position)
-        text = json.dumps(state, default=lambda value: value.tolist())
-        return {"position": start, "state": json.loads(text)}
+        return {"position": start, "state": stream_state.encode(state)}
 
     def restore(self, bookmark: dict[str, Any]) -> None:
         """Remembers a place that `bookmark` gave, perhaps in another process."""
-        state = bookmark["state"]
+        state = stream_state.decode(bookmark["state"])
         if state is None:
             return
-        if sorted(state) != self._state_keys:
+        if set(state) != set(self._first_state):
             raise ValueError(
-                f"the checkpoint's stream state has the keys {sorted(state)}, but this "
-                f"stream's has {self._state_keys}. Build the pipeline that it was saved from."
+                f"the checkpoint's stream state has the keys {list(state)}, but this "
+                f"stream's has {list(self._first_state)}. Build the same pipeline."
             )
-        self._remember(bookmark["position"], copy.deepcopy(state))
+        self._remember(bookmark["position"], state)
 
     def _remember(self, position: int, state: Any) -> None:
         with self._lock:
@@ -116,56 +116,3 @@ class Stream:
         with self._lock:
             start = max((start for start in self._states if start <= position), default=0)
             return start, self._states.get(start)
-
-
-class StreamReader:
-    """Reads whole blocks of the global stream, and keeps this process's rows."""
-
-    def __init__(self, stream: Stream, order: Order, recipe: Recipe) -> None:
-        self._stream = stream
-        self._order = order
-        self._recipe = recipe
-        self._rows = recipe.slot_rows.astype(np.intp)
-
-    def read(self, task: Task) -> Part:
-        stream, per_step = self._stream, self._order.batch_size
-        builder = PartBuilder(self._recipe, task, stream.file_of)
-        start, steps = task.step * per_step, task.last // len(self._rows)
-        indices = (start + np.arange(steps)[:, None] * per_step + self._rows).reshape(-1)
-        broken: list[BaseException] = []
-
-        def read(wanted: list[int]) -> Iterator[Any]:
-            try:
-                for index in () if broken else wanted:
-                    if index != stream.position:
-                        collections.deque(stream.take(index - stream.position), 0)
-                    yield from stream.take(1)
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                broken.append(error)
-
-        try:
-            stream.seek(start)
-        except BaseException as error:
-            broken.append(error)
-        counters = np.zeros_like(indices), indices
-        builder.add_records(Wanted(np.arange(len(indices)), indices, counters), read)
-        # Every process must see the end, or a fault, whoever's row it falls in.
-        stop = start + steps * per_step
-        if not builder.part.failure and stream.position < stop:
-            collections.deque(read([stop - 1]), 0)
-
-        whole_steps, extra = divmod(max(stream.position - start, 0), per_step)
-        if broken:
-            # An iterator that has raised cannot be trusted to go on from the right place.
-            index = stream.position
-            stream.close()
-            builder.fail(whole_steps * len(self._rows), index, broken[0])
-        elif not builder.part.failure and stream.position < stop:
-            keep_short = bool(extra) and self._order.remainder == "pad"
-            builder.end_at((whole_steps + keep_short) * len(self._rows))
-        return builder.finish()
-
-    def close(self) -> None:
-        self._stream.close()

@@ -1,0 +1,47 @@
+"""Keeping `on_error="skip"` from hiding too much."""
+
+import dataclasses
+import warnings
+
+from hybrid_loader._host.block import Block
+from hybrid_loader._host.errors import Failure
+from hybrid_loader._host.probe import SEARCH_LIMIT
+from hybrid_loader._host.stats import Counters
+from hybrid_loader._order.schedule import Order
+
+_DRAWS = 1000
+"""Draws can repeat a few bad records by chance, but hardly this often."""
+
+
+class Skips:
+    """Counts skipped records, warns of the first, and notices when nothing else comes."""
+
+    def __init__(self, order: Order, counters: Counters) -> None:
+        self._counters = counters
+        epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
+        self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
+        self._most_draws = max(self._most_records, _DRAWS) if order.replace else None
+        self._records: set[int | None] = set()
+        self._rows = 0
+
+    def note(self, block: Block, start: int, stop: int) -> Failure | None:
+        """Notes that these steps were delivered. A failure means that all records fail."""
+        if not block.skipped and not self._rows:
+            return None
+        failures = [x for step in range(start, stop) for x in block.skipped.get(step, ())]
+        if failures and not self._counters.add_skipped(len(failures)):
+            warnings.warn(
+                "on_error='skip' has masked a record. It will not warn again: see "
+                f"stats().records_skipped. {failures[0].message}",
+                stacklevel=2,
+            )
+        if block.mask[start - block.start : stop - block.start].any():
+            self._records, self._rows = set(), 0
+            return None
+        self._records.update(failure.index for failure in failures)
+        self._rows += len(failures)
+        too_many_draws = self._most_draws is not None and self._rows >= self._most_draws
+        if not failures or not (too_many_draws or len(self._records) >= self._most_records):
+            return None
+        summary = f"every one of the last {len(self._records)} records has failed. The last: "
+        return dataclasses.replace(failures[-1], message=summary + failures[-1].message)

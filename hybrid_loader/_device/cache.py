@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,17 @@ from jax import lax
 from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.faults import Faults
 from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.refill import make_request, refilled
 from hybrid_loader._device.shared_call import SharedCall
 from hybrid_loader._device.state import Cache, State
 from hybrid_loader._order.schedule import Purpose
 from hybrid_loader._order.words import join_seed
 
-
-class Block(Protocol):
-    """This process's rows as [cache_size, rows, ...] arrays, good up to step `stop`."""
-
-    stop: int
-    leaves: list[np.ndarray]
-    mask: np.ndarray
-
-
-Fetch = Callable[[Purpose, int, int, int], Block]
-"""The block at (purpose, seed, step), for one of so many chains. It has at least that
-step, or the call raises."""
+Fetched = tuple[list[np.ndarray], list[int]]
+Fetch = Callable[[Purpose, Sequence[tuple[int, int]], int], Fetched]
+"""The blocks at some (seed, step)s, out of so many chains: this process's rows of the
+leaves and the mask as [blocks, cache_size, rows, ...], and the first step that each
+block lacks. A block has at least its first step, or the call raises."""
 
 
 class HostSupply:
@@ -76,7 +70,7 @@ class HostSupply:
 
         def refill(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
             read = functools.partial(self._read, Purpose.STEPS, self.cache_size, self._pure)
-            return _refill(read, self._identity, _request(seed, step, device), cache)
+            return refilled(read, self._identity, make_request(seed, step, device), cache)
 
         leads = (REPLICATED, REPLICATED, self._leads)
         cache = lax.stop_gradient(state.cache)
@@ -95,7 +89,7 @@ class HostSupply:
         """
 
         def read(device: Any, seed: Any, step: Any, _: Cache) -> Cache:
-            return self._read(purpose, steps, True, 1, _request(seed, step, device))
+            return self._read(purpose, steps, True, 1, make_request(seed, step, device))
 
         leads = (REPLICATED, REPLICATED, self._leads)
         block = self._placement.on_each_device(read, leads, seed, step, self.empty_cache(steps))
@@ -104,85 +98,37 @@ class HostSupply:
         return arrays, jnp.minimum(step + steps, block.span[2])
 
     def _read(self, purpose: Purpose, steps: int, pure: bool, chains: int, request: Any) -> Cache:
+        """One callback, for one block or for those of the request's leading axes."""
+
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(self._placement.shard_shape(spec.shape, lead), spec.dtype)
+            shape = request.shape[:-1] + self._placement.shard_shape(spec.shape, lead)
+            return jax.ShapeDtypeStruct(shape, spec.dtype)
 
         result = jax.tree.map(shard, self.cache_spec(steps), self._leads)
         callback = functools.partial(self._on_host, purpose, steps, chains)
         return call_host(callback, result, request, pure=pure)
 
-    def _on_host(self, purpose: Purpose, steps: int, chains: int, words: np.ndarray) -> Cache:
-        seed, step, device = int(join_seed(words)), int(words.view(np.int32)[2]), int(words[3])
+    def _on_host(self, purpose: Purpose, steps: int, chains: int, request: np.ndarray) -> Cache:
+        words = request.reshape(-1, 4)
+        starts, device = words[:, 2].astype(np.int32).tolist(), int(words[0, 3])
+        positions = tuple(zip(join_seed(words).tolist(), starts, strict=True))
 
-        def fetch() -> Block:
-            block = self._fetch(purpose, seed, step, chains)
-            if purpose is not Purpose.STEPS and block.stop < step + steps:
+        def fetch() -> Fetched:
+            arrays, stops = self._fetch(purpose, positions, chains)
+            if purpose is not Purpose.STEPS and stops[0] < starts[0] + steps:
                 # A pass cannot use half a block. Asking for the bad step raises its error.
-                self._fetch(purpose, seed, block.stop, chains)
+                self._fetch(purpose, [(positions[0][0], stops[0])], chains)
                 return fetch()
-            return block
+            return arrays, stops
+
+        def shard(array: np.ndarray) -> np.ndarray:
+            flat = array[:, :steps].reshape(len(words), steps, *self._flat(array.shape[2:]))
+            own = self._placement.shard(flat, 2, device)
+            return own.reshape(request.shape[:-1] + own.shape[1:])
 
         with self._faults.reporting():
-            block = self._shared((purpose, seed, step), device, fetch)
-        flat = (
-            x[:steps].reshape(steps, *self._flat(x.shape[1:])) for x in [*block.leaves, block.mask]
+            arrays, stops = self._shared((purpose, positions), device, fetch)
+        spans = np.array(
+            [(self._identity, *span) for span in zip(starts, stops, strict=True)], np.int32
         )
-        shards = (self._placement.shard(array, 1, device) for array in flat)
-        return Cache(np.array([self._identity, step, block.stop], np.int32), tuple(shards))
-
-
-_Read = Callable[[int, jax.Array], Cache]
-
-
-def _request(seed: Any, step: Any, device: Any) -> jax.Array:
-    """One array, since JAX spends tens of microseconds on each argument of a callback."""
-    return jnp.stack([seed[0], seed[1], step.astype(jnp.uint32), device])
-
-
-def _is_stale(identity: int, request: jax.Array, span: jax.Array) -> jax.Array:
-    step = request[..., 2].astype(jnp.int32)
-    return (span[..., 0] != identity) | (step < span[..., 1]) | (step >= span[..., 2])
-
-
-def _refill(read: _Read, identity: int, request: jax.Array, cache: Cache) -> Cache:
-    """The cache, refilled where it is stale. Any leading axes of `request` are chains.
-
-    A plain `cond` would fail under `vmap`, or else read for every chain on every step.
-    """
-
-    @jax.custom_batching.custom_vmap
-    def refill(request: jax.Array, cache: Cache) -> Cache:
-        if request.ndim > 1:
-            return _refill_chains(read, identity, request, cache)
-        stale = _is_stale(identity, request, cache.span)
-        return lax.cond(stale, lambda: read(1, request), lambda: cache)
-
-    @refill.def_vmap
-    def _(size: int, batched: Any, *args: Any) -> tuple[Cache, Any]:
-        def broadcast(array: jax.Array, is_batched: bool) -> jax.Array:
-            return array if is_batched else lax.broadcast(array, (size,))
-
-        cache = _refill(read, identity, *jax.tree.map(broadcast, list(args), list(batched)))
-        return cache, jax.tree.map(lambda _: True, cache)
-
-    return refill(request, cache)
-
-
-def _refill_chains(read: _Read, identity: int, request: jax.Array, cache: Cache) -> Cache:
-    """Writes each stale chain's block in place, and leaves the others' untouched."""
-    chains = request.shape[:-1]
-
-    def stale(cache: Cache) -> jax.Array:
-        return _is_stale(identity, request, cache.span)
-
-    def refill_one(cache: Cache) -> Cache:
-        first = lax.argmax(stale(cache).reshape(-1), 0, jnp.int32)
-        chain = [first // math.prod(chains[axis + 1 :]) % size for axis, size in enumerate(chains)]
-
-        def write(whole: jax.Array, block: jax.Array) -> jax.Array:
-            start: list[Any] = [*chain, *[np.int32(0)] * block.ndim]
-            return lax.dynamic_update_slice(whole, block[(None,) * len(chains)], start)
-
-        return jax.tree.map(write, cache, read(math.prod(chains), request[tuple(chain)]))
-
-    return lax.while_loop(lambda cache: stale(cache).any(), refill_one, cache)
+        return Cache(spans.reshape(*request.shape[:-1], 3), tuple(map(shard, arrays)))

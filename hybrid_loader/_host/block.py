@@ -21,6 +21,8 @@ class Task(NamedTuple):
     step: int
     first: int
     last: int
+    into: list[np.ndarray] | None = None
+    """Where the leaves will be copied, so a reader in this process may as well use it."""
 
 
 @dataclasses.dataclass
@@ -57,3 +59,5 @@ class Block:
     """The first step past the end of a stream."""
     private: bool = False
     """Nobody else has these arrays, so they can be handed to the user."""
+    seat: tuple[list[np.ndarray] | None, int] = None, 0
+    """The arrays of the `Stack` that it lies in, and its chain there."""

@@ -83,12 +83,14 @@ class PartBuilder:
         self._mask = np.zeros(self._size, bool)
         self.part = Part(mask=self._mask)
 
-    def add_columns(self, wanted: Wanted, gather: Callable[[np.ndarray, Buffers], Any]) -> None:
+    def add_columns(self, wanted: Wanted, gather: Callable[..., Any]) -> None:
         """Fills the slots with bulk reads: one, unless a `BatchMap` comes after."""
         stacked, buffers = self._recipe.form.stacked, self._recipe.buffers
 
         def build(indices: np.ndarray) -> list[np.ndarray]:
-            return self._finish(stacked.conform(gather(indices, buffers), len(indices)))
+            final = len(indices) == self._size and not self._recipe.transforms.batch
+            batch = gather(indices, buffers, self._task.into if final else None)
+            return self._finish(stacked.conform(batch, len(indices)))
 
         size = rows_at_once(stacked.row_bytes) if self._recipe.transforms.batch else self._size
         for start in range(0, len(wanted.slots), size):

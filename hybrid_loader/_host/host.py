@@ -5,6 +5,7 @@ import functools
 import multiprocessing.util
 import os
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from hybrid_loader._host import interrupts
 from hybrid_loader._host.block import Block, Task
 from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.pending import Pending
+from hybrid_loader._host.pending import Pending, Seat
 from hybrid_loader._host.pool import RESTARTED, Pool
-from hybrid_loader._host.read_ahead import ReadAhead
+from hybrid_loader._host.read_ahead import Demand, ReadAhead
 from hybrid_loader._host.skips import Skips
+from hybrid_loader._host.stack import Stack, stacked
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.schedule import MAX_STEPS, Order, Purpose, step_limit_error
 
@@ -49,7 +51,7 @@ class Host:
     ) -> None:
         self.counters = counters
         self._pool, self._order, self._pace = pool, order, pace
-        self._buffers = recipe.buffers
+        self._recipe = recipe
         self._pid = os.getpid()
         self._skips = Skips(order, counters)
         self._ahead = ReadAhead(
@@ -70,27 +72,37 @@ class Host:
     def close(self) -> None:
         self._finalize()
         self._ahead.forget()
-        self._buffers.clear()
+        self._recipe.buffers.clear()
 
     def block(self, purpose: Purpose, seed: int, step: int, *, take: bool = False) -> Block:
         """A block with a good batch at `step`. It may start earlier.
 
         The caller reports, through `delivered`, which of its steps it has used.
         """
-        return self._good_block(purpose, seed, step, 1, take)
+        return self._good_block(purpose, seed, step, Demand(take=take))
 
     def is_ready(self, seed: int, step: int) -> bool:
         """True if `block` would give this step at once, and without an error."""
         pending = self._ahead.peek((Purpose.STEPS, seed), step)
         return bool(pending and pending.done.is_set() and not pending.block.failure)
 
-    def block_from(self, purpose: Purpose, seed: int, step: int, chains: int = 1) -> Block:
-        """The block that starts at `step`, whatever was read before."""
-        block = self._good_block(purpose, seed, step, chains, False)
-        if block.start < step:
-            block = self._shifted(block, purpose, seed, step, chains)
-        self.delivered(block, step, block.stop)
-        return block
+    def fetch(
+        self, purpose: Purpose, positions: Sequence[tuple[int, int]], chains: int
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """The blocks that start at each (seed, step), whatever was read before.
+
+        It returns their leaves and masks on a new first axis, and where each one stops.
+        """
+        following = Stack(self._recipe, len(positions), self._pace.steps)
+        blocks = []
+        for chain, (seed, step) in enumerate(positions):
+            seat = functools.partial(following.seat, chain=chain) if len(positions) > 1 else None
+            block = self._good_block(purpose, seed, step, Demand(chains, seat=seat))
+            if block.start < step:
+                block = self._shifted(block, purpose, seed, step, Demand(chains))
+            self.delivered(block, step, block.stop)
+            blocks.append(block)
+        return stacked(blocks), [block.stop for block in blocks]
 
     def delivered(self, block: Block, start: int, stop: int) -> None:
         """Counts and reports the skipped records of these steps."""
@@ -98,17 +110,17 @@ class Host:
             self._ahead.forget()
             raise failure.to_error()
 
-    def _good_block(self, purpose: Purpose, seed: int, step: int, chains: int, take: bool) -> Block:
+    def _good_block(self, purpose: Purpose, seed: int, step: int, demand: Demand) -> Block:
         if not 0 <= step < MAX_STEPS:
             raise step_limit_error(step)
         started = time.perf_counter()
-        block = self._read(purpose, seed, step, chains, take)
+        block = self._read(purpose, seed, step, demand)
         self.counters.add_wait(started)
         if block.failure and step >= block.stop:
             self._start_afresh(block.failure, (purpose, seed))
             # After a seek past a fault, this step may well be good.
             if block.failure is RESTARTED or step > block.stop:
-                return self._good_block(purpose, seed, step, chains, take)
+                return self._good_block(purpose, seed, step, demand)
             raise block.failure.to_error()
         return block
 
@@ -120,14 +132,14 @@ class Host:
         else:
             self._ahead.forget(series)
 
-    def _read(self, purpose: Purpose, seed: int, step: int, chains: int, take: bool) -> Block:
+    def _read(self, purpose: Purpose, seed: int, step: int, demand: Demand) -> Block:
         if os.getpid() != self._pid:
             raise RuntimeError("the loader was made before a fork. Make one in each process.")
         if self.closed:
             raise closed_error()
         interrupts.check()
         end = self._order.for_purpose(purpose).end
-        pending = self._ahead.claim((purpose, seed), step, end, chains, take)
+        pending = self._ahead.claim((purpose, seed), step, end, demand)
         self._wait(pending, step)
         pending.block.stop = min(pending.block.stop, MAX_STEPS)
         return pending.block
@@ -154,13 +166,15 @@ class Host:
                     "source, raise timeout or lower cache_size."
                 )
 
-    def _shifted(self, block: Block, purpose: Purpose, seed: int, step: int, chains: int) -> Block:
+    def _shifted(
+        self, block: Block, purpose: Purpose, seed: int, step: int, demand: Demand
+    ) -> Block:
         """The rest of `block` from `step`, and the start of the block after it."""
         steps, offset = self._pace.steps, step - block.start
         after = block
         stop = block.stop
         if not block.failure and stop < self._order.for_purpose(purpose).end:
-            following = self._read(purpose, seed, stop, chains, False)
+            following = self._read(purpose, seed, stop, demand)
             if following.start == stop < following.stop:
                 after, stop = following, min(following.stop, step + steps)
 
@@ -173,7 +187,13 @@ class Host:
 
 
 def _plan(
-    recipe: Recipe, pace: Pace, counters: Counters, purpose: Purpose, seed: int, step: int
+    recipe: Recipe,
+    pace: Pace,
+    counters: Counters,
+    purpose: Purpose,
+    seed: int,
+    step: int,
+    seat: Seat | None,
 ) -> Pending:
     whole = Task(purpose, seed, step, 0, pace.steps * recipe.slots_per_step)
-    return Pending(whole, recipe, pace.parts, counters.add_part)
+    return Pending(whole, recipe, pace.parts, counters.add_part, seat)

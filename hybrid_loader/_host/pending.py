@@ -11,6 +11,9 @@ from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.pool import Job
 
+Seat = Callable[[Block], None]
+"""Gives a block the arrays that it is to be read into."""
+
 
 class Assembly:
     """Joins parts, which arrive in any order and from any thread, into a block."""
@@ -55,7 +58,7 @@ class Assembly:
         if part.mask is None:
             return
         block, grid = self.block, (self._steps, len(self._recipe.rows))
-        if len(part.mask) == grid[0] * grid[1] and not borrowed:
+        if len(part.mask) == grid[0] * grid[1] and not (borrowed or block.leaves):
             block.leaves = [leaf.reshape(grid + leaf.shape[1:]) for leaf in part.leaves]
             block.mask = part.mask.reshape(grid)
             return
@@ -69,14 +72,19 @@ class Assembly:
             [*block.leaves, block.mask], [*part.leaves, part.mask], strict=True
         ):
             flat = target.reshape(grid[0] * grid[1], *rows.shape[1:])
-            flat[first : first + len(rows)] = rows
+            flat[first : first + len(rows)] = rows  # Nothing to do, if it was read there.
 
 
 class Pending:
     """The jobs of one block, and the assembly that they deliver to."""
 
     def __init__(
-        self, whole: Task, recipe: Recipe, parts: int, count: Callable[[Part], None]
+        self,
+        whole: Task,
+        recipe: Recipe,
+        parts: int,
+        count: Callable[[Part], None],
+        seat: Seat | None,
     ) -> None:
         steps = whole.last // recipe.slots_per_step
         # `collate` gets whole batches. Other records can be split anywhere.
@@ -85,6 +93,13 @@ class Pending:
         parts = min(parts, units)
         edges = [units * number // parts * unit for number in range(parts + 1)]
         assembly = Assembly(recipe, whole.step, steps, parts, count)
+        if seat:
+            seat(assembly.block)
+            if parts == 1:
+                rows = steps * len(recipe.rows)
+                whole = whole._replace(
+                    into=[x.reshape(rows, *x.shape[2:]) for x in assembly.block.leaves]
+                )
         self.jobs = [
             Job(whole._replace(first=first, last=last), assembly.deliver)
             for first, last in itertools.pairwise(edges)

@@ -3,9 +3,9 @@
 import collections
 import threading
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from hybrid_loader._host.pending import Pending
+from hybrid_loader._host.pending import Pending, Seat
 from hybrid_loader._host.pool import Pool
 from hybrid_loader._order.schedule import Purpose
 
@@ -18,6 +18,17 @@ _BUDGET_BYTES = 2**30
 _EVICTIONS_REMEMBERED = 4096
 
 
+class Demand(NamedTuple):
+    """How a block is wanted."""
+
+    chains: int = 1
+    """How many chains run beside each other."""
+    take: bool = False
+    """The block is not to be kept, and is private if nobody else has had it."""
+    seat: Seat | None = None
+    """Where to put the block that this request adds to the read-ahead."""
+
+
 class ReadAhead:
     """Blocks by purpose, seed and first step. The least recently needed go first.
 
@@ -28,7 +39,7 @@ class ReadAhead:
     def __init__(
         self,
         pool: Pool,
-        plan: Callable[[Purpose, int, int], Pending],
+        plan: Callable[[Purpose, int, int, Seat | None], Pending],
         *,
         steps: int,
         depth: int,
@@ -45,11 +56,9 @@ class ReadAhead:
         self._starts: dict[_Series, set[int]] = {}
         self._evicted: collections.OrderedDict[_Address, None] = collections.OrderedDict()
 
-    def claim(self, series: _Series, step: int, end: int, chains: int, take: bool) -> Pending:
-        """A block that holds `step`, with the blocks up to `end` started after it.
-
-        With `take`, the block is not kept, and is private if nobody else has had it.
-        """
+    def claim(self, series: _Series, step: int, end: int, demand: Demand) -> Pending:
+        """A block that holds `step`, with the blocks up to `end` started after it."""
+        chains, take, seat = demand
         # Many chains keep the pool busy among themselves.
         depth = 0 if 2 * chains > max(self._most, 2) else -(-self._depth // chains)
         with self._lock:
@@ -68,7 +77,7 @@ class ReadAhead:
                 self._drop((series, start - self._steps))
             ahead = range(start + self._steps, end, self._steps)[:depth]
             for later in ahead:
-                self._keep((series, later))
+                self._keep((series, later), seat if later == ahead[-1] else None)
             if take:
                 self._drop((series, start))
             self._evict()
@@ -94,10 +103,10 @@ class ReadAhead:
             return step
         return max((start for start in starts if 0 < step - start < self._steps), default=step)
 
-    def _keep(self, address: _Address) -> Pending:
+    def _keep(self, address: _Address, seat: Seat | None = None) -> Pending:
         if address not in self._blocks:
             series, start = address
-            self._blocks[address] = self._plan(*series, start)
+            self._blocks[address] = self._plan(*series, start, seat)
             self._starts.setdefault(series, set()).add(start)
             self._evicted.pop(address, None)
             self._pool.submit(self._blocks[address].jobs)

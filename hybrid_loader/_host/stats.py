@@ -16,7 +16,7 @@ class Stats:
     Attributes:
         records_read: Records read from the source, those read ahead included.
         records_skipped: Rows that `on_error="skip"` has masked in what was delivered.
-        blocks: Blocks delivered to iterators and caches. In `jit`, each is one refill.
+        blocks: Blocks delivered to iterators and caches. In `jit`, each is one chain's refill.
         read_seconds: Time spent reading, summed over threads and workers.
         wait_seconds: Time that the program spent waiting for blocks.
         wait_share: The share of the time since the first block that was spent waiting.

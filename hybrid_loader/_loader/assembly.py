@@ -139,7 +139,7 @@ def _assemble(
         )
     else:
         supply = HostSupply(
-            host.block_from,
+            host.fetch,
             array_specs(layout, batch_size),
             placement,
             faults,

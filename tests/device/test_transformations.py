@@ -341,3 +341,22 @@ def test_the_progress_bar_moves_before_a_slow_epoch_ends(capfd):
     jax.block_until_ready(loader.scan(views.emit, None, loader.init_state(), progress=True))
     shown = capfd.readouterr().err
     assert any(f" {done}/10" in shown for done in range(2, 10))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_threads": 3}, {"num_workers": 1}, {"transforms": [hl.BatchMap(dict)]}],
+    ids=["columns", "threads", "workers", "BatchMap"],
+)
+def test_chains_in_step_get_their_own_blocks_in_any_arrangement(options):
+    data = {"wide": np.arange(50), "narrow": np.arange(50, dtype=np.int32) + 100, **columns(50)}
+    with hl.Loader(data, 4, shuffle=True, cache_size=3, **options) as loader:
+        data["wide"] = data["wide"].astype(np.int32)
+        run = jax.vmap(lambda state: loader.scan(views.emit, None, state, steps=9)[1:])
+        states, seeds = chains(loader, [1, 2, 2, 3]), np.array([1, 2, 2, 3])
+        for number, kept in enumerate([[0, 1, 3], [2, 1, 0], [0, 1], [0, 1]]):
+            found, states = run(states)
+            steps = range(9 * number, 9 * number + 9)
+            wanted = [reference.batches(data, 4, steps, shuffle=True, seed=int(s)) for s in seeds]
+            assert_same(jax.device_get(found), views.stack(wanted))
+            states, seeds = jax.tree.map(lambda x, kept=kept: x[np.array(kept)], (states, seeds))

@@ -1,5 +1,6 @@
 """Arrays of equal length, gathered in bulk."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -101,8 +102,20 @@ class Columns:
             for column in self._columns
         )
 
-    def gather(self, indices: np.ndarray, buffers: Buffers) -> Any:
-        return self._treedef.unflatten(take(x, indices, buffers.empty) for x in self._columns)
+    def gather(self, indices: np.ndarray, buffers: Buffers, into: list[np.ndarray] | None) -> Any:
+        """The rows at `indices`. A column may use its array of `into`, or a buffer."""
+
+        def empty(number: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            return (
+                into[number]
+                if into and into[number].dtype == dtype
+                else buffers.empty(shape, dtype)
+            )
+
+        return self._treedef.unflatten(
+            take(column, indices, functools.partial(empty, number))
+            for number, column in enumerate(self._columns)
+        )
 
     def read(self, indices: list[int]) -> Iterator[Any]:
         """Records that are copies, so that a transform may write to them."""

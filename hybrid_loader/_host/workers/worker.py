@@ -68,7 +68,7 @@ class Worker:
     def send(self, number: int, task: Task) -> None:
         with self._lock, contextlib.suppress(OSError):  # The watcher reports a death.
             if self._connection:
-                self._connection.send((number, task))
+                self._connection.send((number, task._replace(into=None)))
 
     def stop(self) -> None:
         """Hangs up, upon which the worker hands over what it holds and exits."""

@@ -1,0 +1,44 @@
+"""The blocks of several chains, side by side in one set of arrays."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hybrid_loader._host.block import Block
+from hybrid_loader._host.builder import Recipe
+
+
+class Stack:
+    """Room into which chains that move in step are read ahead.
+
+    The device takes all their blocks as one array, and this saves the copy that joining
+    them would take.
+    """
+
+    def __init__(self, recipe: Recipe, chains: int, steps: int) -> None:
+        self._recipe = recipe
+        self._grid = chains, steps, len(recipe.rows)
+
+    @functools.cached_property
+    def arrays(self) -> list[np.ndarray]:
+        """The leaves and then the mask, each [chains, steps, rows, ...]."""
+        empty, leaves = self._recipe.buffers.empty, self._recipe.form.layout.leaves
+        return [*(empty(self._grid + x.shape, x.dtype) for x in leaves), np.zeros(self._grid, bool)]
+
+    def seat(self, block: Block, chain: int) -> None:
+        """Gives a block that is still to be read its place here."""
+        *block.leaves, block.mask = (array[chain] for array in self.arrays)
+        block.seat = self.arrays, chain
+
+
+def stacked(blocks: Sequence[Block]) -> list[np.ndarray]:
+    """The blocks' leaves and masks on a new first axis, with no copy if they lie so already."""
+    columns = zip(*([*block.leaves, block.mask] for block in blocks), strict=True)
+    if len(blocks) == 1:
+        return [array[None] for (array,) in columns]
+    arrays, _ = blocks[0].seat
+    in_place = all(x.seat[0] is arrays and x.seat[1] == chain for chain, x in enumerate(blocks))
+    if arrays and in_place and len(arrays[0]) == len(blocks):
+        return arrays
+    return [np.stack(column) for column in columns]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import pickle
 import sys
 from typing import Any
@@ -39,11 +38,8 @@ def seal(number: int, part: Part) -> Envelope:
     head = pickle.dumps(part, protocol=5, buffer_callback=buffers.append)
     pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
     sizes = [piece.nbytes for piece in pieces]
-    shared = _shared_memory(sum(sizes)) if sum(sizes) > _SMALL else None
-    if shared is None:
-        return Envelope(number, sizes, b"".join(pieces))
-    np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=shared)
-    return Envelope(number, sizes, shared.metadata)
+    shared = _share(pieces, sum(sizes)) if sum(sizes) > _SMALL else None
+    return Envelope(number, sizes, shared or b"".join(pieces))
 
 
 def unseal(envelope: Envelope) -> tuple[int, Part]:
@@ -71,18 +67,20 @@ def _portable(failure: Failure) -> Failure:
     return dataclasses.replace(failure, cause=cause)
 
 
-def _shared_memory(size: int) -> Any:
-    """A segment that is sure to be backed, or None if `/dev/shm` has no room for it."""
+def _share(pieces: list[memoryview], size: int) -> Any:
+    """The name of a segment that holds the pieces, or None if there is no room for it."""
     try:
         array = grain.multiprocessing.SharedMemoryArray((size,), np.uint8)
     except OSError:
         return None
-    if sys.platform == "linux":
-        # A segment is sparse, and a write that finds no room in it is a bus error.
-        try:
-            with open(f"/dev/shm/{array.metadata.name}", "r+b") as file:
-                os.posix_fallocate(file.fileno(), 0, size)
-        except OSError:
-            array.unlink_on_del()
-            return None
-    return array
+    if sys.platform != "linux":
+        np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=array)
+        return array.metadata
+    # Through the mapping, each page would fault, and a full `/dev/shm` be a bus error.
+    try:
+        with open(f"/dev/shm/{array.metadata.name}", "r+b") as file:
+            file.writelines(pieces)
+    except OSError:
+        array.unlink_on_del()
+        return None
+    return array.metadata

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import peers
 import psutil
-from harness import ZERO, Results, checksum, scan_step, scanned
+from harness import ZERO, Results, checksum, loop, scan_step, scanned
 
 import hybrid_loader as hl
 
@@ -85,10 +85,12 @@ def usage() -> np.ndarray:
     return np.array([process.memory_info().rss / MIB, process.num_threads(), process.num_fds()])
 
 
-def report_growth(results: Results, over: str, before: np.ndarray) -> None:
-    memory, threads, descriptors = usage() - before
+def report_growth(results: Results, over: str, before: np.ndarray) -> np.ndarray:
+    now = usage()
+    memory, threads, descriptors = now - before
     text = f"{memory:+.1f} MiB, {threads:+.0f} threads, {descriptors:+.0f} descriptors"
     results.facts[f"Growth over {over}"] = text
+    return now
 
 
 def soak(results: Results, data: peers.Columns) -> None:
@@ -103,9 +105,10 @@ def soak(results: Results, data: peers.Columns) -> None:
 
         both_views()
         before = usage()
-        for _ in range(10):
-            both_views()
-        report_growth(results, f"{10 * steps:,} steps in each view", before)
+        for half in "first", "next":
+            for _ in range(5):
+                both_views()
+            before = report_growth(results, f"the {half} {5 * steps:,} steps in each view", before)
 
     def use_and_drop(number: int) -> None:
         loader = hl.Loader(data, 128, shuffle=True, seed=number, num_workers=int(number % 40 == 0))
@@ -125,7 +128,7 @@ def ten_times_the_data(results: Results, data: peers.Columns) -> None:
         with hl.Loader(data, 128, shuffle=True) as loader:
             run, work = scanned(loader), f"Epoch of {peers.length(data):,} images"
             seconds = results.race(work, {"scan": run}, checksum(data), repeat=3)["scan"]
-            return seconds, peak_bytes(lambda: int(run()))
+        return seconds, peak_bytes(lambda: loop(hl.Loader(data, 128, shuffle=True)))
 
     larger = {name: np.concatenate([column] * 10) for name, column in data.items()}
     (time_1, peak_1), (time_10, peak_10) = cost(data), cost(larger)

@@ -45,7 +45,7 @@ class Part:
 class Block:
     """This process's rows of `cache_size` steps, as [cache_size, rows, ...] arrays.
 
-    Steps from `start` up to `stop` are good. Its arrays may be shared: never write.
+    Steps from `start` up to `stop` are good. Only `hand_over` lets anyone write.
     """
 
     start: int
@@ -58,6 +58,21 @@ class Block:
     end: int | None = None
     """The first step past the end of a stream."""
     private: bool = False
-    """Nobody else has these arrays, so they can be handed to the user."""
+    """One iterator, and nobody else, has had this block."""
+    spent: int = 0
+    """Steps before this one belong to the user, who may have written to them."""
     seat: tuple[list[np.ndarray] | None, int] = None, 0
     """The arrays of the `Stack` that it lies in, and its chain there."""
+
+    # These two run in different threads without a lock. Each writes its field before it
+    # reads the other's, so a step is never both handed over and shared.
+    def hand_over(self, step: int) -> bool:
+        """True if the user may have this step's rows themselves, and not a copy."""
+        if self.private:
+            self.spent = step + 1
+        return self.private
+
+    def share(self, step: int) -> bool:
+        """Stops the handing over. True if the steps from `step` on are untouched."""
+        self.private = False
+        return step >= self.spent

@@ -74,12 +74,12 @@ class Host:
         self._ahead.forget()
         self._recipe.buffers.clear()
 
-    def block(self, purpose: Purpose, seed: int, step: int, *, take: bool = False) -> Block:
-        """A block with a good batch at `step`. It may start earlier.
+    def block(self, seed: int, step: int) -> Block:
+        """For an iterator, a block with a good batch at `step`. It may start earlier.
 
         The caller reports, through `delivered`, which of its steps it has used.
         """
-        return self._good_block(purpose, seed, step, Demand(take=take))
+        return self._good_block(Purpose.STEPS, seed, step, Demand(take=True))
 
     def is_ready(self, seed: int, step: int) -> bool:
         """True if `block` would give this step at once, and without an error."""

@@ -24,7 +24,7 @@ class Demand(NamedTuple):
     chains: int = 1
     """How many chains run beside each other."""
     take: bool = False
-    """The block is not to be kept, and is private if nobody else has had it."""
+    """Its steps go to the user, with no copy if nobody else has had the block."""
     seat: Seat | None = None
     """Where to put the block that this request adds to the read-ahead."""
 
@@ -33,7 +33,7 @@ class ReadAhead:
     """Blocks by purpose, seed and first step. The least recently needed go first.
 
     It keeps no cursor. Asking for a block starts the next `depth`, and lets go of the
-    one before. The block itself stays, for a replay or the start of the next epoch.
+    one before. The block itself stays, for the start of the next epoch or a replay.
     """
 
     def __init__(
@@ -64,13 +64,16 @@ class ReadAhead:
         with self._lock:
             self._grow((chains + 1) * (depth + 1))
             start = self._find(series, step)
-            if (series, start) not in self._blocks and (series, start) in self._evicted:
+            found = self._blocks.get((series, start))
+            if found and not found.block.share(step):
+                self._drop((series, start))
+                start = step
+            elif not found and (series, start) in self._evicted:
                 self._grow(self._capacity + depth + 1)  # A state came back: there are more.
             pending = self._keep((series, start))
             if not pending.done.is_set():
                 self._pool.hurry(pending.jobs)
-            if take:
-                pending.block.private = not pending.wanted
+            pending.block.private = take and not pending.wanted
             pending.wanted = True
             before = self._blocks.get((series, start - self._steps))
             if before and before.wanted:
@@ -78,15 +81,14 @@ class ReadAhead:
             ahead = range(start + self._steps, end, self._steps)[:depth]
             for later in ahead:
                 self._keep((series, later), seat if later == ahead[-1] else None)
-            if take:
-                self._drop((series, start))
             self._evict()
         return pending
 
     def peek(self, series: _Series, step: int) -> Pending | None:
         """The block that holds `step`, if it has been started."""
         with self._lock:
-            return self._blocks.get((series, self._find(series, step)))
+            found = self._blocks.get((series, self._find(series, step)))
+            return found if found and step >= found.block.spent else None
 
     def forget(self, series: _Series | None = None) -> None:
         """Drops the blocks of one series or of all, so that they are read anew."""

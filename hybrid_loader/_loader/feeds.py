@@ -6,7 +6,6 @@ import numpy as np
 
 from hybrid_loader._host.block import Block
 from hybrid_loader._loader.assembly import Parts
-from hybrid_loader._order.schedule import Purpose
 
 
 class Taken(NamedTuple):
@@ -19,12 +18,11 @@ class Taken(NamedTuple):
 
 
 class HostFeed:
-    """Copies steps out of blocks, so that no batch pins a block or writes to one."""
+    """Takes steps out of blocks: as views, or as copies if someone else has the block too."""
 
     def __init__(self, parts: Parts) -> None:
         self._host, self._placement = parts.host, parts.placement
         self._on_device = parts.on_device
-        self._lone = parts.compiled.stepper.supply.cache_size == 1
         self._block: Block | None = None
         self._seed = 0
         self._full: Any = []
@@ -69,8 +67,7 @@ class HostFeed:
         if block is None:
             return None
         offset = step - block.start
-        if block.private:
-            self._block = None
+        if block.hand_over(step):
             arrays = [leaf[offset] for leaf in block.leaves]
         else:
             arrays = [leaf[offset].copy() for leaf in block.leaves]
@@ -80,12 +77,14 @@ class HostFeed:
 
     def _holds(self, seed: int, step: int) -> bool:
         block = self._block
-        return block is not None and seed == self._seed and block.start <= step < block.stop
+        if block is None or seed != self._seed:
+            return False
+        return block.start <= step < block.stop and step >= block.spent
 
     def _load(self, seed: int, step: int) -> Block | None:
         if not self._holds(seed, step):
             self._block = None
-            self._block = self._host.block(Purpose.STEPS, seed, step, take=self._lone)
+            self._block = self._host.block(seed, step)
             self._seed, self._full = seed, self._block.mask.all(axis=1).tolist()
         block = self._block
         assert block is not None

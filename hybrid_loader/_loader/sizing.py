@@ -8,14 +8,14 @@ from hybrid_loader._host.sources.kinds import Source
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30
-_DEFAULT_BYTES = 3 * 2**20
+_DEFAULT_BYTES = 4 * 2**20
 
 
 class Cost(enum.IntEnum):
     """What a record may cost to read. The value is the most rows in a default block:
     enough to hide the price of a refill, and no more, since they delay the first batch."""
 
-    COPY = 2**15
+    COPY = 2**16
     """It is in memory, and none of the user's code runs on it."""
     BULK = 2**12
     """Columns in a file, or with a `BatchMap`: microseconds."""

@@ -166,3 +166,18 @@ def test_a_state_of_a_twin_loader_never_brings_its_data_along():
     train, test = hl.Loader(np.arange(40), 4), hl.Loader(100 + np.arange(40), 4)
     _, _, state = train.next(train.init_state())
     assert test.next(state)[0].tolist() == [104, 105, 106, 107]
+
+
+def test_whoever_shares_a_block_never_sees_what_an_iterator_wrote():
+    data, rng = np.arange(200, dtype=np.int32), np.random.default_rng(0)
+    loader = hl.Loader(data, 2, cache_size=5)
+    iterators, saved = [loader.iterate() for _ in range(3)], loader.iterate().get_state()
+    for _ in range(600):
+        batches = iterators[rng.integers(3)]
+        if rng.random() < 0.2:
+            batches.set_state(saved | {"step": int(rng.integers(15))})
+        step = batches.get_state()["step"]
+        batch = loader.next(batches.state)[0] if rng.random() < 0.2 else next(batches)[0]
+        assert batch.tolist() == [2 * step % 200, 2 * step % 200 + 1]
+        if isinstance(batch, np.ndarray):
+            batch[:] = -1

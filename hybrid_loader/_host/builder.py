@@ -1,6 +1,5 @@
 """Turning records into the padded rows of a part, and finding the one that fails."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,56 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.buffers import Buffers, rows_at_once
+from hybrid_loader._host.buffers import rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
-from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.transforms import FILTERED, HostTransforms, own_copy
+from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.transforms import FILTERED, own_copy
 from hybrid_loader._order.schedule import Purpose
 
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """What the first record says about all the others."""
-
-    stacked: Layout
-    """Stacked records, as the first `BatchMap` gets them. Else the same as `layout`."""
-    layout: Layout
-    rows: int | None
-    """The rows of a batch, if the source's elements are batches already."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that a reader needs, beside the source, to build parts."""
-
-    transforms: HostTransforms
-    form: Form
-    pad_values: tuple[Any, ...]
-    rows: np.ndarray
-    """This process's rows of the global batch, ascending, as uint32."""
-    skip: bool
-    buffers: Buffers = dataclasses.field(default_factory=Buffers)
-
-    @property
-    def slot_rows(self) -> np.ndarray:
-        """The rows as the order sees them: one, if an element is a whole batch."""
-        return self.rows if self.form.rows is None else np.zeros(1, np.uint32)
-
-    @property
-    def slots_per_step(self) -> int:
-        return len(self.slot_rows)
-
-    @property
-    def rows_per_slot(self) -> int:
-        return len(self.rows) // self.slots_per_step
-
-    def padding(self, rows: int) -> list[np.ndarray]:
-        """Leaves of `rows` masked rows."""
-        pairs = zip(self.form.layout.leaves, self.pad_values, strict=True)
-        return [np.full((rows, *leaf.shape), value, leaf.dtype) for leaf, value in pairs]
 
 
 class Wanted(NamedTuple):

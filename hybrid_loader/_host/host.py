@@ -11,11 +11,11 @@ import numpy as np
 
 from hybrid_loader._host import interrupts
 from hybrid_loader._host.block import Block, Task
-from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.pending import Pending, Seat
 from hybrid_loader._host.pool import RESTARTED, Pool
 from hybrid_loader._host.read_ahead import Demand, ReadAhead
+from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.skips import Skips
 from hybrid_loader._host.stack import Stack, stacked
 from hybrid_loader._host.stats import Counters

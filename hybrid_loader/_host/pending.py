@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from hybrid_loader._host.block import Block, Part, Task
-from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.pool import Job
+from hybrid_loader._host.recipe import Recipe
 
 Seat = Callable[[Block], None]
 """Gives a block the arrays that it is to be read into."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.builder import Form
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordError
 from hybrid_loader._host.layout import Layout
+from hybrid_loader._host.recipe import Form
 from hybrid_loader._host.transforms import FILTERED, HostTransforms
 
 SEARCH_LIMIT = 100_000
@@ -67,7 +67,8 @@ def probe(
         ) from first_failure.cause
     if tried:
         raise ValueError(
-            f"all {tried} records that were tried are filtered out. Check the filters."
+            f"all {tried} records that were tried, up to the search's limit or the timeout, are "
+            "filtered out. Check the filters."
         )
     raise ValueError("the source is empty. A loader needs at least one record.")
 

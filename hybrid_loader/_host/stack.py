@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybrid_loader._host.block import Block
-from hybrid_loader._host.builder import Recipe
+from hybrid_loader._host.recipe import Recipe
 
 
 class Stack:

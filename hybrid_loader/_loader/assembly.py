@@ -16,13 +16,13 @@ from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
-from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.host import Host
 from hybrid_loader._host.layout import Layout
 from hybrid_loader._host.leaves import TEXT
 from hybrid_loader._host.padding import resolve_pad_values
 from hybrid_loader._host.pool import Pool
 from hybrid_loader._host.reader import IndexedReader, Reader
+from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.kinds import Source, open_source
 from hybrid_loader._host.sources.records import Records
@@ -105,10 +105,7 @@ def _assemble(
     layout, batch_size = form.layout, form.rows or order.batch_size
     description = sampling.describe_order(options, order)
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in layout.leaves]
-    shared = {
-        "seed": options.seed,
-        "the shapes": (batch_size, shapes),
-    }
+    shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
     agreement.require_agreement(options.sharding, description | shared)
     sampling.check_has_steps(order)
 
@@ -214,8 +211,8 @@ def _counters(source: Source, cost: sizing.Cost, options: Options) -> Counters:
         waiting = "raise num_threads in the stream's ReadOptions"
     elif cost is sizing.Cost.COPY and isinstance(source, Columns):
         computing = waiting = (
-            "steps are shorter than a copy of their batch, so raise num_threads (now "
-            f"{options.num_threads}) or make the columns jax.Arrays"
+            "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
+            f"to spare raise num_threads (now {options.num_threads})"
         )
     processes = max(1, options.num_workers)
     return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

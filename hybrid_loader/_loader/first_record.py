@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._host.builder import Form
 from hybrid_loader._host.probe import candidates, probe
+from hybrid_loader._host.recipe import Form
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.kinds import Source
 from hybrid_loader._host.sources.records import Records

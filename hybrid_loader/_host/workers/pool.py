@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from hybrid_loader._host.block import Part
-from hybrid_loader._host.builder import Recipe
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.pool import RESTARTED, Job, Pool
 from hybrid_loader._host.reader import IndexedReader
+from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.transforms import HostTransforms
 from hybrid_loader._host.workers.child import Briefing
 from hybrid_loader._host.workers.parcel import Parcel

@@ -1,0 +1,52 @@
+"""What the constructor settles about how blocks are built."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._host.buffers import Buffers
+from hybrid_loader._host.layout import Layout
+from hybrid_loader._host.transforms import HostTransforms
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What the first record says about all the others."""
+
+    stacked: Layout
+    """Stacked records, as the first `BatchMap` gets them. Else the same as `layout`."""
+    layout: Layout
+    rows: int | None
+    """The rows of a batch, if the source's elements are batches already."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that a reader needs, beside the source, to build parts."""
+
+    transforms: HostTransforms
+    form: Form
+    pad_values: tuple[Any, ...]
+    rows: np.ndarray
+    """This process's rows of the global batch, ascending, as uint32."""
+    skip: bool
+    buffers: Buffers = dataclasses.field(default_factory=Buffers)
+
+    @property
+    def slot_rows(self) -> np.ndarray:
+        """The rows as the order sees them: one, if an element is a whole batch."""
+        return self.rows if self.form.rows is None else np.zeros(1, np.uint32)
+
+    @property
+    def slots_per_step(self) -> int:
+        return len(self.slot_rows)
+
+    @property
+    def rows_per_slot(self) -> int:
+        return len(self.rows) // self.slots_per_step
+
+    def padding(self, rows: int) -> list[np.ndarray]:
+        """Leaves of `rows` masked rows."""
+        pairs = zip(self.form.layout.leaves, self.pad_values, strict=True)
+        return [np.full((rows, *leaf.shape), value, leaf.dtype) for leaf, value in pairs]

@@ -91,6 +91,8 @@ class ResidentSupply:
         numbers = step.astype(jnp.uint32) + lax.iota(jnp.uint32, steps)
         located = order.locate(seed, numbers, lax.iota(jnp.uint32, grid[1]), walk_in_jax)
         index, mask = jnp.broadcast_to(located.index, grid), jnp.broadcast_to(located.mask, grid)
+        # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
+        index = lax.optimization_barrier(index)
         padded = purpose is not Purpose.MAP and order.pads
 
         def gather(column: jax.Array, pad_value: Any) -> jax.Array:

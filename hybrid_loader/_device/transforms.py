@@ -60,7 +60,9 @@ def _map(
     step: Any,
 ) -> tuple[Any, Any]:
     with placement.context():
-        words = jnp.concatenate(device_map_key(seed, step.astype(jnp.uint32)[None], position))
+        high, low = device_map_key(seed, step.astype(jnp.uint32)[None], position)
+        # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
+        words = jax.lax.optimization_barrier(jnp.where(np.array([True, False]), high, low))
         batch = fn(batch, mask, jax.random.wrap_key_data(words, impl="threefry2x32"))
         leaves = jax.tree.leaves_with_path(batch)
         if not leaves:

@@ -52,3 +52,13 @@ def test_the_program_has_no_callback_no_data_and_no_copy_for_each_chain():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(states)) < 1000
     assert lowered.compile().memory_analysis().temp_size_in_bytes < data.nbytes
     assert jax.jit(epoch)(states)[0].tolist() == [int(data.sum())] * 16
+
+
+@pytest.mark.parametrize("options", [{"replace": True}, {"weights": np.arange(30)}], ids=["", "w"])
+def test_vmapped_draws_compile_whatever_the_step_does_with_them(options):
+    def run(source):
+        loader = hl.Loader(source, 2, **options)
+        take = jax.vmap(lambda key: jnp.tile(loader.next(loader.init_state(key))[0], 2))
+        return np.asarray(jax.jit(take)(jax.random.split(jax.random.key(0), 3)))
+
+    assert_same(run(jnp.arange(30)), run(np.arange(30)))

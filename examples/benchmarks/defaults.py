@@ -21,7 +21,7 @@ def compare(
         f"By cache_size: {work}",
         runs,
         total,
-        rounds=3 if work == "slow reads" else 5,
+        rounds=3,
         repeat=repeat,
     )
     ratio = times[name] / min(times[size] for size in loaders)
@@ -40,9 +40,10 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
     compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 2, source=huge, batch_size=50)
 
-    rows = list(tiny[: len(tiny) // 8])
+    # Many blocks even of the largest size, or read-ahead would do the work off the clock.
+    rows = list(tiny)
     compare(
-        results, "Python records", checksum(rows), [8, 64, 512, 4096], 4, source=rows, batch_size=32
+        results, "Python records", checksum(tiny), [64, 512, 4096], 4, source=rows, batch_size=32
     )
 
     remote = Remote(int(8192 * scale), 0.001)

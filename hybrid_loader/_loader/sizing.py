@@ -29,6 +29,11 @@ def cost_of(source: Source, options: Options) -> Cost:
     return Cost.BULK if isinstance(source, Columns) and not by_record else Cost.ANY
 
 
+def _lanes(options: Options) -> int:
+    """How many reads can run at once."""
+    return max(1, options.num_workers) * max(1, options.num_threads)
+
+
 def cache_size(
     options: Options, rows: int, row_bytes: int, steps_per_epoch: int | None, cost: Cost
 ) -> int:
@@ -36,8 +41,7 @@ def cache_size(
     batch_bytes = rows * row_bytes
     size = options.cache_size
     if size is None:
-        lanes = max(1, options.num_workers) * max(1, options.num_threads)
-        size = min(_DEFAULT_BYTES // batch_bytes, max(int(cost), lanes) // rows)
+        size = min(_DEFAULT_BYTES // batch_bytes, max(int(cost), _lanes(options)) // rows)
         if cost is not Cost.COPY and steps_per_epoch:
             size = min(size, steps_per_epoch)
         size = max(1, size)
@@ -53,7 +57,7 @@ def cache_size(
 
 def pace(options: Options, steps: int, slots_per_step: int) -> Pace:
     """Splits a block among the readers, and reads enough ahead to keep them all busy."""
-    lanes = max(1, options.num_workers) * max(1, options.num_threads)
+    lanes = _lanes(options)
     units = steps if options.host.collate else steps * slots_per_step
     # A part from a worker has a price, so workers share two blocks at a time.
     parts = min(-(-lanes // 2) if options.num_workers else lanes, units)

@@ -2,31 +2,20 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
 from hybrid_loader._host.buffers import rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
+from hybrid_loader._host.locator import Wanted
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.transforms import FILTERED, own_copy
 from hybrid_loader._order.schedule import Purpose
 
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
-
-
-class Wanted(NamedTuple):
-    """Slots to fill, with each one's record index and its `RandomMap` counter."""
-
-    slots: np.ndarray
-    indices: np.ndarray
-    counters: tuple[np.ndarray, np.ndarray]
-
-    def cut(self, which: slice | np.ndarray) -> "Wanted":
-        first, second = self.counters
-        return Wanted(self.slots[which], self.indices[which], (first[which], second[which]))
 
 
 class PartBuilder:
@@ -176,9 +165,9 @@ class PartBuilder:
         if not leaves:
             return
         recipe, count = self._recipe, len(leaves[0])
-        rows: Any = (slots - self._task.first) * recipe.rows_per_slot
-        if recipe.form.rows is not None or rows[-1] - rows[0] == count - 1:
-            rows = slice(rows[0], rows[0] + count)
+        first = (slots[0] - self._task.first) * recipe.rows_per_slot
+        together = recipe.form.rows is not None or slots[-1] - slots[0] == count - 1
+        rows = slice(first, first + count) if together else slots - self._task.first
         self._mask[rows] = True
         # What a user's function returns may be an array that it keeps.
         if count == self._size and not (recipe.transforms.collate or recipe.transforms.batch):

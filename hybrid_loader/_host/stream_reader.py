@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.builder import PartBuilder, Wanted
+from hybrid_loader._host.builder import PartBuilder
+from hybrid_loader._host.locator import Wanted
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._order.schedule import Order

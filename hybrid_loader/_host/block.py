@@ -57,12 +57,18 @@ class Block:
     skipped: dict[int, list[Failure]] = dataclasses.field(default_factory=dict)
     end: int | None = None
     """The first step past the end of a stream."""
+    held: bool = False
+    """Someone has had this block, and may still read from it."""
     private: bool = False
-    """One iterator, and nobody else, has had this block."""
+    """That is one iterator, and nobody else."""
     spent: int = 0
     """Steps before this one belong to the user, who may have written to them."""
     seat: tuple[list[np.ndarray] | None, int] = None, 0
     """The arrays of the `Stack` that it lies in, and its chain there."""
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [*self.leaves, self.mask]
 
     # These two run in different threads without a lock. Each writes its field before it
     # reads the other's, so a step is never both handed over and shared.

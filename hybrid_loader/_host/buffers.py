@@ -28,7 +28,7 @@ class Buffers:
 
     def __init__(self) -> None:
         # No lock, since the garbage collector may give memory back at any point.
-        self._spare: dict[int, collections.deque[np.ndarray]] = {}
+        self._spare: dict[int, collections.deque[memoryview]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffers, ()
@@ -43,9 +43,10 @@ class Buffers:
         try:
             memory = spare.pop()
         except IndexError:
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            fresh = np.empty(size + _ALIGNMENT, np.uint8)
+            memory = fresh[-fresh.ctypes.data % _ALIGNMENT :].data
         # A view refers to the last array in its chain of bases. The memoryview ends it here.
-        root = np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % _ALIGNMENT)
+        root = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(root, spare.append, memory).atexit = False
         return root.view(dtype).reshape(shape)
 

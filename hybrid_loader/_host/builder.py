@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.buffers import rows_at_once
+from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.locator import Wanted
 from hybrid_loader._host.recipe import Recipe
@@ -16,6 +16,8 @@ from hybrid_loader._order.schedule import Purpose
 
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
+
+Gather = Callable[[np.ndarray, Buffers, list[np.ndarray] | None], Any]
 
 
 class PartBuilder:
@@ -29,7 +31,7 @@ class PartBuilder:
         self._mask = np.zeros(self._size, bool)
         self.part = Part(mask=self._mask)
 
-    def add_columns(self, wanted: Wanted, gather: Callable[..., Any]) -> None:
+    def add_columns(self, wanted: Wanted, gather: Gather) -> None:
         """Fills the slots with bulk reads: one, unless a `BatchMap` comes after."""
         stacked, buffers = self._recipe.form.stacked, self._recipe.buffers
 
@@ -65,8 +67,7 @@ class PartBuilder:
         if not part.leaves:
             part.leaves = self._recipe.padding(self._size)
         elif not self._mask.all():
-            for leaf, value in zip(part.leaves, self._recipe.pad_values, strict=True):
-                leaf[~self._mask] = value
+            self._recipe.pad(part.leaves, self._mask)
         return part
 
     def _groups(self, wanted: Wanted) -> Iterator[Wanted]:

@@ -67,7 +67,7 @@ class Host:
 
     @property
     def closed(self) -> bool:
-        return not self._finalize.still_active()
+        return self._pool.closed
 
     def close(self) -> None:
         self._finalize()
@@ -80,6 +80,10 @@ class Host:
         The caller reports, through `delivered`, which of its steps it has used.
         """
         return self._good_block(Purpose.STEPS, seed, step, Demand(take=True))
+
+    def release(self, block: Block) -> None:
+        """The iterator that got `block` will not touch it again."""
+        self._ahead.release(block)
 
     def is_ready(self, seed: int, step: int) -> bool:
         """True if `block` would give this step at once, and without an error."""

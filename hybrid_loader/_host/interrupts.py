@@ -31,6 +31,8 @@ def listen() -> None:
 
 def check() -> None:
     """Raises KeyboardInterrupt if the main thread has one that it has not got to."""
+    if threading.current_thread() is threading.main_thread():
+        return
     with contextlib.suppress(BlockingIOError):
         came = signal.SIGINT in _receiver.recv(4096, socket.MSG_PEEK)
         if came and signal.getsignal(signal.SIGINT) is _handle:

@@ -1,6 +1,7 @@
 """What counts as one leaf of a record, and how it becomes an array of one dtype."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,7 +104,7 @@ class Leaf:
     origin: int
     x64: bool
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return leaf_name(self.path)
 

@@ -24,14 +24,22 @@ class Wanted(NamedTuple):
         return Wanted(self.slots[which], self.indices[which], (first[which], second[which]))
 
 
-class _Stretch(NamedTuple):
-    """The order of some steps, with one entry for each slot."""
+class Found(NamedTuple):
+    """The order for consecutive slots. Those that are masked name a real record too."""
 
-    series: tuple[Purpose, int]
-    steps: range
     indices: np.ndarray
     counters: tuple[np.ndarray, np.ndarray]
     mask: np.ndarray
+
+    def wanted(self, first_slot: int) -> Wanted:
+        slots = np.arange(first_slot, first_slot + len(self.mask))
+        return Wanted(slots, self.indices, self.counters).cut(self.mask)
+
+
+class _Stretch(NamedTuple):
+    series: tuple[Purpose, int]
+    steps: range
+    found: Found
 
 
 class Locator:
@@ -46,16 +54,14 @@ class Locator:
         self._counted = bool(recipe.transforms.record)
         self._last: _Stretch | None = None
 
-    def wanted(self, task: Task) -> Wanted:
+    def find(self, task: Task) -> Found:
         width = len(self._rows)
         steps = range(task.step + task.first // width, task.step - (-task.last // width))
         stretch = self._stretch((task.purpose, task.seed), steps)
         offset = (task.step - stretch.steps.start) * width
         cells = slice(offset + task.first, offset + task.last)
-        (major, minor), mask = stretch.counters, stretch.mask[cells]
-        slots = np.arange(task.first, task.last)
-        wanted = Wanted(slots, stretch.indices[cells], (major[cells], minor[cells]))
-        return wanted if mask.all() else wanted.cut(mask)
+        indices, (major, minor), mask = stretch.found
+        return Found(indices[cells], (major[cells], minor[cells]), mask[cells])
 
     def _stretch(self, series: tuple[Purpose, int], steps: range) -> _Stretch:
         last, most = self._last, _MOST_SLOTS // len(self._rows)
@@ -65,13 +71,12 @@ class Locator:
             if steps.start <= last.steps.stop:
                 length = max(len(steps), min(2 * len(last.steps), most))
                 steps = range(steps.start, steps.start + length)
-        stretch = self._locate(series, steps)
+        stretch = _Stretch(series, steps, self._locate(*series, steps))
         self._last = stretch if len(steps) <= most else None
         return stretch
 
-    def _locate(self, series: tuple[Purpose, int], steps: range) -> _Stretch:
-        (purpose, seed), rows = series, self._rows
-        order = self._order.for_purpose(purpose)
+    def _locate(self, purpose: Purpose, seed: int, steps: range) -> Found:
+        order, rows = self._order.for_purpose(purpose), self._rows
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
         index, mask, epoch = order.locate(split_seed(seed), numbers, rows)
         if purpose is Purpose.MAP:
@@ -87,4 +92,4 @@ class Locator:
         if self._counted:
             major, minor = (numbers[:, None], rows) if order.replace else (epoch, index)
             counters = flat(major, np.intp), flat(minor, np.intp)
-        return _Stretch(series, steps, indices, counters, flat(mask, bool))
+        return Found(indices, counters, flat(mask, bool))

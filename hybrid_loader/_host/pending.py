@@ -68,9 +68,7 @@ class Assembly:
                 block.leaves = [empty(grid + x.shape[1:], x.dtype) for x in part.leaves]
                 block.mask = np.zeros(grid, bool)
         first = task.first * self._recipe.rows_per_slot
-        for target, rows in zip(
-            [*block.leaves, block.mask], [*part.leaves, part.mask], strict=True
-        ):
+        for target, rows in zip(block.arrays, [*part.leaves, part.mask], strict=True):
             flat = target.reshape(grid[0] * grid[1], *rows.shape[1:])
             flat[first : first + len(rows)] = rows  # Nothing to do, if it was read there.
 

@@ -40,11 +40,11 @@ class Pool(abc.ABC):
     def __init__(self) -> None:
         self._lock = threading.Condition()
         self._queue: collections.deque[Job] = collections.deque()
-        self._closed = False
+        self.closed = False
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
-            if not self._closed:
+            if not self.closed:
                 self._queue.extend(jobs)
                 self._dispatch()
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from hybrid_loader._host.block import Block
 from hybrid_loader._host.pending import Pending, Seat
 from hybrid_loader._host.pool import Pool
 from hybrid_loader._order.schedule import Purpose
@@ -24,7 +25,7 @@ class Demand(NamedTuple):
     chains: int = 1
     """How many chains run beside each other."""
     take: bool = False
-    """Its steps go to the user, with no copy if nobody else has had the block."""
+    """Its steps go to the user, with no copy if nobody else holds the block."""
     seat: Seat | None = None
     """Where to put the block that this request adds to the read-ahead."""
 
@@ -73,8 +74,8 @@ class ReadAhead:
             pending = self._keep((series, start))
             if not pending.done.is_set():
                 self._pool.hurry(pending.jobs)
-            pending.block.private = take and not pending.wanted
-            pending.wanted = True
+            pending.block.private = take and not pending.block.held
+            pending.wanted = pending.block.held = True
             before = self._blocks.get((series, start - self._steps))
             if before and before.wanted:
                 self._drop((series, start - self._steps))
@@ -83,6 +84,12 @@ class ReadAhead:
                 self._keep((series, later), seat if later == ahead[-1] else None)
             self._evict()
         return pending
+
+    def release(self, block: Block) -> None:
+        """An iterator is done with `block`, so the next epoch's may have the rest of it."""
+        with self._lock:
+            if block.private:
+                block.private = block.held = False
 
     def peek(self, series: _Series, step: int) -> Pending | None:
         """The block that holds `step`, if it has been started."""

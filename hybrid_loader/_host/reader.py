@@ -3,9 +3,12 @@
 import time
 from typing import Protocol
 
+import numpy as np
+
 from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.builder import PartBuilder
-from hybrid_loader._host.locator import Locator
+from hybrid_loader._host.builder import Gather, PartBuilder
+from hybrid_loader._host.errors import MismatchError
+from hybrid_loader._host.locator import Found, Locator
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.records import Records
@@ -35,17 +38,34 @@ class IndexedReader:
     def __init__(self, source: Columns | Records, order: Order, recipe: Recipe) -> None:
         self._source, self._recipe = source, recipe
         self._locator = Locator(order, recipe)
+        by_record = recipe.transforms.record or recipe.transforms.collate or recipe.form.rows
+        in_bulk = isinstance(source, Columns) and not (by_record or source.ragged)
+        self._gather = source.gather if isinstance(source, Columns) and in_bulk else None
+        self._only_copies = source.in_memory and not recipe.transforms
 
     def read(self, task: Task) -> Part:
-        recipe, source = self._recipe, self._source
-        builder = PartBuilder(recipe, task, source.file_of)
-        wanted = self._locator.wanted(task)
-        by_record = recipe.transforms.record or recipe.transforms.collate or recipe.form.rows
-        if isinstance(source, Columns) and not (by_record or source.ragged):
-            builder.add_columns(wanted, source.gather)
+        recipe, source, found = self._recipe, self._source, self._locator.find(task)
+        if self._gather and self._only_copies:
+            try:
+                return self._copy(self._gather, task, found)
+            except MismatchError:
+                pass  # The builder finds the record to blame.
+        builder, wanted = PartBuilder(recipe, task, source.file_of), found.wanted(task.first)
+        if self._gather:
+            builder.add_columns(wanted, self._gather)
         else:
             builder.add_records(wanted, source.read_copies if recipe.transforms else source.read)
         return builder.finish()
 
     def close(self) -> None:
         self._source.close()
+
+    def _copy(self, gather: Gather, task: Task, found: Found) -> Part:
+        """Gathers the masked rows too, which is cheaper than to move the others apart."""
+        recipe = self._recipe
+        batch = gather(found.indices, recipe.buffers, task.into)
+        leaves = [*map(np.ascontiguousarray, recipe.form.layout.conform(batch, len(found.mask)))]
+        real = int(np.count_nonzero(found.mask))
+        if real < len(found.mask):
+            recipe.pad(leaves, found.mask)
+        return Part(leaves, found.mask, records_read=real)

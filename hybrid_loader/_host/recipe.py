@@ -46,6 +46,11 @@ class Recipe:
     def rows_per_slot(self) -> int:
         return len(self.rows) // self.slots_per_step
 
+    def pad(self, leaves: list[np.ndarray], mask: np.ndarray) -> None:
+        """Writes the pad values into the masked rows."""
+        for leaf, value in zip(leaves, self.pad_values, strict=True):
+            leaf[~mask] = value
+
     def padding(self, rows: int) -> list[np.ndarray]:
         """Leaves of `rows` masked rows."""
         pairs = zip(self.form.layout.leaves, self.pad_values, strict=True)

@@ -34,7 +34,7 @@ class Stack:
 
 def stacked(blocks: Sequence[Block]) -> list[np.ndarray]:
     """The blocks' leaves and masks on a new first axis, with no copy if they lie so already."""
-    columns = zip(*([*block.leaves, block.mask] for block in blocks), strict=True)
+    columns = zip(*(block.arrays for block in blocks), strict=True)
     if len(blocks) == 1:
         return [array[None] for (array,) in columns]
     arrays, _ = blocks[0].seat

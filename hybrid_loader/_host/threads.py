@@ -37,11 +37,11 @@ class ThreadPool(Pool):
 
     def _serve_one(self) -> bool:
         with self._lock:
-            self._lock.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
-            if self._closed or not self._queue:
+            self._lock.wait_for(lambda: self._queue or self.closed, _IDLE_SECONDS)
+            if self.closed or not self._queue:
                 self._threads.remove(threading.current_thread())
                 job = None
-                last = self._closed and not self._threads
+                last = self.closed and not self._threads
             else:
                 job = self._queue.popleft()
                 self._busy += 1
@@ -57,7 +57,7 @@ class ThreadPool(Pool):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             self._queue.clear()
             self._lock.notify_all()
             threads = list(self._threads)
@@ -95,7 +95,7 @@ class CallerPool(Pool):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             self._queue.clear()
         if self._reading.acquire(blocking=False):
             try:

@@ -7,6 +7,15 @@ import numpy as np
 from hybrid_loader._host.block import Block
 from hybrid_loader._loader.assembly import Parts
 
+_SPLIT_STEPS = 256
+
+
+class Split(NamedTuple):
+    """Views of a block's steps that need no more care than `Block.hand_over`."""
+
+    block: Block
+    views: dict[int, tuple[np.ndarray, ...]]
+
 
 class Taken(NamedTuple):
     """The arrays of a step, which are the user's to keep."""
@@ -25,7 +34,7 @@ class HostFeed:
         self._on_device = parts.on_device
         self._block: Block | None = None
         self._seed = 0
-        self._full: Any = []
+        self._mask = b""
         self._sent: tuple[tuple[int, int], Block, Taken] | None = None
 
     def one(self, seed: int, step: int, last: bool) -> Taken | None:
@@ -38,11 +47,33 @@ class HostFeed:
         else:
             return None
         self._host.delivered(block, step, step + 1)
-        if self._on_device and not last:
+        if last:
+            self._block = None
+            self._host.release(block)
+        elif self._on_device:
             at_hand = self._holds(seed, step + 1) or self._host.is_ready(seed, step + 1)
             if at_hand and (found := self._take(seed, step + 1)):
                 self._sent = (seed, step + 1), *found
         return taken
+
+    def split(self, step: int, stop: int, masks: bool) -> Split | None:
+        """The full steps that follow `step`, which was just taken and is full too.
+
+        Between two training steps the caches are cold, and each line of Python costs
+        several times as much as in one go.
+        """
+        block = self._block
+        if block is None or self._on_device or not block.private:
+            return None
+        stop = min(stop, block.stop, step + _SPLIT_STEPS)
+        steps = range(step + 1, self._first_not_full(block, step, stop))
+        if not steps:
+            return None
+        offsets = slice(steps.start - block.start, steps.stop - block.start)
+        arrays = [leaf[offsets] for leaf in block.leaves]
+        if masks:
+            arrays.append(block.mask[offsets].copy())
+        return Split(block, dict(zip(steps, zip(*arrays, strict=True), strict=True)))
 
     def stack(self, seed: int, step: int, count: int) -> list[Any] | None:
         """The arrays of `count` steps, or of fewer at the end of a stream."""
@@ -53,10 +84,7 @@ class HostFeed:
         for span in spans:
             self._host.delivered(*span)
         pieces = [
-            [
-                array[start - block.start : end - block.start]
-                for array in (*block.leaves, block.mask)
-            ]
+            [array[start - block.start : end - block.start] for array in block.arrays]
             for block, start, end in spans
         ]
         arrays = [np.concatenate(column) for column in zip(*pieces, strict=True)]
@@ -72,8 +100,14 @@ class HostFeed:
         else:
             arrays = [leaf[offset].copy() for leaf in block.leaves]
         arrays.append(block.mask[offset].copy())
-        holes = None if self._full[offset] else block.mask[offset]
+        holes = None if self._first_not_full(block, step, step + 1) > step else block.mask[offset]
         return block, Taken(self._placement.put(arrays) if self._on_device else arrays, holes)
+
+    def _first_not_full(self, block: Block, start: int, stop: int) -> int:
+        """The first of these steps that has a masked row, or else `stop`."""
+        rows = block.mask.shape[1]
+        hole = self._mask.find(0, (start - block.start) * rows, (stop - block.start) * rows)
+        return stop if hole < 0 else block.start + hole // rows
 
     def _holds(self, seed: int, step: int) -> bool:
         block = self._block
@@ -85,7 +119,7 @@ class HostFeed:
         if not self._holds(seed, step):
             self._block = None
             self._block = self._host.block(seed, step)
-            self._seed, self._full = seed, self._block.mask.all(axis=1).tolist()
+            self._seed, self._mask = seed, self._block.mask.tobytes()
         block = self._block
         assert block is not None
         return None if block.end is not None and step >= block.end else block

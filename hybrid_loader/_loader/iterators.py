@@ -5,12 +5,13 @@ import threading
 from typing import Any
 
 import grain
+import jax
 import numpy as np
 
 from hybrid_loader._device.state import State
 from hybrid_loader._host.host import closed_error
 from hybrid_loader._loader.assembly import Parts
-from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Taken
+from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Split, Taken
 from hybrid_loader._order.schedule import MAX_STEPS, step_limit_error
 from hybrid_loader._order.words import split_seed
 
@@ -19,6 +20,8 @@ _NO_END = 2**62
 
 class StepIterator(grain.DatasetIterator[Any]):
     """Gives `(batch, mask)` for each step up to `stop`. An error leaves it at that step."""
+
+    _masks = True
 
     def __init__(self, parts: Parts, seed: int, step: int, stop: int | None) -> None:
         super().__init__()
@@ -30,9 +33,22 @@ class StepIterator(grain.DatasetIterator[Any]):
         self._on_device = parts.on_device
         self._lock = threading.Lock()
         self._restored = False
+        self._split: Split | None = None
+        treedef = parts.layout.treedef
+        if self._masks:
+            treedef = jax.tree_util.treedef_tuple([treedef, jax.tree.structure(0)])
+        self._unflatten = treedef.unflatten
 
     def __next__(self) -> Any:
         with self._lock:
+            if self._split:
+                step, (block, views) = self._step, self._split
+                if step in views and block.hand_over(step) and not self._parts.host.closed:
+                    result = self._unflatten(views.pop(step))
+                    self._step = step + 1
+                    return result
+                self._split = None
+                del block, views  # Their memory may serve for the block that is read next.
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
                 self._parts.agree_on_position(self._seed, self._step)
@@ -41,8 +57,14 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _advance(self) -> Any:
         result = self._finish(self._take())
-        self._step += 1
+        self._move_on()
         return result
+
+    def _move_on(self) -> None:
+        if isinstance(feed := self._feed, HostFeed):
+            # The last step is left to the feed, which then lets go of its block.
+            self._split = feed.split(self._step, self._stop - 1, self._masks)
+        self._step += 1
 
     def _open_feed(self) -> HostFeed | ResidentFeed:
         """The feed, if there is a step left to take from it."""
@@ -90,10 +112,11 @@ class StepIterator(grain.DatasetIterator[Any]):
             )
         with self._lock:
             self._seed, self._step, self._restored = int(seed), int(step), True
+            self._split = None
 
     def close(self) -> None:
         """Lets go of the current block. The loader stays open."""
-        self._feed = None
+        self._feed = self._split = None
 
 
 class StackIterator(StepIterator):
@@ -124,6 +147,8 @@ class Epochs:
 
 class EpochIterator(StepIterator):
     """Gives the batches of one epoch, with the masked rows left out."""
+
+    _masks = False
 
     def __init__(self, parts: Parts, epochs: Epochs) -> None:
         super().__init__(parts, epochs.seed, 0, None)
@@ -161,7 +186,7 @@ class EpochIterator(StepIterator):
         batch, _ = self._finish(taken)
         if rows is not None and self._on_device:
             batch = self._parts.compiled.pick(batch, rows)
-        self._step += 1
+        self._move_on()
         return batch
 
     def _real_rows(self, taken: Taken) -> np.ndarray | None:

@@ -20,9 +20,11 @@ Walk: TypeAlias = Callable[[Scramble, RoundKeys, Array, int], Array]
 def walk_in_numpy(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
     """The `Walk` of the host, which goes on with the stray values alone."""
     values = scramble(keys, values)
-    while (stray := values >= size).any():
-        own = [np.broadcast_to(key, stray.shape)[stray] if key.ndim else key for key in keys]
-        values[stray] = scramble(own, values[stray])
+    strays = np.flatnonzero(values >= size)
+    while len(strays):
+        own = [np.broadcast_to(k, values.shape).flat[strays] if k.ndim else k for k in keys]
+        values.flat[strays] = walked = scramble(own, values.flat[strays])
+        strays = strays[walked >= size]
     return values
 
 

@@ -20,7 +20,7 @@ MAX_NARROW_RECORDS = 2**31 - 1
 Remainder: TypeAlias = Literal["pad", "drop", "wrap"]
 
 
-class Purpose(enum.Enum):
+class Purpose(enum.IntEnum):
     """What batches are read for: a state's steps, or one pass in record order."""
 
     STEPS = enum.auto()
@@ -106,10 +106,7 @@ class Order:
         epoch = epoch.astype(U32)
         if not self.shuffle:
             return Located(position, mask, epoch)
-        if isinstance(epoch, np.ndarray) and epoch.min() == epoch.max():
-            keys = _keys_of_one_epoch(seed.tobytes(), int(epoch[0, 0]), size)
-        else:
-            keys = _keys(seed, epoch, size)
+        keys = (_keys_on_host if isinstance(epoch, np.ndarray) else _keys)(seed, epoch, size)
         return Located(permute(keys, position, size, walk), mask, epoch)
 
 
@@ -117,9 +114,19 @@ def _keys(seed: Array, epoch: Array, size: int) -> RoundKeys:
     return round_keys(words.derive(seed, Use.SHUFFLE, epoch), size)
 
 
+def _keys_on_host(seed: Array, epoch: Array, size: int) -> RoundKeys:
+    """The same as `_keys`, worked out once an epoch: they cost more than a block's indices."""
+    first, last = int(epoch.min()), int(epoch.max())
+    if first == last:
+        return _keys_of_one_epoch(seed.tobytes(), first, size)
+    if last - first >= epoch.size:
+        return _keys(seed, epoch, size)
+    which = (epoch - first).astype(np.intp)
+    return [key[which] for key in _keys(seed, np.arange(first, last + 1, dtype=U32), size)]
+
+
 @functools.lru_cache(1024)
 def _keys_of_one_epoch(seed: bytes, epoch: int, size: int) -> RoundKeys:
-    """On the host, the keys cost more than the indices of a whole block."""
     return [key.reshape(()) for key in _keys(np.frombuffer(seed, U32), U32(epoch), size)]
 
 

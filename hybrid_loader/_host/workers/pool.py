@@ -54,7 +54,7 @@ class WorkerPool(Pool):
 
     def help(self) -> None:
         with self._restarting:
-            while len(self._workers) < self._size and not self._closed:
+            while len(self._workers) < self._size and not self.closed:
                 callbacks = self._on_ready, self._on_part, self._on_end
                 with self._lock:
                     self._workers.append(Worker(self._parcel.fileno(), self._briefing, *callbacks))
@@ -64,7 +64,7 @@ class WorkerPool(Pool):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             self._queue.clear()
         self._stop_workers()
         self._parcel.close()

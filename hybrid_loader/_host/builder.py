@@ -84,17 +84,18 @@ class PartBuilder:
     def _load(self, group: Wanted, loaded: Iterable[Any]) -> tuple[list[int], list[Any]]:
         """The positions in `group` that yield a record, and those records."""
         transforms, seed = self._recipe.transforms, self._task.seed
-        indices, first, second = (array.tolist() for array in (group.indices, *group.counters))
-        kept, records = [], []
+        indices = group.indices.tolist()
+        counters = list(zip(*(x.tolist() for x in group.counters), strict=True))
+        kept, records, position = [], [], -1
+        apply = transforms.apply if transforms.record else None
+        needs_all = self._task.purpose is Purpose.MAP
         for position, record in enumerate(loaded):
-            self.part.records_read += 1
-            if transforms.record and record is not FILTERED and type(record) is not Raised:
-                counter = first[position], second[position]
+            if apply and record is not FILTERED and type(record) is not Raised:
                 try:
-                    record = transforms.apply(record, indices[position], seed, counter)
+                    record = apply(record, indices[position], seed, counters[position])
                 except BaseException as error:
                     record = Raised(error)
-            if record is FILTERED and self._task.purpose is Purpose.MAP:
+            if needs_all and record is FILTERED:
                 record = Raised(MismatchError(_MAP_NEEDS_ALL))
             if type(record) is Raised:
                 self._blame(group.slots[position], indices[position], record.error)
@@ -103,6 +104,7 @@ class PartBuilder:
             elif record is not FILTERED:
                 kept.append(position)
                 records.append(record)
+        self.part.records_read += position + 1
         return kept, records
 
     def _build(self, records: Sequence[Any]) -> list[np.ndarray]:

@@ -80,7 +80,11 @@ class Layout:
 
     def stack(self, records: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of `records`, stacked into new arrays."""
-        columns = zip(*map(self._flatten, records), strict=True)
+        try:
+            flat = list(map(self.treedef.flatten_up_to, records))
+        except (ValueError, TypeError):
+            flat = list(map(self._flatten, records))
+        columns = zip(*flat, strict=True)
         return [leaf.stack(values) for leaf, values in zip(self.leaves, columns, strict=True)]
 
     def conform(self, batch: Any, rows: int | None) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Anything with a length that gives one record for each index."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -43,8 +44,10 @@ class Records:
 
     def read_copies(self, indices: list[int]) -> Iterator[Any]:
         """Like `read`, for a transform. A dataset's arrays may be lazy, so they stay."""
-        arrays = self.in_memory
-        return (own_copy(record, arrays) for record in self.read(indices))
+        records, arrays = self.read(indices), self.in_memory
+        if isinstance(self.dataset, ArrayRecords):
+            return records
+        return map(own_copy, records, itertools.repeat(arrays))
 
     def read(self, indices: list[int]) -> Iterator[Any]:
         """For each index its record, `FILTERED` or `Raised`, read no sooner than needed."""

@@ -23,15 +23,14 @@ from hybrid_loader._host.padding import resolve_pad_values
 from hybrid_loader._host.pool import Pool
 from hybrid_loader._host.reader import IndexedReader, Reader
 from hybrid_loader._host.recipe import Recipe
-from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.kinds import Source, open_source
 from hybrid_loader._host.sources.records import Records
 from hybrid_loader._host.sources.stream import Stream
-from hybrid_loader._host.stats import Counters
 from hybrid_loader._host.stream_reader import StreamReader
 from hybrid_loader._host.threads import CallerPool, ThreadPool
 from hybrid_loader._host.workers.pool import WorkerPool
 from hybrid_loader._loader import sampling, sizing
+from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.first_record import learn_form
 from hybrid_loader._loader.options import Options
@@ -127,7 +126,7 @@ def _assemble(
 
     pool = _pool(source, workers, order, recipe, options)
     pace = sizing.pace(options, cache_size, recipe.slots_per_step)
-    host = Host(pool, recipe, order, pace, _counters(source, cost, options))
+    host = Host(pool, recipe, order, pace, make_counters(source, cost, options))
     faults = Faults()
     supply: HostSupply | ResidentSupply
     if columns:
@@ -199,23 +198,6 @@ def _pool(
     else:
         reader = IndexedReader(source, order, recipe)
     return ThreadPool(reader, options.num_threads) if options.num_threads else CallerPool(reader)
-
-
-def _counters(source: Source, cost: sizing.Cost, options: Options) -> Counters:
-    computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
-    waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
-    if not options.num_threads:
-        computing = waiting = "nothing is read ahead, so raise num_threads (now 0)"
-    elif isinstance(source, Stream):
-        computing = "add mp_prefetch to the stream"
-        waiting = "raise num_threads in the stream's ReadOptions"
-    elif cost is sizing.Cost.COPY and isinstance(source, Columns):
-        computing = waiting = (
-            "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
-            f"to spare raise num_threads (now {options.num_threads})"
-        )
-    processes = max(1, options.num_workers)
-    return Counters(processes=processes, when_computing=computing, when_waiting=waiting)
 
 
 def _identity(placement: Placement) -> int:

@@ -168,16 +168,61 @@ def test_a_state_of_a_twin_loader_never_brings_its_data_along():
     assert test.next(state)[0].tolist() == [104, 105, 106, 107]
 
 
-def test_whoever_shares_a_block_never_sees_what_an_iterator_wrote():
+@pytest.mark.parametrize("stops", [(None, None, None), (3, 7, 12)])
+def test_whoever_shares_a_block_never_sees_what_an_iterator_wrote(stops):
     data, rng = np.arange(200, dtype=np.int32), np.random.default_rng(0)
     loader = hl.Loader(data, 2, cache_size=5)
-    iterators, saved = [loader.iterate() for _ in range(3)], loader.iterate().get_state()
+    iterators, saved = [loader.iterate(steps=x) for x in stops], loader.iterate().get_state()
     for _ in range(600):
-        batches = iterators[rng.integers(3)]
-        if rng.random() < 0.2:
-            batches.set_state(saved | {"step": int(rng.integers(15))})
+        number = rng.integers(3)
+        batches, stop = iterators[number], stops[number]
+        if rng.random() < 0.2 or batches.get_state()["step"] == stop:
+            batches.set_state(saved | {"step": int(rng.integers(stop or 15))})
         step = batches.get_state()["step"]
         batch = loader.next(batches.state)[0] if rng.random() < 0.2 else next(batches)[0]
         assert batch.tolist() == [2 * step % 200, 2 * step % 200 + 1]
         if isinstance(batch, np.ndarray):
             batch[:] = -1
+
+
+def test_an_iterator_that_ended_leaves_alone_a_block_that_another_still_reads():
+    loader = hl.Loader(np.arange(40), 2, cache_size=20)
+    short, long = loader.iterate(steps=2), loader.iterate()
+    next(long)
+    list(short)
+    for batch, _ in loader.iterate(loader.init_state(step=2), steps=3):
+        batch[:] = -1
+    assert [next(long)[0][0] for _ in range(5)] == [2, 4, 6, 8, 10]
+
+
+def test_a_new_seed_or_a_close_takes_effect_in_the_middle_of_a_block():
+    loader = hl.Loader(np.arange(100), 2, shuffle=True, cache_size=50)
+    batches, other = loader.iterate(), iter(hl.Loader(np.arange(100), 2, cache_size=50))
+    next(batches), next(other)
+    batches.set_state(batches.get_state() | {"seed": 5})
+    expected = reference.indices(100, 2, range(1, 4), shuffle=True, seed=5)
+    np.testing.assert_array_equal([next(batches)[0] for _ in range(3)], expected)
+    loader.close(), other.close()
+    for closed, what in (batches, "loader"), (other, "iterator"):
+        with pytest.raises(ValueError, match=f"{what} is closed"):
+            next(closed)
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once():
+    batches = iter(hl.Loader(np.arange(20_001), 2, cache_size=300))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        taken = [batch for share in pool.map(list, [batches] * 4) for batch in share]
+    np.testing.assert_array_equal(np.sort(np.concatenate(taken)), np.arange(20_001))
+
+
+@pytest.mark.parametrize("size", [1001, 100_001])
+@pytest.mark.parametrize(
+    "order", [{"remainder": "pad"}, {"remainder": "drop"}, {"remainder": "wrap"}, {"replace": True}]
+)
+def test_a_long_run_keeps_to_the_order(size, order):
+    loader = hl.Loader(np.arange(1, size + 1), 100, shuffle=True, cache_size=7, **order)
+    found, masks = views.iterator(loader, 2500)
+    steps = range(0, 2500, 13)
+    expected = reference.indices(size, 100, steps, shuffle=True, **order)
+    np.testing.assert_array_equal(found[steps], expected + 1)
+    np.testing.assert_array_equal(masks, found > 0)

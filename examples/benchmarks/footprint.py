@@ -78,9 +78,7 @@ def many_hosts(results: Results, _: peers.Columns) -> None:
 
 
 def usage() -> np.ndarray:
-    """Resident MiB, threads and descriptors, once idle readers have ended."""
-    gc.collect()
-    time.sleep(1.2)
+    """Resident MiB, threads and descriptors."""
     process = psutil.Process()
     return np.array([process.memory_info().rss / MIB, process.num_threads(), process.num_fds()])
 
@@ -117,9 +115,11 @@ def soak(results: Results, data: peers.Columns) -> None:
 
     for number in range(loaders // 10 + 1):
         use_and_drop(number)
+    gc.collect()
     before = usage()
     for number in range(loaders):
         use_and_drop(number)
+    gc.collect()
     report_growth(results, f"{loaders} loaders made, compiled and dropped", before)
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 _SMALL = 2**17
-_SPARE = 2
+_SPARE = 4
+"""As many as one state has in use at once, so that a steady run allocates none. Each new
+reader thread may get another of glibc's arenas, and each arena keeps what is freed in it."""
 _SIZES = 16
 _ALIGNMENT = 64
 """JAX on a CPU takes an array with this alignment without a copy."""

@@ -7,14 +7,14 @@ import numpy as np
 from hybrid_loader._host.block import Block
 from hybrid_loader._loader.assembly import Parts
 
-_SPLIT_STEPS = 256
+_SPLIT_STEPS = 128
 
 
 class Split(NamedTuple):
-    """Views of a block's steps that need no more care than `Block.hand_over`."""
+    """Steps of a block as the user gets them, which need only `Block.hand_over`."""
 
     block: Block
-    views: dict[int, tuple[np.ndarray, ...]]
+    results: dict[int, Any]
 
 
 class Taken(NamedTuple):
@@ -32,6 +32,7 @@ class HostFeed:
     def __init__(self, parts: Parts) -> None:
         self._host, self._placement = parts.host, parts.placement
         self._on_device = parts.on_device
+        self._treedef = parts.layout.treedef
         self._block: Block | None = None
         self._seed = 0
         self._mask = b""
@@ -70,10 +71,10 @@ class HostFeed:
         if not steps:
             return None
         offsets = slice(steps.start - block.start, steps.stop - block.start)
-        arrays = [leaf[offsets] for leaf in block.leaves]
-        if masks:
-            arrays.append(block.mask[offsets].copy())
-        return Split(block, dict(zip(steps, zip(*arrays, strict=True), strict=True)))
+        views = zip(*[leaf[offsets] for leaf in block.leaves], strict=True)
+        batches = map(self._treedef.unflatten, views)
+        results = zip(batches, block.mask[offsets].copy(), strict=True) if masks else batches
+        return Split(block, dict(zip(steps, results, strict=True)))
 
     def stack(self, seed: int, step: int, count: int) -> list[Any] | None:
         """The arrays of `count` steps, or of fewer at the end of a stream."""

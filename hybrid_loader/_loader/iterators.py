@@ -5,7 +5,6 @@ import threading
 from typing import Any
 
 import grain
-import jax
 import numpy as np
 
 from hybrid_loader._device.state import State
@@ -34,21 +33,16 @@ class StepIterator(grain.DatasetIterator[Any]):
         self._lock = threading.Lock()
         self._restored = False
         self._split: Split | None = None
-        treedef = parts.layout.treedef
-        if self._masks:
-            treedef = jax.tree_util.treedef_tuple([treedef, jax.tree.structure(0)])
-        self._unflatten = treedef.unflatten
 
     def __next__(self) -> Any:
         with self._lock:
             if self._split:
-                step, (block, views) = self._step, self._split
-                if step in views and block.hand_over(step) and not self._parts.host.closed:
-                    result = self._unflatten(views.pop(step))
+                step, (block, results) = self._step, self._split
+                if step in results and block.hand_over(step) and not self._parts.host.closed:
                     self._step = step + 1
-                    return result
+                    return results.pop(step)
                 self._split = None
-                del block, views  # Their memory may serve for the block that is read next.
+                del block, results  # Their memory may serve for the block that is read next.
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
                 self._parts.agree_on_position(self._seed, self._step)

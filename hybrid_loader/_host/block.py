@@ -1,6 +1,7 @@
 """The units of reading: a task asks for a part, and parts make a block."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ class Task(NamedTuple):
     step: int
     first: int
     last: int
-    into: list[np.ndarray] | None = None
-    """Where the leaves will be copied, so a reader in this process may as well use it."""
+    into: Callable[[], list[np.ndarray]] | None = None
+    """Gives the rows to which the leaves will be copied. A reader may as well use them."""
 
 
 @dataclasses.dataclass

@@ -17,7 +17,7 @@ from hybrid_loader._order.schedule import Purpose
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
 
-Gather = Callable[[np.ndarray, Buffers, list[np.ndarray] | None], Any]
+Gather = Callable[[np.ndarray, Buffers, Callable[[], list[np.ndarray]] | None], Any]
 
 
 class PartBuilder:

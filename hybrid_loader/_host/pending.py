@@ -1,5 +1,6 @@
 """A block whose parts are still being read."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -62,15 +63,20 @@ class Assembly:
             block.leaves = [leaf.reshape(grid + leaf.shape[1:]) for leaf in part.leaves]
             block.mask = part.mask.reshape(grid)
             return
+        for target, rows in zip(self._rows(task), [*part.leaves, part.mask], strict=True):
+            target[...] = rows  # Nothing to do, if it was read there.
+
+    def room(self, task: Task) -> list[np.ndarray]:
+        """The rows of the block's leaves that belong to a task."""
+        return self._rows(task)[:-1]
+
+    def _rows(self, task: Task) -> list[np.ndarray]:
+        recipe, block = self._recipe, self.block
         with self._lock:
             if not block.leaves:
-                empty = self._recipe.buffers.empty
-                block.leaves = [empty(grid + x.shape[1:], x.dtype) for x in part.leaves]
-                block.mask = np.zeros(grid, bool)
-        first = task.first * self._recipe.rows_per_slot
-        for target, rows in zip(block.arrays, [*part.leaves, part.mask], strict=True):
-            flat = target.reshape(grid[0] * grid[1], *rows.shape[1:])
-            flat[first : first + len(rows)] = rows  # Nothing to do, if it was read there.
+                *block.leaves, block.mask = recipe.empty_block(self._steps)
+        rows = slice(task.first * recipe.rows_per_slot, task.last * recipe.rows_per_slot)
+        return [x.reshape(block.mask.size, *x.shape[2:])[rows] for x in block.arrays]
 
 
 class Pending:
@@ -93,15 +99,12 @@ class Pending:
         assembly = Assembly(recipe, whole.step, steps, parts, count)
         if seat:
             seat(assembly.block)
-            if parts == 1:
-                rows = steps * len(recipe.rows)
-                whole = whole._replace(
-                    into=[x.reshape(rows, *x.shape[2:]) for x in assembly.block.leaves]
-                )
-        self.jobs = [
-            Job(whole._replace(first=first, last=last), assembly.deliver)
-            for first, last in itertools.pairwise(edges)
-        ]
+        self.jobs = []
+        for first, last in itertools.pairwise(edges):
+            task = whole._replace(first=first, last=last)
+            if seat or parts > 1:
+                task = task._replace(into=functools.partial(assembly.room, task))
+            self.jobs.append(Job(task, assembly.deliver))
         self.block, self.done = assembly.block, assembly.done
         self.wanted = False
         """Someone has asked for it, so it is no mere guess."""

@@ -46,6 +46,12 @@ class Recipe:
     def rows_per_slot(self) -> int:
         return len(self.rows) // self.slots_per_step
 
+    def empty_block(self, *axes: int) -> list[np.ndarray]:
+        """Leaves that are still to be filled, and a false mask, with `axes` before the rows."""
+        grid = *axes, len(self.rows)
+        leaves = [self.buffers.empty(grid + x.shape, x.dtype) for x in self.form.layout.leaves]
+        return [*leaves, np.zeros(grid, bool)]
+
     def pad(self, leaves: list[np.ndarray], mask: np.ndarray) -> None:
         """Writes the pad values into the masked rows."""
         for leaf, value in zip(leaves, self.pad_values, strict=True):

@@ -18,13 +18,12 @@ class Stack:
 
     def __init__(self, recipe: Recipe, chains: int, steps: int) -> None:
         self._recipe = recipe
-        self._grid = chains, steps, len(recipe.rows)
+        self._axes = chains, steps
 
     @functools.cached_property
     def arrays(self) -> list[np.ndarray]:
         """The leaves and then the mask, each [chains, steps, rows, ...]."""
-        empty, leaves = self._recipe.buffers.empty, self._recipe.form.layout.leaves
-        return [*(empty(self._grid + x.shape, x.dtype) for x in leaves), np.zeros(self._grid, bool)]
+        return self._recipe.empty_block(*self._axes)
 
     def seat(self, block: Block, chain: int) -> None:
         """Gives a block that is still to be read its place here."""

@@ -102,15 +102,15 @@ class Columns:
             for column in self._columns
         )
 
-    def gather(self, indices: np.ndarray, buffers: Buffers, into: list[np.ndarray] | None) -> Any:
+    def gather(
+        self, indices: np.ndarray, buffers: Buffers, into: Callable[[], list[np.ndarray]] | None
+    ) -> Any:
         """The rows at `indices`. A column may use its array of `into`, or a buffer."""
+        room = into() if into else []
 
         def empty(number: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-            return (
-                into[number]
-                if into and into[number].dtype == dtype
-                else buffers.empty(shape, dtype)
-            )
+            fits = room and room[number].dtype == dtype
+            return room[number] if fits else buffers.empty(shape, dtype)
 
         return self._treedef.unflatten(
             take(column, indices, functools.partial(empty, number))

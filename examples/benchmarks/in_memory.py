@@ -48,12 +48,16 @@ def python_loop(results: Results, data: Columns) -> None:
         "jax-dataloader": peers.jax_dataloader_loop(data, BATCH),
         "PyTorch": peers.torch_loop(data, BATCH),
         "Grain": peers.grain_loop(data, BATCH),
-        "ready NumPy batches": lambda: loop(ready),
     }
     times = results.race("Epoch in a Python loop", runs, checksum(data), repeat=4)
     ours = times["hybrid-loader"]
     results.at_least("iterator, speed over jax-dataloader", times["jax-dataloader"] / ours, 1, 1.4)
-    results.at_most("iterator, time over ready batches", ours / times["ready NumPy batches"], 1.5)
+
+    # Both fill two cores, and so vary the most: this pair gets many more rounds.
+    runs = {"hybrid-loader": lambda: loop(loader), "ready NumPy batches": lambda: loop(ready)}
+    times = results.race("The same, beside no loader", runs, checksum(data), rounds=51, repeat=4)
+    ratio = times["hybrid-loader"] / times["ready NumPy batches"]
+    results.at_most("iterator, time over ready batches", ratio, 1.5)
 
 
 def cache_and_bar(results: Results, data: Columns) -> None:

@@ -100,7 +100,7 @@ def jpegs(results: Results, _: peers.Columns) -> None:
         }
         total = copies * checksum([decode(record) for record in distinct])
         with loader:
-            times = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total)
+            times = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total, rounds=11)
     results.at_least("JPEGs, speed over PyTorch", times["PyTorch"] / times["hybrid-loader"], 1, 1.5)
 
 

@@ -9,6 +9,9 @@ import numpy as np
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._order.schedule import Purpose
 
+Room = Callable[[], list[np.ndarray]]
+"""Gives the rows to which a part's leaves will be copied. A reader may as well use them."""
+
 
 class Task(NamedTuple):
     """Slots `first` to `last` (exclusive) of the block that starts at `step`.
@@ -22,8 +25,7 @@ class Task(NamedTuple):
     step: int
     first: int
     last: int
-    into: Callable[[], list[np.ndarray]] | None = None
-    """Gives the rows to which the leaves will be copied. A reader may as well use them."""
+    into: Room | None = None
 
 
 @dataclasses.dataclass

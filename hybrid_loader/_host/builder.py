@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.block import Part, Task
+from hybrid_loader._host.block import Part, Room, Task
 from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.locator import Wanted
@@ -17,7 +17,7 @@ from hybrid_loader._order.schedule import Purpose
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
 
-Gather = Callable[[np.ndarray, Buffers, Callable[[], list[np.ndarray]] | None], Any]
+Gather = Callable[[np.ndarray, Buffers, Room | None], Any]
 
 
 class PartBuilder:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hybrid_loader._host.block import Block, Part, Task
-from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.pool import Job
+from hybrid_loader._host.pool import Job, no_memory
 from hybrid_loader._host.recipe import Recipe
 
 Seat = Callable[[Block], None]
@@ -41,7 +40,7 @@ class Assembly:
         try:
             self._store(task, part, borrowed)
         except MemoryError as error:
-            part.failure = task.first, Failure(f"no memory for a block: {error}. Lower cache_size.")
+            part.failure = task.first, no_memory(error)
         block, per_step = self.block, self._recipe.slots_per_step
         with self._lock:
             if part.failure and (self._failed_slot is None or part.failure[0] < self._failed_slot):
@@ -67,8 +66,11 @@ class Assembly:
             target[...] = rows  # Nothing to do, if it was read there.
 
     def room(self, task: Task) -> list[np.ndarray]:
-        """The rows of the block's leaves that belong to a task."""
-        return self._rows(task)[:-1]
+        """The rows of the block's leaves that belong to a task, if there is memory."""
+        try:
+            return self._rows(task)[:-1]
+        except MemoryError:
+            return []  # `deliver` reports it, where the reader would blame a record.
 
     def _rows(self, task: Task) -> list[np.ndarray]:
         recipe, block = self._recipe, self.block

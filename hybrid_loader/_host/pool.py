@@ -25,10 +25,16 @@ class Job:
         self.deliver(self.task, Part(failure=(self.task.first, failure)), False)
 
 
+def no_memory(error: MemoryError) -> Failure:
+    return Failure(f"no memory for a block: {error}. Lower cache_size.")
+
+
 def run(reader: Reader, task: Task) -> Part:
     """The part, which reports even a fault that no record explains, such as no memory."""
     try:
         return timed_read(reader, task)
+    except MemoryError as error:
+        return Part(failure=(task.first, no_memory(error)))
     except Exception as error:
         message = f"the block at step {task.step} could not be read.\n\n{describe(error)}"
         return Part(failure=(task.first, Failure(message)))

@@ -39,8 +39,9 @@ class IndexedReader:
         self._source, self._recipe = source, recipe
         self._locator = Locator(order, recipe)
         by_record = recipe.transforms.record or recipe.transforms.collate or recipe.form.rows
-        in_bulk = isinstance(source, Columns) and not (by_record or source.ragged)
-        self._gather = source.gather if isinstance(source, Columns) and in_bulk else None
+        self._gather: Gather | None = None
+        if isinstance(source, Columns) and not (by_record or source.ragged):
+            self._gather = source.gather
         self._only_copies = source.in_memory and not recipe.transforms
 
     def read(self, task: Task) -> Part:

@@ -33,6 +33,7 @@ class HostFeed:
         self._host, self._placement = parts.host, parts.placement
         self._on_device = parts.on_device
         self._treedef = parts.layout.treedef
+        self._splits = not parts.on_device and _is_built_in(self._treedef)
         self._block: Block | None = None
         self._seed = 0
         self._mask = b""
@@ -58,13 +59,13 @@ class HostFeed:
         return taken
 
     def split(self, step: int, stop: int, masks: bool) -> Split | None:
-        """The full steps that follow `step`, which was just taken and is full too.
+        """The full steps that follow `step`, which was just taken, built in one go.
 
-        Between two training steps the caches are cold, and each line of Python costs
-        several times as much as in one go.
+        Between two training steps the CPU's caches are cold, and that costs several times
+        as much. `step` must be full too, for the host to know that not all records fail.
         """
         block = self._block
-        if block is None or self._on_device or not block.private:
+        if block is None or not (self._splits and block.private):
             return None
         stop = min(stop, block.stop, step + _SPLIT_STEPS)
         steps = range(step + 1, self._first_not_full(block, step, stop))
@@ -124,6 +125,14 @@ class HostFeed:
         block = self._block
         assert block is not None
         return None if block.end is not None and step >= block.end else block
+
+
+def _is_built_in(treedef: Any) -> bool:
+    """False if to build a batch runs the user's code, which must wait for its step."""
+    node = treedef.node_data()
+    return not node or (
+        node[0] in (dict, list, tuple) and all(map(_is_built_in, treedef.children()))
+    )
 
 
 class ResidentFeed:

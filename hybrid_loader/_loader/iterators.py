@@ -36,13 +36,13 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def __next__(self) -> Any:
         with self._lock:
-            if self._split:
-                step, (block, results) = self._step, self._split
+            if self._feed and (split := self._split):
+                step, (block, results) = self._step, split
                 if step in results and block.hand_over(step) and not self._parts.host.closed:
                     self._step = step + 1
                     return results.pop(step)
                 self._split = None
-                del block, results  # Their memory may serve for the block that is read next.
+                del split, block, results  # Their memory may serve for the block that is read next.
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
                 self._parts.agree_on_position(self._seed, self._step)
@@ -62,7 +62,8 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _open_feed(self) -> HostFeed | ResidentFeed:
         """The feed, if there is a step left to take from it."""
-        if self._feed is None:
+        feed = self._feed  # Another thread may close it.
+        if feed is None:
             raise ValueError("the iterator is closed. Get a new one from the loader.")
         if self._parts.host.closed:
             raise closed_error()
@@ -70,7 +71,7 @@ class StepIterator(grain.DatasetIterator[Any]):
             raise StopIteration
         if self._step >= MAX_STEPS:
             raise step_limit_error(self._step)
-        return self._feed
+        return feed
 
     def _take(self) -> Taken:
         last = self._step + 1 >= min(self._stop, MAX_STEPS)

@@ -132,7 +132,10 @@ def test_close_ends_a_wait_for_a_stuck_read(view, workers, tmp_path):
 
 
 STUCK = """
+import signal
 from tests.helpers import Numbers
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 
 def hook(index):
     if index == 40:
@@ -206,3 +209,25 @@ def test_workers_end_when_the_parent_is_killed(tmp_path, stall):
     process.kill()
     eventually(lambda: is_gone(worker), seconds=10)
     finish(process, -signal.SIGKILL)
+
+
+def test_a_forked_child_is_told_to_make_its_own_loader(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import multiprocessing
+        loader = hl.Loader(np.arange(8), 2)
+
+        def child():
+            try:
+                next(iter(loader))
+            except RuntimeError as error:
+                print(error)
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+        print(len(list(loader)))
+        """,
+    )
+    assert out == "the loader was made before a fork. Make one in each process.\n4\n"

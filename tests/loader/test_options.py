@@ -145,6 +145,25 @@ def test_limits_are_refused_before_allocating(tmp_path):
     assert limits == ["2^48", "2^48", "4 GiB", "2^31", "4 GiB", "4 GiB", "4 GiB"]
 
 
+def test_a_block_that_memory_cannot_hold_says_what_to_lower(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import resource, psutil
+        data = np.zeros((8, 2**20), np.uint8)
+        loaders = [hl.Loader(data, 8, cache_size=400, num_threads=n) for n in (0, 1, 2)]
+        cap = psutil.Process().memory_info().vms + 2**30
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for loader in loaders:
+            try:
+                next(iter(loader))
+            except RuntimeError as error:
+                print("Lower cache_size" in str(error))
+        """,
+    )
+    assert out.split() == ["True"] * 3
+
+
 def test_the_largest_source_works():
     loader = hl.Loader(Numbers(2**48), 4, shuffle=True, cache_size=1)
     assert len(loader) == 2**46

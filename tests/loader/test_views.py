@@ -1,6 +1,7 @@
 """Both views give the batches of plain NumPy indexing."""
 
 import concurrent.futures
+import dataclasses
 
 import grain
 import jax
@@ -226,3 +227,21 @@ def test_a_long_run_keeps_to_the_order(size, order):
     expected = reference.indices(size, 100, steps, shuffle=True, **order)
     np.testing.assert_array_equal(found[steps], expected + 1)
     np.testing.assert_array_equal(masks, found > 0)
+
+
+def test_a_batch_of_the_users_own_class_is_built_at_its_step():
+    built = []
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Batch:
+        x: np.ndarray
+
+        def __post_init__(self):
+            built.append(self.x)
+
+    batches = iter(hl.Loader({"inner": Batch(np.arange(40))}, 2, num_threads=0))
+    next(batches)
+    built.clear()
+    assert next(batches)["inner"].x.tolist() == [2, 3]
+    assert [x.tolist() for x in built] == [[2, 3]]

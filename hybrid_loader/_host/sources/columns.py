@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._host.block import Room
 from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Raised
 from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
@@ -102,9 +103,7 @@ class Columns:
             for column in self._columns
         )
 
-    def gather(
-        self, indices: np.ndarray, buffers: Buffers, into: Callable[[], list[np.ndarray]] | None
-    ) -> Any:
+    def gather(self, indices: np.ndarray, buffers: Buffers, into: Room | None) -> Any:
         """The rows at `indices`. A column may use its array of `into`, or a buffer."""
         room = into() if into else []
 

@@ -17,30 +17,24 @@ def compare(
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
-    times = results.race(
-        f"By cache_size: {work}",
-        runs,
-        total,
-        rounds=3,
-        repeat=repeat,
-    )
+    times = results.race(f"By cache_size: {work}", runs, total, rounds=3, repeat=repeat)
     ratio = times[name] / min(times[size] for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
 
 
 def default_cache(results: Results, data: peers.Columns) -> None:
+    """Each round takes many blocks of every size, or read-ahead would work off the clock."""
     rng, scale = np.random.default_rng(0), 0.01 if results.quick else 1
     compare(results, "images", checksum(data), [8, 16, 64, 128], 10, source=data, batch_size=128)
 
     tiny = rng.integers(0, 256, (int(400_000 * scale), 4), np.int32)
     compare(
-        results, "tiny batches", checksum(tiny), [256, 2048, 16384], 4, source=tiny, batch_size=8
+        results, "tiny batches", checksum(tiny), [256, 2048, 16384], 24, source=tiny, batch_size=8
     )
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
     compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 2, source=huge, batch_size=50)
 
-    # Many blocks even of the largest size, or read-ahead would do the work off the clock.
     rows = list(tiny)
     compare(
         results, "Python records", checksum(tiny), [64, 512, 4096], 4, source=rows, batch_size=32

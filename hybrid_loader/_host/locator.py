@@ -33,7 +33,8 @@ class Found(NamedTuple):
 
     def wanted(self, first_slot: int) -> Wanted:
         slots = np.arange(first_slot, first_slot + len(self.mask))
-        return Wanted(slots, self.indices, self.counters).cut(self.mask)
+        wanted = Wanted(slots, self.indices, self.counters)
+        return wanted if self.mask.all() else wanted.cut(self.mask)
 
 
 class _Stretch(NamedTuple):

@@ -8,6 +8,7 @@ import argparse
 import gc
 from pathlib import Path
 
+import decoding
 import defaults
 import footprint
 import in_memory
@@ -20,7 +21,7 @@ import hybrid_loader as hl
 
 
 def main() -> None:
-    modules = in_memory, on_storage, defaults, footprint
+    modules = in_memory, on_storage, decoding, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")
@@ -47,7 +48,7 @@ def main() -> None:
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "results.md").write_text(text)
-        if results.times:
+        if results.races:
             report.chart(results, args.out / "results.png")
 
 

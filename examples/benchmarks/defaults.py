@@ -17,8 +17,8 @@ def compare(
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
-    times = results.race(f"By cache_size: {work}", runs, total, rounds=3, repeat=repeat)
-    ratio = times[name] / min(times[size] for size in loaders)
+    race = results.race(f"By cache_size: {work}", runs, total, rounds=5, repeat=repeat)
+    ratio = max(race.ratio(name, size) for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
 
 

@@ -5,6 +5,7 @@ import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,6 +42,12 @@ def peak_bytes(work: Callable[[], Any]) -> int:
     return peak
 
 
+def time_over(work: Callable[[], Any], other: Callable[[], Any]) -> float:
+    """The ratio of two short pieces of work, which run in turn."""
+    seconds = partial(timeit.timeit, number=3)
+    return float(np.median([seconds(work) / seconds(other) for _ in range(31)]))
+
+
 def start_up(results: Results, data: peers.Columns) -> None:
     def first_batch(source: Any, **options: Any) -> float:
         started = time.perf_counter()
@@ -48,13 +55,10 @@ def start_up(results: Results, data: peers.Columns) -> None:
             next(iter(loader))
             return time.perf_counter() - started
 
-    def cost(count: int) -> tuple[float, int]:
-        seconds = min(first_batch(Virtual(count), num_threads=0) for _ in range(30))
-        return seconds, peak_bytes(lambda: first_batch(Virtual(count), num_threads=0))
-
-    (small_time, small_memory), (large_time, large_memory) = cost(10**4), cost(10**12)
-    results.at_most("start-up time, 10^12 records over 10^4", large_time / small_time, 1.25)
-    results.at_most("start-up memory, 10^12 records over 10^4", large_memory / small_memory, 1.25)
+    small, large = (partial(first_batch, Virtual(10**x), num_threads=0) for x in (4, 12))
+    results.at_most("start-up time, 10^12 records over 10^4", time_over(large, small), 1.25)
+    ratio = peak_bytes(large) / peak_bytes(small)
+    results.at_most("start-up memory, 10^12 records over 10^4", ratio, 1.25)
 
     seconds = np.median([first_batch(data) for _ in range(9)])
     results.facts["First batch from memory, as an iterator"] = f"{1000 * seconds:.1f} ms"
@@ -66,15 +70,14 @@ def start_up(results: Results, data: peers.Columns) -> None:
 
 
 def many_hosts(results: Results, _: peers.Columns) -> None:
-    def seconds(hosts: int) -> float:
+    def locate(hosts: int) -> Callable[[], Any]:
         order = Order(10**12, 128 * hosts, shuffle=True)
         rows = np.arange(128 * (hosts - 1), 128 * hosts, dtype=np.uint32)
         seed, steps = np.zeros(2, np.uint32), np.arange(32, dtype=np.uint32)
-        return min(timeit.repeat(lambda: order.locate(seed, steps, rows), number=20, repeat=20))
+        return partial(order.locate, seed, steps, rows)
 
-    results.at_most(
-        "a host's 128 rows, time among 1,024 hosts over 1", seconds(1024) / seconds(1), 1.25
-    )
+    ratio = time_over(locate(1024), locate(1))
+    results.at_most("a host's 128 rows, time among 1,024 hosts over 1", ratio, 1.25)
 
 
 def usage() -> np.ndarray:
@@ -127,7 +130,7 @@ def ten_times_the_data(results: Results, data: peers.Columns) -> None:
     def cost(data: peers.Columns) -> tuple[float, int]:
         with hl.Loader(data, 128, shuffle=True) as loader:
             run, work = scanned(loader), f"Epoch of {peers.length(data):,} images"
-            seconds = results.race(work, {"scan": run}, checksum(data), repeat=3)["scan"]
+            seconds = results.race(work, {"scan": run}, checksum(data), repeat=3).medians["scan"]
         return seconds, peak_bytes(lambda: loop(hl.Loader(data, 128, shuffle=True)))
 
     larger = {name: np.concatenate([column] * 10) for name, column in data.items()}

@@ -30,35 +30,48 @@ class Target:
 
 
 @dataclasses.dataclass
+class Race:
+    """The seconds that each contestant took in each round."""
+
+    seconds: dict[str, list[float]]
+
+    @property
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.seconds.items()}
+
+    def ratio(self, name: str, other: str) -> float:
+        """One time over another, taken round by round, since the machine's speed drifts."""
+        return float(np.median(np.divide(self.seconds[name], self.seconds[other])))
+
+
+@dataclasses.dataclass
 class Results:
     """Collects what the benchmarks measure. `quick` shrinks the work to a smoke test."""
 
     quick: bool
-    times: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    races: dict[str, Race] = dataclasses.field(default_factory=dict)
     targets: list[Target] = dataclasses.field(default_factory=list)
     facts: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def race(
         self, work: str, runs: Mapping[str, Run], checksum: int, rounds: int = 7, repeat: int = 1
-    ) -> dict[str, float]:
-        """Median seconds of each run, after a warm-up. Each round runs all of them.
+    ) -> Race:
+        """Adds rounds to the race for this work, after a warm-up. Each round runs everyone.
 
         A round times `repeat` runs on end, so that little of it was read ahead for free.
         """
-        seconds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(2 if self.quick else rounds + 1):
+        race = self.races.setdefault(work, Race({name: [] for name in runs}))
+        for number in range(2 if self.quick else rounds + 1):
             for name, run in runs.items():
                 wait_until_idle()
                 started = time.perf_counter()
                 sums = [int(run()) for _ in range(repeat)]
-                seconds[name].append((time.perf_counter() - started) / repeat)
+                if number:
+                    race.seconds[name].append((time.perf_counter() - started) / repeat)
                 if any(found % 2**32 != checksum % 2**32 for found in sums):
                     raise AssertionError(f"{work}: {name} delivered {sums}, not {checksum}.")
-        self.times[work] = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-        print(
-            work, {name: f"{1000 * x:.1f} ms" for name, x in self.times[work].items()}, flush=True
-        )
-        return self.times[work]
+        print(work, {name: f"{1000 * x:.1f} ms" for name, x in race.medians.items()}, flush=True)
+        return race
 
     def at_least(self, name: str, value: float, must: float, aim: float | None = None) -> None:
         self.targets.append(Target(name, value, must, aim))

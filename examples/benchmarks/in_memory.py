@@ -33,12 +33,12 @@ def compiled_epoch(results: Results, data: Columns) -> None:
         "hand-written resident gather": peers.resident_gather(data, BATCH),
         "batches already on the device": peers.batches_on_device(data, BATCH),
     }
-    times = results.race("Epoch in scan", runs, checksum(data), repeat=4)
-    ours, gather = times["hybrid-loader"], times["hand-written resident gather"]
-    results.at_least("scan, speed over jax-sgmc", times["jax-sgmc"] / ours, 1.5, 2.6)
-    results.at_most("scan, time over a resident gather", ours / gather, 1.25, 0.7)
-    resident = times["hybrid-loader, resident"]
-    results.at_most("resident scan, time over a hand-written gather", resident / gather, 1.25)
+    race = results.race("Epoch in scan", runs, checksum(data), repeat=4)
+    ours, gather = "hybrid-loader", "hand-written resident gather"
+    results.at_least("scan, speed over jax-sgmc", race.ratio("jax-sgmc", ours), 1.5, 2.6)
+    results.at_most("scan, time over a resident gather", race.ratio(ours, gather), 1.25, 0.7)
+    ratio = race.ratio("hybrid-loader, resident", gather)
+    results.at_most("resident scan, time over a hand-written gather", ratio, 1.25)
 
 
 def python_loop(results: Results, data: Columns) -> None:
@@ -49,14 +49,14 @@ def python_loop(results: Results, data: Columns) -> None:
         "PyTorch": peers.torch_loop(data, BATCH),
         "Grain": peers.grain_loop(data, BATCH),
     }
-    times = results.race("Epoch in a Python loop", runs, checksum(data), repeat=4)
-    ours = times["hybrid-loader"]
-    results.at_least("iterator, speed over jax-dataloader", times["jax-dataloader"] / ours, 1, 1.4)
+    race = results.race("Epoch in a Python loop", runs, checksum(data), repeat=4)
+    ratio = race.ratio("jax-dataloader", "hybrid-loader")
+    results.at_least("iterator, speed over jax-dataloader", ratio, 1, 1.4)
 
     # Both fill two cores, and so vary the most: this pair gets many more rounds.
     runs = {"hybrid-loader": lambda: loop(loader), "ready NumPy batches": lambda: loop(ready)}
-    times = results.race("The same, beside no loader", runs, checksum(data), rounds=51, repeat=4)
-    ratio = times["hybrid-loader"] / times["ready NumPy batches"]
+    race = results.race("The same, beside no loader", runs, checksum(data), rounds=51, repeat=4)
+    ratio = race.ratio("hybrid-loader", "ready NumPy batches")
     results.at_most("iterator, time over ready batches", ratio, 1.5)
 
 
@@ -73,10 +73,10 @@ def cache_and_bar(results: Results, data: Columns) -> None:
         "default": scanned(shuffled(data)),
         "default, with a progress bar": with_bar,
     }
-    times = results.race("Epoch in scan, by option", runs, checksum(data), repeat=10)
-    ratio = times["47 MB cache"] / times["1.6 MB cache"]
+    race = results.race("Epoch in scan, by option", runs, checksum(data), repeat=10)
+    ratio = race.ratio("47 MB cache", "1.6 MB cache")
     results.at_most("47 MB cache, time over a 1.6 MB cache", ratio, 2)
-    extra = times["default, with a progress bar"] - times["default"]
+    extra = race.medians["default, with a progress bar"] - race.medians["default"]
     results.facts["A progress bar adds to an epoch"] = f"{1000 * extra:.1f} ms"
 
 
@@ -105,8 +105,8 @@ def jitted_next(results: Results, data: Columns) -> None:
             "hybrid-loader, callback='pure'": stepped(shuffled(files, callback="pure")),
             "cyreal": peers.cyreal_disk_next(files, BATCH),
         }
-        times = results.race("jit(next) in a loop, from disk", runs, checksum(data), rounds=5)
-    ratio = times["cyreal"] / times["hybrid-loader"]
+        race = results.race("jit(next) in a loop, from disk", runs, checksum(data), rounds=5)
+    ratio = race.ratio("cyreal", "hybrid-loader")
     results.at_least("jit(next) in a loop, speed over cyreal", ratio, 3, 6)
 
 
@@ -128,8 +128,8 @@ def chains(results: Results, data: Columns) -> None:
         return sum(totals.tolist())
 
     runs = {"under vmap": vmapped, "one after another": in_turn}
-    times = results.race(f"{CHAINS} chains", runs, CHAINS * checksum(data), repeat=2)
-    ratio = times["under vmap"] / times["one after another"]
+    race = results.race(f"{CHAINS} chains", runs, CHAINS * checksum(data), rounds=15, repeat=2)
+    ratio = race.ratio("under vmap", "one after another")
     results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 1)
 
 

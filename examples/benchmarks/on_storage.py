@@ -1,10 +1,8 @@
-"""Sources that take real work to read: JPEGs, small records, and reads that wait."""
+"""Sources that take real work to read: small records, and reads that wait."""
 
-import io
 import itertools
 import tempfile
 import time
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,6 @@ import numpy as np
 import peers
 from array_record.python.array_record_module import ArrayRecordWriter
 from harness import ZERO, Results, Run, add, checksum, loop, scanned
-from PIL import Image
 
 import hybrid_loader as hl
 
@@ -41,69 +38,6 @@ def cold_epochs(loader: hl.Loader) -> Run:
     return run
 
 
-def decode(record: bytes) -> np.ndarray:
-    return np.array(Image.open(io.BytesIO(record)).resize((96, 96), Image.Resampling.BILINEAR))
-
-
-def make_jpeg(rng: np.random.Generator) -> bytes:
-    smooth = Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).resize((256, 256))
-    file = io.BytesIO()
-    smooth.save(file, "JPEG", quality=90)
-    return file.getvalue()
-
-
-class Decoded:
-    """The PyTorch dataset, with the same bulk reads as ours."""
-
-    def __init__(self, paths: list[str]) -> None:
-        self.records = hl.array_records(paths)
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitems__(self, indices: list[int]) -> list[np.ndarray]:
-        return [decode(record) for record in self.records.__getitems__(indices)]
-
-
-def jpegs(results: Results, _: peers.Columns) -> None:
-    from torch.utils.data import DataLoader
-
-    warnings.filterwarnings("ignore", "os.fork")  # PyTorch forks, as it does for its users.
-    rng = np.random.default_rng(0)
-    distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.quick else 32
-    with tempfile.TemporaryDirectory() as folder:
-        paths = write_shards(folder, distinct * copies)
-        source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
-        pipeline = source.shuffle(0).map(decode).to_iter_dataset(grain.ReadOptions(0, 0))
-
-        def first_batch(name: str, make: Any) -> Any:
-            started = time.perf_counter()
-            made = make()
-            next(iter(made))
-            seconds = time.perf_counter() - started
-            results.facts[f"First JPEG batch with 2 workers: {name}"] = f"{seconds:.2f} s"
-            return made
-
-        options = {"batch_size": 64, "shuffle": True, "num_workers": 2}
-        theirs = first_batch(
-            "PyTorch", lambda: DataLoader(Decoded(paths), persistent_workers=True, **options)
-        )
-        workers = grain.MultiprocessingOptions(2)
-        first_batch("Grain", lambda: iter(pipeline.batch(64).mp_prefetch(workers))).close()
-        loader = first_batch(
-            "hybrid-loader",
-            lambda: hl.Loader(hl.array_records(paths), transforms=[decode], **options),
-        )
-        runs = {
-            "hybrid-loader": cold_epochs(loader),
-            "PyTorch": lambda: loop(batch.numpy() for batch in theirs),
-        }
-        total = copies * checksum([decode(record) for record in distinct])
-        with loader:
-            times = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total, rounds=11)
-    results.at_least("JPEGs, speed over PyTorch", times["PyTorch"] / times["hybrid-loader"], 1, 1.5)
-
-
 def parse(record: bytes) -> np.ndarray:
     return np.frombuffer(record, np.uint8)
 
@@ -126,9 +60,9 @@ def small_records(results: Results, _: peers.Columns) -> None:
         loader = hl.Loader(hl.array_records(paths), 128, shuffle=True, transforms=[parse])
         runs = {"hybrid-loader": cold_epochs(loader)}
         runs |= {f"Grain, {threads} threads": with_grain(threads) for threads in (0, 2, 16)}
-        times = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=5)
-    best = min(seconds for name, seconds in times.items() if "Grain" in name)
-    results.at_least("small records, speed over Grain", best / times["hybrid-loader"], 2, 5)
+        race = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=5)
+    ratio = min(race.ratio(name, "hybrid-loader") for name in runs if "Grain" in name)
+    results.at_least("small records, speed over Grain", ratio, 2, 5)
 
 
 class Remote:
@@ -153,10 +87,8 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
         "Grain": lambda: loop(pipeline.batch(64)),
     }
     work = f"{len(source):,} reads of 5 ms, 16 threads"
-    times = results.race(work, runs, 16 * sum(range(len(source))), rounds=3)
-    results.at_least(
-        "5 ms reads, speed over Grain", times["Grain"] / times["hybrid-loader"], 0.9, 1
-    )
+    race = results.race(work, runs, 16 * sum(range(len(source))), rounds=3)
+    results.at_least("5 ms reads, speed over Grain", race.ratio("Grain", "hybrid-loader"), 0.9, 1)
 
 
 def slow_reads(results: Results, data: peers.Columns) -> None:
@@ -183,8 +115,8 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
         jax.block_until_ready(compute(batch))
         return total
 
-    seconds = results.race("Compute alone", {"steps": alone}, total, rounds=3)["steps"]
-    del results.times["Compute alone"]
+    seconds = results.race("Compute alone", {"steps": alone}, total, rounds=3).medians["steps"]
+    del results.races["Compute alone"]
 
     def wait(rows: Any) -> Any:
         time.sleep(0.7 * seconds * peers.length(rows) / peers.length(data))
@@ -192,9 +124,9 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
 
     loader = hl.Loader(data, 128, shuffle=True, transforms=[hl.BatchMap(wait)])
     runs = {"with slow reads": scanned(loader, step, (ZERO, weights)), "with no loader": alone}
-    times = results.race("Epoch of real steps", runs, total, repeat=2)
-    ratio = times["with slow reads"] / times["with no loader"]
+    race = results.race("Epoch of real steps", runs, total, rounds=11, repeat=2)
+    ratio = race.ratio("with slow reads", "with no loader")
     results.at_most("slow reads, time over compute alone", ratio, 1.15, 1.02)
 
 
-BENCHMARKS = slow_reads, jpegs, small_records, remote_reads
+BENCHMARKS = slow_reads, small_records, remote_reads

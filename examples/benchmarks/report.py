@@ -21,8 +21,8 @@ def markdown(results: Results, data: str) -> str:
         "| work | contestant | median time |",
         "|---|---|---|",
     ]
-    for work, times in results.times.items():
-        for number, (name, seconds) in enumerate(times.items()):
+    for work, race in results.races.items():
+        for number, (name, seconds) in enumerate(race.medians.items()):
             lines.append(f"| {'' if number else work} | {name} | {1000 * seconds:,.1f} ms |")
     lines += ["", "| measure | value |", "|---|---|"]
     lines += [f"| {name} | {value} |" for name, value in results.facts.items()]
@@ -42,8 +42,8 @@ def chart(results: Results, path: Path) -> None:
     """One panel of bars for each race that has a peer in it."""
     from matplotlib.figure import Figure
 
-    races = {work: times for work, times in results.times.items() if "hybrid-loader" in times}
-    races = races or results.times
+    races = {work: race.medians for work, race in results.races.items()}
+    races = {work: times for work, times in races.items() if "hybrid-loader" in times} or races
     heights = [len(times) + 1.5 for times in races.values()]
     figure = Figure(figsize=(8, 0.3 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(races), height_ratios=heights, squeeze=False)[:, 0]

@@ -96,7 +96,6 @@ class Pending:
         # `collate` gets whole batches. Other records can be split anywhere.
         unit = recipe.slots_per_step if recipe.transforms.collate else 1
         units = whole.last // unit
-        parts = min(parts, units)
         edges = [units * number // parts * unit for number in range(parts + 1)]
         assembly = Assembly(recipe, whole.step, steps, parts, count)
         if seat:

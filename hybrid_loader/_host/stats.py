@@ -33,7 +33,9 @@ class Stats:
 
     def __str__(self) -> str:
         verdict = "input is not the bottleneck"
-        if self.wait_share > _BOTTLENECK:
+        if self.blocks == 1:  # Nothing can be read ahead of the first.
+            verdict = f"one block cannot show whether input is the bottleneck. If so: {self.advice}"
+        elif self.wait_share > _BOTTLENECK:
             verdict = f"input is the bottleneck: {self.advice}"
         return (
             f"read {self.records_read:,} records ({self.records_skipped:,} skipped) in "

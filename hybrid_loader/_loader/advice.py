@@ -16,7 +16,7 @@ def make_counters(source: Source, cost: Cost, options: Options) -> Counters:
     elif isinstance(source, Stream):
         computing = "add mp_prefetch to the stream"
         waiting = "raise num_threads in the stream's ReadOptions"
-    elif cost is Cost.COPY and isinstance(source, Columns):
+    elif cost is Cost.COPY and isinstance(source, Columns) and not source.ragged:
         computing = waiting = (
             "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
             f"to spare raise num_threads (now {options.num_threads})"

@@ -105,6 +105,20 @@ def test_stats_say_when_input_is_the_bottleneck_and_what_to_raise():
     assert "input is not the bottleneck" in str(hl.Loader(Numbers(100), 4).stats())
 
 
+def test_stats_do_not_clear_a_slow_source_after_one_block():
+    loader = hl.Loader(Numbers(100, lambda _: time.sleep(0.005)), 4)
+    list(loader)
+    assert "one block cannot show" in str(loader.stats())
+    assert "raise num_threads" in str(loader.stats())
+
+
+def test_columns_that_are_read_by_record_get_the_advice_for_records():
+    columns = {"x": np.arange(100)}
+    assert "smaller dtype" in hl.Loader(columns, 4).stats().advice
+    by_record = hl.Loader(columns | {"name": ["a"] * 100}, 4)
+    assert by_record.stats().advice.startswith("reads")
+
+
 def test_the_advice_follows_what_the_reads_spend_their_time_on():
     for cpu_seconds, advice in (100, "workers"), (0, "threads"):
         counters = Counters(processes=1, when_computing="workers", when_waiting="threads")

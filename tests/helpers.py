@@ -71,9 +71,18 @@ def reader_threads():
     return {thread for thread in threading.enumerate() if "hybrid-loader" in thread.name}
 
 
+def _deprecations_as_errors():
+    """For the package and the script. `PYTHONWARNINGS` takes no pattern for the module."""
+    files = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("hybrid_loader/**/*.py"))
+    modules = ["__main__", *(".".join(file.parts).removesuffix(".__init__") for file in files)]
+    kinds = "DeprecationWarning", "FutureWarning"
+    return ",".join(f"error::{kind}:{module}" for kind in kinds for module in modules)
+
+
 def start_python(*args, devices=1, **options):
     flags = f"--xla_force_host_platform_device_count={devices}"
     env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
+    env["PYTHONWARNINGS"] = _deprecations_as_errors()
     env.pop("PJRT_NPROC", None)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(

@@ -31,7 +31,9 @@ def test_the_examples_in_docstrings_hold():
 
 def test_every_public_name_has_a_docstring_and_is_in_the_api_page():
     page = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name, value in (PUBLIC | MEMBERS).items() if not value.__doc__] == []
+    for name, value in (PUBLIC | MEMBERS).items():
+        # A dataclass without one gets its signature.
+        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
     names = [*PUBLIC, *MEMBERS, *inspect.signature(hl.Loader).parameters]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
 

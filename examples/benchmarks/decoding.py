@@ -10,6 +10,7 @@ from typing import Any
 import grain
 import numpy as np
 import peers
+import psutil
 from harness import Race, Results, checksum, loop, wait_until_idle
 from on_storage import cold_epochs, write_shards
 from PIL import Image
@@ -71,13 +72,15 @@ def jpegs(results: Results, _: peers.Columns) -> None:
     distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.quick else 32
     total = copies * checksum([decode(record) for record in distinct])
     starts: dict[str, list[float]] = {}
+    workers: dict[str, set[psutil.Process]] = {}
 
     def started(name: str, make: Callable[[list[str]], Any]) -> Any:
         wait_until_idle()
-        before = time.perf_counter()
+        others, before = set(psutil.Process().children()), time.perf_counter()
         made = make(paths)
         next(iter(made))
         starts.setdefault(name, []).append(time.perf_counter() - before)
+        workers[name] = set(psutil.Process().children()) - others
         return made
 
     def race_new_workers() -> Race:
@@ -88,7 +91,11 @@ def jpegs(results: Results, _: peers.Columns) -> None:
                 "hybrid-loader": cold_epochs(ours),
                 "PyTorch": lambda: loop(batch.numpy() for batch in theirs),
             }
-            return results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total, rounds=4)
+            race = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total, rounds=3)
+            for name in runs:
+                size = sum(worker.memory_full_info().uss for worker in workers[name]) / 2**20
+                results.facts[f"Private memory of 2 JPEG workers: {name}"] = f"{size:.0f} MiB"
+        return race
 
     with tempfile.TemporaryDirectory() as folder:
         paths = write_shards(folder, distinct * copies)

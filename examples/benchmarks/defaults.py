@@ -33,7 +33,7 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     )
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
-    compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 2, source=huge, batch_size=50)
+    compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 4, source=huge, batch_size=50)
 
     rows = list(tiny)
     compare(

@@ -136,7 +136,7 @@ def ten_times_the_data(results: Results, data: peers.Columns) -> None:
     larger = {name: np.concatenate([column] * 10) for name, column in data.items()}
     (time_1, peak_1), (time_10, peak_10) = cost(data), cost(larger)
     results.facts["Time for 10 times the data"] = f"{time_10 / time_1:.1f}x"
-    results.facts["Peak host memory of an epoch, beyond the data; and for 10 times the data"] = (
+    results.facts["Iterator's peak allocation, beyond the data; and for 10 times the data"] = (
         f"{peak_1 / MIB:.1f} MiB; {peak_10 / MIB:.1f} MiB"
     )
 

@@ -1,8 +1,10 @@
 """Sources that take real work to read: small records, and reads that wait."""
 
+import contextlib
 import itertools
 import tempfile
 import time
+import timeit
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,16 @@ def parse(record: bytes) -> np.ndarray:
     return np.frombuffer(record, np.uint8)
 
 
+def grain_workers(source: grain.MapDataset) -> grain.DatasetIterator:
+    """Endless, so that the workers stay. Batches this small go faster through a pipe."""
+    batches = source.shuffle(0).map(parse).batch(128).repeat()
+    piped = grain.experimental.WithOptionsIterDataset(
+        batches.to_iter_dataset(grain.ReadOptions(0, 0)),
+        grain.experimental.DatasetOptions(min_shm_size=2**20),
+    )
+    return iter(piped.mp_prefetch(grain.MultiprocessingOptions(2, per_worker_buffer_size=4)))
+
+
 def small_records(results: Results, _: peers.Columns) -> None:
     rows = np.random.default_rng(0).integers(
         0, 256, (512 if results.quick else 40_000, 64), np.uint8
@@ -57,12 +69,18 @@ def small_records(results: Results, _: peers.Columns) -> None:
                 source.shuffle(next(seeds)).map(parse).batch(128).to_iter_dataset(options)
             )
 
-        loader = hl.Loader(hl.array_records(paths), 128, shuffle=True, transforms=[parse])
-        runs = {"hybrid-loader": cold_epochs(loader)}
+        loader, team = (
+            hl.Loader(hl.array_records(paths), 128, shuffle=True, transforms=[parse], num_workers=n)
+            for n in (0, 2)
+        )
+        runs = {"hybrid-loader": cold_epochs(loader), "hybrid-loader, 2 workers": cold_epochs(team)}
         runs |= {f"Grain, {threads} threads": with_grain(threads) for threads in (0, 2, 16)}
-        race = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=5)
-    ratio = min(race.ratio(name, "hybrid-loader") for name in runs if "Grain" in name)
-    results.at_least("small records, speed over Grain", ratio, 2, 5)
+        with team, contextlib.closing(grain_workers(source)) as batches:
+            runs["Grain, 2 workers"] = lambda: loop(itertools.islice(batches, len(loader)))
+            race = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=7)
+    for ours, how in ("hybrid-loader", ""), ("hybrid-loader, 2 workers", " with 2 workers"):
+        ratio = min(race.ratio(name, ours) for name in runs if "Grain" in name)
+        results.at_least(f"small records{how}, speed over Grain's best", ratio, 2, 5)
 
 
 class Remote:
@@ -91,13 +109,23 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
     results.at_least("5 ms reads, speed over Grain", race.ratio("Grain", "hybrid-loader"), 0.9, 1)
 
 
+def costly_matrix() -> jax.Array:
+    """Large enough that its square takes a millisecond, on whatever device there is."""
+
+    def seconds(matrix: jax.Array) -> float:
+        return min(timeit.repeat(lambda: (matrix @ matrix).block_until_ready(), number=1))
+
+    matrices = (jnp.eye(2**power) / 2 for power in itertools.count(9))
+    return next(matrix for matrix in matrices if seconds(matrix) > 0.001)
+
+
 def slow_reads(results: Results, data: peers.Columns) -> None:
     """Reads wait 0.7 times as long as the steps compute, and should hide behind them."""
-    steps, weights = -(-peers.length(data) // 128), jnp.eye(512) / 2
+    steps, weights = -(-peers.length(data) // 128), costly_matrix()
 
     def step(carry: Any, batch: Any, mask: Any) -> tuple[Any, None]:
         total, weights = carry
-        return (add(total, batch), jnp.tanh(weights @ weights) + jnp.eye(512) / 4), None
+        return (add(total, batch), jnp.tanh(weights @ weights) + jnp.eye(len(weights)) / 4), None
 
     @jax.jit
     def compute(batch: Any) -> Any:

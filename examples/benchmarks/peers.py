@@ -62,7 +62,7 @@ def cyreal_disk_next(files: Columns, batch_size: int) -> Run:
     def sample(index: int) -> Columns:
         return {name: column[index] for name, column in files.items()}
 
-    source = DiskSource(length(files), sample, ordering="shuffle", prefetch_size=1024)
+    source = DiskSource(length(files), sample, ordering="shuffle", prefetch_size=4096)
     loader = _cyreal(source, batch_size)
     take, step = jax.jit(loader.next, donate_argnums=0), jax.jit(add)
     keys = map(jax.random.key, itertools.count())
@@ -96,12 +96,15 @@ def torch_loop(data: Columns, batch_size: int) -> Run:
 
 
 def grain_loop(data: Columns, batch_size: int) -> Run:
-    """With no threads, as Grain advises for data in memory."""
-    indices = grain.MapDataset.range(length(data))
-    records = indices.map(lambda i: {name: column[i] for name, column in data.items()})
-    seeds = itertools.count()
-    options = grain.ReadOptions(0, 0)
-    return lambda: loop(records.shuffle(next(seeds)).batch(batch_size).to_iter_dataset(options))
+    """With bulk gathers, and no threads, as Grain advises for data in memory."""
+    indices, seeds = grain.MapDataset.range(length(data)), itertools.count()
+
+    def run() -> Any:
+        pieces = indices.shuffle(next(seeds)).batch(batch_size, batch_fn=np.array)
+        batches = pieces.map(lambda index: {name: column[index] for name, column in data.items()})
+        return loop(batches.to_iter_dataset(grain.ReadOptions(0, 0)))
+
+    return run
 
 
 def resident_gather(data: Columns, batch_size: int) -> Run:

@@ -11,13 +11,19 @@ import hybrid_loader as hl
 
 
 def compare(
-    results: Results, work: str, total: int, sizes: list[int], repeat: int, **options: Any
+    results: Results,
+    work: str,
+    total: int,
+    sizes: list[int],
+    repeat: int,
+    rounds: int = 5,
+    **options: Any,
 ) -> None:
     loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in sizes}
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
-    race = results.race(f"By cache_size: {work}", runs, total, rounds=5, repeat=repeat)
+    race = results.race(f"By cache_size: {work}", runs, total, rounds, repeat)
     ratio = max(race.ratio(name, size) for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
 
@@ -28,9 +34,8 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     compare(results, "images", checksum(data), [8, 16, 64, 128], 10, source=data, batch_size=128)
 
     tiny = rng.integers(0, 256, (int(400_000 * scale), 4), np.int32)
-    compare(
-        results, "tiny batches", checksum(tiny), [256, 2048, 16384], 24, source=tiny, batch_size=8
-    )
+    options: dict[str, Any] = {"source": tiny, "batch_size": 8}
+    compare(results, "tiny batches", checksum(tiny), [256, 2048, 16384], 24, rounds=15, **options)
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
     compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 4, source=huge, batch_size=50)

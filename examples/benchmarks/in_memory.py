@@ -53,11 +53,17 @@ def python_loop(results: Results, data: Columns) -> None:
     ratio = race.ratio("jax-dataloader", "hybrid-loader")
     results.at_least("iterator, speed over jax-dataloader", ratio, 1, 1.4)
 
-    # Both fill two cores, and so vary the most: this pair gets many more rounds.
-    runs = {"hybrid-loader": lambda: loop(loader), "ready NumPy batches": lambda: loop(ready)}
+    # These fill two cores, and so vary the most: they get many more rounds.
+    runs = {
+        "hybrid-loader": lambda: loop(loader),
+        "ready NumPy batches": lambda: loop(ready),
+        "a bare gathering thread": peers.bare_thread(data, BATCH, loader.cache_size),
+    }
     race = results.race("The same, beside no loader", runs, checksum(data), rounds=51, repeat=4)
     ratio = race.ratio("hybrid-loader", "ready NumPy batches")
     results.at_most("iterator, time over ready batches", ratio, 1.5)
+    least = race.ratio("a bare gathering thread", "ready NumPy batches")
+    results.facts["A bare gathering thread, time over ready batches"] = f"{least:.2f}x"
 
 
 def cache_and_bar(results: Results, data: Columns) -> None:

@@ -1,6 +1,8 @@
 """The other loaders on columns in memory, each set up as its own users would."""
 
 import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grain
@@ -129,6 +131,40 @@ def ready_batches(data: Columns, batch_size: int) -> list[Columns]:
     order = np.random.default_rng(0).permutation(length(data))
     pieces = np.split(order, range(batch_size, len(order), batch_size))
     return [{name: column[index] for name, column in data.items()} for index in pieces]
+
+
+def bare_thread(data: Columns, batch_size: int, cache_size: int) -> Run:
+    """The least that a loader can do: a thread shuffles, and gathers two blocks ahead.
+
+    It writes over batches that it gave out five blocks ago, which a real loader must not.
+    """
+    rows, rng, thread = batch_size * cache_size, np.random.default_rng(0), ThreadPoolExecutor(1)
+    starts = range(0, length(data), rows)
+
+    def aligned(column: np.ndarray) -> np.ndarray:
+        memory = np.empty(rows * column[0].nbytes + 64, np.uint8)
+        shape = rows, *column.shape[1:]
+        return np.ndarray(shape, column.dtype, memory, -memory.ctypes.data % 64)
+
+    def gather() -> Iterator[list[np.ndarray]]:
+        columns = data["image"], data["label"]
+        buffers = itertools.cycle([[*map(aligned, columns)] for _ in range(5)])
+        while True:
+            for index in np.split(rng.permutation(length(data)), starts[1:]):
+                pairs = zip(columns, next(buffers), strict=True)
+                yield [x.take(index, 0, out[: len(index)], "clip") for x, out in pairs]
+
+    blocks = gather()
+    ahead = [thread.submit(next, blocks) for _ in range(2)]
+
+    def epoch() -> Iterator[Columns]:
+        for _ in starts:
+            ahead.append(thread.submit(next, blocks))
+            image, label = ahead.pop(0).result()
+            cuts = [slice(row, row + batch_size) for row in range(0, len(label), batch_size)]
+            yield from [{"image": image[cut], "label": label[cut]} for cut in cuts]
+
+    return lambda: loop(epoch())
 
 
 def batches_on_device(data: Columns, batch_size: int) -> Run:

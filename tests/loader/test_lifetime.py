@@ -1,7 +1,9 @@
 """Nothing hangs, and nothing is left behind."""
 
 import gc
+import itertools
 import signal
+import sys
 import threading
 import time
 
@@ -129,6 +131,38 @@ def test_close_ends_a_wait_for_a_stuck_read(view, workers, tmp_path):
         view(loader, 3)
     closer.join()
     (tmp_path / "go").touch()
+
+
+def step_with_a_close(batches, line):
+    """Closes the iterator at the step's n-th line, as another thread may. False if it has none."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            batches.close()
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert jax.tree.leaves(next(batches))[0].tolist() == [0, 1, 2, 3]
+    except ValueError as error:
+        assert "the iterator is closed" in str(error)
+    finally:
+        sys.settrace(previous)
+    return next(lines) > line
+
+
+@pytest.mark.parametrize("make", [iter, hl.Loader.iterate])
+def test_a_close_at_any_point_of_a_step_ends_the_iterator(make):
+    for line in itertools.count():
+        with hl.Loader(np.arange(40), 4, cache_size=4) as loader:
+            batches = make(loader)
+            if not step_with_a_close(batches, line):
+                break
+            with pytest.raises(ValueError, match="the iterator is closed"):
+                next(batches)
+    assert line > 10
 
 
 STUCK = """

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import os
 import re
 
@@ -31,6 +32,17 @@ def test_array_records_by_glob_list_or_path(folder, workers):
     assert list(hl.array_records(write_array_record(folder / "[x]", ITEMS[:3]))) == ITEMS[:3]
     shuffled = read_all(hl.array_records(folder / "*.ar"), shuffle=True, num_threads=4)
     assert sorted(shuffled) == sorted(ITEMS)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_shuffled_records_from_many_files_keep_their_places(folder, replace):
+    items = [b"%d" % number for number in range(700)]
+    cuts = [0, 0, 1, 500, 500, *range(510, 701, 10), 700]
+    for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        write_array_record(folder / f"{number:02}.ar", items[start:stop])
+    source, options = hl.array_records(folder / "*.ar"), {"shuffle": True, "replace": replace}
+    numbers = read_all(np.arange(700), **options)
+    assert read_all(source, **options) == [items[number] for number in numbers]
 
 
 @pytest.mark.parametrize("damage", ["missing", "empty", "truncated", "foreign", "folder"])

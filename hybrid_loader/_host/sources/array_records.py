@@ -1,5 +1,6 @@
 """ArrayRecord files as one sequence of `bytes`."""
 
+import collections
 import glob
 import operator
 import os
@@ -41,15 +42,16 @@ class ArrayRecords:
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
         wanted = np.asarray(indices, np.int64)
-        if not ((wanted >= 0) & (wanted < len(self))).all():
+        order = wanted.argsort()
+        wanted = wanted[order]
+        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < len(self):
             raise IndexError(f"an index is outside the {len(self)} records.")
-        files = np.searchsorted(self._starts, wanted, side="right") - 1
-        records = np.empty(len(wanted), object)
-        for file in np.unique(files).tolist():
-            here = files == file
-            found = self._read(file, (wanted[here] - self._starts[file]).tolist())
-            records[here] = np.fromiter(found, object, len(found))
-        return records.tolist()
+        files = self._starts.searchsorted(wanted, side="right") - 1
+        positions = (wanted - self._starts[files]).tolist()
+        records: list[bytes] = []
+        for file, count in collections.Counter(files.tolist()).items():
+            records += self._read(file, positions[len(records) : len(records) + count])
+        return [records[place] for place in order.argsort().tolist()]
 
     def file_of(self, index: int) -> str:
         """The path of the file that holds a record."""

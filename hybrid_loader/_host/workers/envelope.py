@@ -14,6 +14,8 @@ from hybrid_loader._host.block import Part
 from hybrid_loader._host.errors import Failure
 
 _SMALL = 2048
+"""Goes through Grain's pipe in one atomic write. The pipe is faster for somewhat larger parts
+too, but a worker that dies halfway through a message would leave the reader stuck."""
 
 
 @dataclasses.dataclass

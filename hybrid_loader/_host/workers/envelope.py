@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import pickle
 import sys
-from typing import Any
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, cast
 
 import cloudpickle
 import grain
@@ -16,6 +17,8 @@ from hybrid_loader._host.errors import Failure
 _SMALL = 2048
 """Goes through Grain's pipe in one atomic write. The pipe is faster for somewhat larger parts
 too, but a worker that dies halfway through a message would leave the reader stuck."""
+_COPIED = 2**18
+"""To copy this much out is quicker than to have Grain's threads unmap it later."""
 
 
 @dataclasses.dataclass
@@ -48,8 +51,7 @@ def unseal(envelope: Envelope) -> tuple[int, Part]:
     """The job's number and its part, whose arrays are borrowed from the envelope."""
     payload, sizes = envelope.payload, envelope.sizes
     if not isinstance(payload, bytes):
-        segment, payload = payload, grain.multiprocessing.SharedMemoryArray.from_metadata(payload)
-        segment.close_and_unlink_shm()  # The mapping stays until the arrays are dropped.
+        payload = _collect(payload, sum(sizes))
     head, *buffers = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1]))
     part = pickle.loads(head.data, buffers=buffers)
     if part.failure and part.failure[1].cause:
@@ -86,3 +88,14 @@ def _share(pieces: list[memoryview], size: int) -> Any:
         array.unlink_on_del()
         return None
     return array.metadata
+
+
+def _collect(segment: Any, size: int) -> Any:
+    """The bytes of a segment, which it unlinks."""
+    if size > _COPIED:
+        array = grain.multiprocessing.SharedMemoryArray.from_metadata(segment)
+        segment.close_and_unlink_shm()  # The mapping stays until the arrays are dropped.
+        return array
+    with contextlib.closing(SharedMemory(segment.name)) as memory:
+        memory.unlink()
+        return bytes(cast(memoryview, memory.buf)[:size])

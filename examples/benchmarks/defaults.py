@@ -1,11 +1,12 @@
 """The default `cache_size` beside hand-picked ones, on very different work."""
 
+import tempfile
 from typing import Any
 
 import numpy as np
 import peers
 from harness import Results, checksum, scanned
-from on_storage import Remote
+from on_storage import Remote, parse, write_shards
 
 import hybrid_loader as hl
 
@@ -26,6 +27,8 @@ def compare(
     race = results.race(f"By cache_size: {work}", runs, total, rounds, repeat)
     ratio = max(race.ratio(name, size) for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
+    for loader in default, *loaders.values():
+        loader.close()
 
 
 def default_cache(results: Results, data: peers.Columns) -> None:
@@ -50,4 +53,16 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     compare(results, "slow reads", 16 * sum(range(len(remote))), [1, 4, 64], 4, **options)
 
 
-BENCHMARKS = (default_cache,)
+def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
+    """Records so cheap that the price of a part from a worker shows."""
+    rows = np.random.default_rng(0).integers(
+        0, 256, (512 if results.quick else 40_000, 64), np.uint8
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        source = hl.array_records(write_shards(folder, map(bytes, rows)))
+        options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
+        work, sizes = "small records, 2 workers", [8] if results.quick else [8, 16, 64]
+        compare(results, work, checksum(rows), sizes, 16, source=source, **options)
+
+
+BENCHMARKS = default_cache, default_cache_with_workers

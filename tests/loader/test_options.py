@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import Numbers, columns, run_script
+from tests.helpers import Numbers, columns, run_script, write_array_record
 
 CALLBACK = hl.HostCallback(lambda batch, mask: batch)
 STREAM = grain.MapDataset.range(9).to_iter_dataset(grain.ReadOptions(0, 0))
@@ -114,6 +114,16 @@ def test_misuse_of_the_in_jit_view_is_named():
 def test_the_default_cache_is_a_few_mib_and_at_least_one_batch(row_bytes):
     loader = hl.Loader(np.broadcast_to(np.uint8(1), (10**6, row_bytes)), 8)
     assert loader.cache_size == 1 or loader.cache_size * 8 * row_bytes <= 4 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({}, 1024), ({"num_workers": 1}, 4096), ({"num_workers": 1, "timeout": 60}, 1024)],
+)
+def test_workers_read_larger_blocks_of_array_records_unless_timed(tmp_path, options, rows):
+    path = write_array_record(tmp_path / "records", [b"x"] * 5000)
+    with hl.Loader(hl.array_records(path), 8, transforms=[len], **options) as loader:
+        assert loader.cache_size * 8 == rows
 
 
 def test_limits_are_refused_before_allocating(tmp_path):

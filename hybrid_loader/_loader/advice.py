@@ -21,5 +21,7 @@ def make_counters(source: Source, cost: Cost, options: Options) -> Counters:
             "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
             f"to spare raise num_threads (now {options.num_threads})"
         )
+    elif options.num_workers:
+        computing += ", or cache_size if a record takes only microseconds"
     processes = max(1, options.num_workers)
     return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

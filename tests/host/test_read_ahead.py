@@ -119,6 +119,14 @@ def test_columns_that_are_read_by_record_get_the_advice_for_records():
     assert by_record.stats().advice.startswith("reads")
 
 
+def test_the_advice_for_busy_workers_names_cache_size_too():
+    for workers in 0, 1:
+        with hl.Loader(Numbers(8), 4, num_workers=workers) as loader:
+            loader._parts.host.counters.add_part(Part(seconds=100, cpu_seconds=100))
+            assert "raise num_workers" in loader.stats().advice
+            assert ("cache_size" in loader.stats().advice) == bool(workers)
+
+
 def test_the_advice_follows_what_the_reads_spend_their_time_on():
     for cpu_seconds, advice in (100, "workers"), (0, "threads"):
         counters = Counters(processes=1, when_computing="workers", when_waiting="threads")

@@ -3,10 +3,8 @@
 import enum
 
 from hybrid_loader._host.host import Pace
-from hybrid_loader._host.sources.array_records import ArrayRecords
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.kinds import Source
-from hybrid_loader._host.sources.records import Records
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30
@@ -20,17 +18,13 @@ class Cost(enum.IntEnum):
     COPY = 2**16
     """It is in memory, and none of the user's code runs on it."""
     BULK = 2**12
-    """Columns in a file or with a `BatchMap`, or small ArrayRecord records: microseconds."""
+    """Columns in a file, or with a `BatchMap`: microseconds."""
     ANY = 2**10
 
 
 def cost_of(source: Source, options: Options) -> Cost:
     if source.in_memory and not options.host:
         return Cost.COPY
-    if isinstance(source, Records) and isinstance(source.dataset, ArrayRecords):
-        # A part from a worker costs as much as some 400 such reads. A timeout bounds the
-        # wait for a block, so it says that reads may be slow.
-        return Cost.BULK if options.num_workers and options.timeout is None else Cost.ANY
     by_record = options.host.record or options.host.collate
     return Cost.BULK if isinstance(source, Columns) and not by_record else Cost.ANY
 

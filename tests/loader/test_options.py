@@ -116,14 +116,24 @@ def test_the_default_cache_is_a_few_mib_and_at_least_one_batch(row_bytes):
     assert loader.cache_size == 1 or loader.cache_size * 8 * row_bytes <= 4 * 2**20
 
 
-@pytest.mark.parametrize(
-    ("options", "rows"),
-    [({}, 1024), ({"num_workers": 1}, 4096), ({"num_workers": 1, "timeout": 60}, 1024)],
-)
-def test_workers_read_larger_blocks_of_array_records_unless_timed(tmp_path, options, rows):
-    path = write_array_record(tmp_path / "records", [b"x"] * 5000)
-    with hl.Loader(hl.array_records(path), 8, transforms=[len], **options) as loader:
-        assert loader.cache_size * 8 == rows
+def test_the_default_cache_is_the_released_one_since_it_shapes_the_state(tmp_path):
+    array = np.zeros(5000, np.uint8)
+    np.save(tmp_path / "column", array)
+    files = hl.array_records(write_array_record(tmp_path / "records", [b"x"] * 5000))
+    cases = [
+        (array, {}, 65_536),
+        (list(array), {}, 65_536),
+        (np.zeros((5000, 1024), np.uint8), {}, 4088),
+        (np.load(tmp_path / "column.npy", mmap_mode="r"), {}, 4096),
+        (array, {"transforms": [hl.BatchMap(abs)]}, 4096),
+        (array, {"transforms": [abs]}, 1024),
+        (array[:80], {"transforms": [abs]}, 80),
+        (files, {"transforms": [len]}, 1024),
+        (files, {"transforms": [len], "num_workers": 1}, 1024),
+    ]
+    for source, options, rows in cases:
+        with hl.Loader(source, 8, **options) as loader:
+            assert loader.cache_size * 8 == rows, options
 
 
 def test_limits_are_refused_before_allocating(tmp_path):

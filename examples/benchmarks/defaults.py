@@ -1,12 +1,11 @@
 """The default `cache_size` beside hand-picked ones, on very different work."""
 
-import tempfile
 from typing import Any
 
 import numpy as np
 import peers
 from harness import Results, checksum, scanned
-from on_storage import Remote, parse, write_shards
+from on_storage import Remote, parse, small_shards
 
 import hybrid_loader as hl
 
@@ -54,12 +53,9 @@ def default_cache(results: Results, data: peers.Columns) -> None:
 
 
 def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
-    """Records so cheap that the price of a part from a worker shows."""
-    rows = np.random.default_rng(0).integers(
-        0, 256, (512 if results.quick else 40_000, 64), np.uint8
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        source = hl.array_records(write_shards(folder, map(bytes, rows)))
+    """Records so cheap that the price of a refill shows."""
+    with small_shards(results.quick) as (rows, paths):
+        source = hl.array_records(paths)
         options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
         work, sizes = "small records, 2 workers", [8] if results.quick else [8, 16, 64]
         compare(results, work, checksum(rows), sizes, 16, source=source, **options)

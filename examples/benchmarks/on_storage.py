@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import time
 import timeit
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,14 @@ def write_shards(folder: str, records: Iterable[bytes]) -> list[str]:
     for writer in writers:
         writer.close()
     return paths
+
+
+@contextlib.contextmanager
+def small_shards(quick: bool) -> Iterator[tuple[np.ndarray, list[str]]]:
+    """Rows of 64 bytes, and the files that hold them as records."""
+    rows = np.random.default_rng(0).integers(0, 256, (512 if quick else 40_000, 64), np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        yield rows, write_shards(folder, map(bytes, rows))
 
 
 def cold_epochs(loader: hl.Loader) -> Run:
@@ -55,11 +63,7 @@ def grain_workers(source: grain.MapDataset) -> grain.DatasetIterator:
 
 
 def small_records(results: Results, _: peers.Columns) -> None:
-    rows = np.random.default_rng(0).integers(
-        0, 256, (512 if results.quick else 40_000, 64), np.uint8
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        paths = write_shards(folder, map(bytes, rows))
+    with small_shards(results.quick) as (rows, paths):
         source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
         seeds = itertools.count()
 

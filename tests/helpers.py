@@ -11,6 +11,9 @@ from pathlib import Path
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
+from hybrid_loader._order.draws import DrawOrder
+from hybrid_loader._order.epochs import EpochOrder
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -21,6 +24,10 @@ def columns(size):
         "image": rng.integers(1, 256, (size, 3, 2), np.uint8),
         "x": rng.normal(size=(size, 4)).astype(np.float32),
     }
+
+
+def make_order(size, batch_size, replace=False, **options):
+    return DrawOrder(size, batch_size) if replace else EpochOrder(size, batch_size, **options)
 
 
 def records(data):

@@ -17,7 +17,7 @@ from harness import ZERO, Results, checksum, loop, scan_step, scanned
 import hybrid_loader as hl
 
 # No public call lets one machine play a host of a large cluster.
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._order.epochs import EpochOrder
 
 MIB = 2**20
 
@@ -71,7 +71,7 @@ def start_up(results: Results, data: peers.Columns) -> None:
 
 def many_hosts(results: Results, _: peers.Columns) -> None:
     def locate(hosts: int) -> Callable[[], Any]:
-        order = Order(10**12, 128 * hosts, shuffle=True)
+        order = EpochOrder(10**12, 128 * hosts, shuffle=True)
         rows = np.arange(128 * (hosts - 1), 128 * hosts, dtype=np.uint32)
         seed, steps = np.zeros(2, np.uint32), np.arange(32, dtype=np.uint32)
         return partial(order.locate, seed, steps, rows)

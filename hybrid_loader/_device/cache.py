@@ -16,7 +16,7 @@ from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.refill import make_request, refilled
 from hybrid_loader._device.shared_call import SharedCall
 from hybrid_loader._device.state import Cache, State
-from hybrid_loader._order.schedule import Purpose
+from hybrid_loader._order.base import Purpose
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]

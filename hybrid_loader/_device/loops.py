@@ -13,7 +13,7 @@ from hybrid_loader._device.placement import REPLICATED
 from hybrid_loader._device.progress import Progress
 from hybrid_loader._device.state import State
 from hybrid_loader._device.stepper import Stepper
-from hybrid_loader._order.schedule import Purpose
+from hybrid_loader._order.base import Purpose
 
 StepFn = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 

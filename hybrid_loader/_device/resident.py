@@ -1,6 +1,5 @@
 """Batches gathered from data that is on the device already."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from jax import lax
 
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging
+from hybrid_loader._order.base import Order, Purpose
+from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.permutation import RoundKeys, Scramble
-from hybrid_loader._order.schedule import Order, Purpose
 from hybrid_loader._order.words import Array
 
 _SMALL_BYTES = 2**15
@@ -48,7 +48,7 @@ class ResidentSupply:
         self._pure = pure
         self._small = sum(column.nbytes for column in columns) <= _SMALL_BYTES
         self._data = jax.device_put(
-            (list(columns), order.table), placement.sharding_of(0, REPLICATED)
+            (list(columns), order.tables), placement.sharding_of(0, REPLICATED)
         )
 
     def operands(self) -> Any:
@@ -83,14 +83,14 @@ class ResidentSupply:
         self, operands: Any, purpose: Purpose, seed: Any, step: Any, steps: int
     ) -> tuple[list[jax.Array], jax.Array]:
         """The leaves and the mask of `steps` steps, and the step after them."""
-        columns, table = operands
+        columns, tables = operands
         # Nothing else here names the mesh's devices, which a caller's `jit` may not know.
         step = self._placement.on_each_device(lambda _, step: step, (REPLICATED,), step)
-        order = dataclasses.replace(self._order, table=table).for_purpose(purpose)
+        order = order_for(purpose, self._order.with_tables(tables))
         grid = (steps, order.batch_size)
         numbers = step.astype(jnp.uint32) + lax.iota(jnp.uint32, steps)
         located = order.locate(seed, numbers, lax.iota(jnp.uint32, grid[1]), walk_in_jax)
-        index, mask = jnp.broadcast_to(located.index, grid), jnp.broadcast_to(located.mask, grid)
+        index, mask = jnp.broadcast_to(located.indices, grid), jnp.broadcast_to(located.mask, grid)
         # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
         index = lax.optimization_barrier(index)
         padded = purpose is not Purpose.MAP and order.pads

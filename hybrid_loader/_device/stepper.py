@@ -12,7 +12,7 @@ from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.state import State, vary_like
 from hybrid_loader._device.transforms import CallbackStage, MapStage
-from hybrid_loader._order.schedule import MAX_STEPS, Purpose
+from hybrid_loader._order.base import MAX_STEPS, Purpose
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

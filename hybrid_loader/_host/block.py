@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._order.schedule import Purpose
+from hybrid_loader._order.base import Purpose
 
 Room = Callable[[], list[np.ndarray]]
 """Gives the rows to which a part's leaves will be copied. A reader may as well use them."""

@@ -12,7 +12,7 @@ from hybrid_loader._host.errors import Failure, MismatchError, Raised
 from hybrid_loader._host.locator import Wanted
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.transforms import FILTERED, own_copy
-from hybrid_loader._order.schedule import Purpose
+from hybrid_loader._order.base import Purpose
 
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""

@@ -19,7 +19,8 @@ from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.skips import Skips
 from hybrid_loader._host.stack import Stack, stacked
 from hybrid_loader._host.stats import Counters
-from hybrid_loader._order.schedule import MAX_STEPS, Order, Purpose, step_limit_error
+from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
+from hybrid_loader._order.epochs import order_for
 
 _POLL_SECONDS = 0.05
 _STARTUP_SECONDS = 120.0
@@ -142,7 +143,7 @@ class Host:
         if self.closed:
             raise closed_error()
         interrupts.check()
-        end = self._order.for_purpose(purpose).end
+        end = order_for(purpose, self._order).end
         pending = self._ahead.claim((purpose, seed), step, end, demand)
         self._wait(pending, step)
         pending.block.stop = min(pending.block.stop, MAX_STEPS)
@@ -177,7 +178,7 @@ class Host:
         steps, offset = self._pace.steps, step - block.start
         after = block
         stop = block.stop
-        if not block.failure and stop < self._order.for_purpose(purpose).end:
+        if not block.failure and stop < order_for(purpose, self._order).end:
             following = self._read(purpose, seed, stop, demand)
             if following.start == stop < following.stop:
                 after, stop = following, min(following.stop, step + steps)

@@ -6,7 +6,8 @@ import numpy as np
 
 from hybrid_loader._host.block import Task
 from hybrid_loader._host.recipe import Recipe
-from hybrid_loader._order.schedule import Order, Purpose
+from hybrid_loader._order.base import Order, Purpose
+from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
 
 _MOST_SLOTS = 2**16
@@ -77,9 +78,9 @@ class Locator:
         return stretch
 
     def _locate(self, purpose: Purpose, seed: int, steps: range) -> Found:
-        order, rows = self._order.for_purpose(purpose), self._rows
+        order, rows = order_for(purpose, self._order), self._rows
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
-        index, mask, epoch = order.locate(split_seed(seed), numbers, rows)
+        index, mask, (major, minor) = order.locate(split_seed(seed), numbers, rows)
         if purpose is Purpose.MAP:
             mask = (numbers < order.end)[:, None]  # Masked rows get copies of the last record.
 
@@ -91,6 +92,5 @@ class Locator:
         indices = flat(index, np.intp)
         counters = indices, indices
         if self._counted:
-            major, minor = (numbers[:, None], rows) if order.replace else (epoch, index)
             counters = flat(major, np.intp), flat(minor, np.intp)
         return Found(indices, counters, flat(mask, bool))

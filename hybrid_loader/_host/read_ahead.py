@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from hybrid_loader._host.block import Block
 from hybrid_loader._host.pending import Pending, Seat
 from hybrid_loader._host.pool import Pool
-from hybrid_loader._order.schedule import Purpose
+from hybrid_loader._order.base import Purpose
 
 _Series: TypeAlias = tuple[Purpose, int]
 _Address: TypeAlias = tuple[_Series, int]

@@ -12,7 +12,7 @@ from hybrid_loader._host.locator import Found, Locator
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.records import Records
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._order.base import Order
 
 
 class Reader(Protocol):

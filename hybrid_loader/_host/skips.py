@@ -7,7 +7,8 @@ from hybrid_loader._host.block import Block
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.probe import SEARCH_LIMIT
 from hybrid_loader._host.stats import Counters
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._order.base import Order
+from hybrid_loader._order.draws import DrawOrder
 
 _DRAWS = 1000
 """Draws can repeat a few bad records by chance, but hardly this often."""
@@ -20,7 +21,7 @@ class Skips:
         self._counters = counters
         epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
         self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
-        self._most_draws = max(self._most_records, _DRAWS) if order.replace else None
+        self._most_draws = max(self._most_records, _DRAWS) if isinstance(order, DrawOrder) else None
         self._records: set[int | None] = set()
         self._rows = 0
 

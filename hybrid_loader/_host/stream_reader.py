@@ -11,13 +11,14 @@ from hybrid_loader._host.builder import PartBuilder
 from hybrid_loader._host.locator import Wanted
 from hybrid_loader._host.recipe import Recipe
 from hybrid_loader._host.sources.stream import Stream
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._order.base import Order
 
 
 class StreamReader:
     """Reads whole blocks of the global stream, and keeps this process's rows."""
 
-    def __init__(self, stream: Stream, order: Order, recipe: Recipe) -> None:
+    def __init__(self, stream: Stream, order: Order, recipe: Recipe, pads: bool) -> None:
+        self._pads = pads
         self._stream = stream
         self._order = order
         self._recipe = recipe
@@ -59,7 +60,7 @@ class StreamReader:
             stream.close()
             builder.fail(whole_steps * len(self._rows), index, broken[0])
         elif not builder.part.failure and stream.position < stop:
-            keep_short = bool(extra) and self._order.remainder == "pad"
+            keep_short = bool(extra) and self._pads
             builder.end_at((whole_steps + keep_short) * len(self._rows))
         return builder.finish()
 

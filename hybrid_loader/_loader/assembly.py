@@ -34,7 +34,7 @@ from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.first_record import learn_form
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.schedule import MAX_NARROW_RECORDS, Order
+from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
 
 _identities = itertools.count(1 + secrets.randbits(30))
 """From a random start, since a user may carry a whole state to another process."""
@@ -194,7 +194,7 @@ def _pool(
         return workers
     reader: Reader
     if isinstance(source, Stream):
-        reader = StreamReader(source, order, recipe)
+        reader = StreamReader(source, order, recipe, options.remainder == "pad")
     else:
         reader = IndexedReader(source, order, recipe)
     return ThreadPool(reader, options.num_threads) if options.num_threads else CallerPool(reader)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._host.sources.stream import Stream
-from hybrid_loader._order.schedule import MAX_STEPS
+from hybrid_loader._order.base import MAX_STEPS
 
 VERSION = 1
 

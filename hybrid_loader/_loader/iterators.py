@@ -11,7 +11,7 @@ from hybrid_loader._device.state import State
 from hybrid_loader._host.host import closed_error
 from hybrid_loader._loader.assembly import Parts
 from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Split, Taken
-from hybrid_loader._order.schedule import MAX_STEPS, step_limit_error
+from hybrid_loader._order.base import MAX_STEPS, step_limit_error
 from hybrid_loader._order.words import split_seed
 
 _NO_END = 2**62

@@ -17,7 +17,8 @@ from hybrid_loader._loader import states
 from hybrid_loader._loader.assembly import Parts, array_specs, assemble, refuse_text
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options, integer
-from hybrid_loader._order.schedule import MAX_STEPS, Purpose, step_limit_error
+from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
+from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import join_seed, split_seed
 
 
@@ -309,7 +310,7 @@ class Loader:
                 "length. Use scan with steps=."
             )
         self._parts.options.refuse_host_callback(name)
-        steps = self._parts.order.for_purpose(Purpose.REDUCE).end
+        steps = order_for(Purpose.REDUCE, self._parts.order).end
         if steps > MAX_STEPS:
             raise step_limit_error(steps - 1)
         return self._open_in_jit(), steps

@@ -1,13 +1,14 @@
 """From the sampling options and the source's length to an order."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
 
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.draws import AliasTable, build_alias_table
-from hybrid_loader._order.schedule import MAX_NARROW_RECORDS, MAX_RECORDS, Order
+from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_RECORDS, Order
+from hybrid_loader._order.draws import AliasTable, DrawOrder, build_alias_table
+from hybrid_loader._order.endless import EndlessOrder
+from hybrid_loader._order.epochs import EpochOrder
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
@@ -45,13 +46,14 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
 
 
 def make_order(options: Options, num_records: int | None) -> Order:
-    table = None
-    if options.weights is not None and num_records:
-        table = _alias_table(options.weights, num_records)
     batch_size = options.batch_size or 1
-    return Order(
-        num_records, batch_size, options.shuffle, options.remainder, options.replace, table
-    )
+    if num_records is None:
+        return EndlessOrder(batch_size)
+    if options.weights is not None:
+        return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
+    if options.replace:
+        return DrawOrder(num_records, batch_size)
+    return EpochOrder(num_records, batch_size, options.shuffle, options.remainder)
 
 
 def check_has_steps(order: Order) -> None:
@@ -64,18 +66,14 @@ def check_has_steps(order: Order) -> None:
 
 def describe_order(options: Options, order: Order) -> dict[str, Any]:
     """The options that decide the order, as JSON values."""
-    digest = None
-    if order.table is not None:
-        words = np.concatenate(order.table).astype("<u4")
-        digest = hashlib.sha256(words.data).hexdigest()[:32]
     return {
         "num_records": order.num_records,
         "batch_size": options.batch_size,
         "shuffle": options.shuffle,
-        "weights": digest,
+        "weights": None,
         "replace": options.replace,
         "remainder": options.remainder,
-    }
+    } | order.describe()
 
 
 def _alias_table(given: Any, num_records: int) -> AliasTable:

@@ -1,10 +1,14 @@
 """Independent draws with replacement, uniform or weighted."""
 
-from typing import NamedTuple
+import dataclasses
+import hashlib
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hybrid_loader._order.words import U32, Array, Key, mix, multiply_high, salt
+from hybrid_loader._order.base import Located, Order
+from hybrid_loader._order.permutation import Walk, walk_in_numpy
+from hybrid_loader._order.words import U32, Array, Key, Use, derive, mix, multiply_high, salt
 
 _FULL = 2**32
 
@@ -14,6 +18,32 @@ class AliasTable(NamedTuple):
 
     keep: Array
     alias: Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DrawOrder(Order):
+    num_records: int
+    batch_size: int
+    table: AliasTable | None = None
+    traceable = True
+
+    def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
+        steps, rows = steps[:, None], rows[None, :]
+        indices = _draw(derive(seed, Use.DRAW, steps), rows, self.num_records, self.table)
+        return Located(indices, self._live(steps), (steps, rows))
+
+    def describe(self) -> dict[str, Any]:
+        if self.table is None:
+            return {}
+        words = np.concatenate(self.table).astype("<u4")
+        return {"weights": hashlib.sha256(words.data).hexdigest()[:32]}
+
+    @property
+    def tables(self) -> AliasTable | None:
+        return self.table
+
+    def with_tables(self, tables: AliasTable | None) -> Self:
+        return dataclasses.replace(self, table=tables)
 
 
 def build_alias_table(weights: np.ndarray) -> AliasTable:
@@ -45,7 +75,7 @@ def build_alias_table(weights: np.ndarray) -> AliasTable:
     return AliasTable(keep, alias)
 
 
-def draw(key: Key, rows: Array, size: int, table: AliasTable | None) -> Array:
+def _draw(key: Key, rows: Array, size: int, table: AliasTable | None) -> Array:
     """One index in `range(size)` for each row, from the key of the row's step."""
     spread = mix(rows + key[0])
 

@@ -5,10 +5,10 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._device.resident import walk_in_jax
-from hybrid_loader._order.schedule import MAX_NARROW_RECORDS, MAX_STEPS, Order
+from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_STEPS
 from hybrid_loader._order.words import split_seed
 from tests import reference, views
-from tests.helpers import columns
+from tests.helpers import columns, make_order
 from tests.views import assert_same
 
 
@@ -19,7 +19,7 @@ from tests.views import assert_same
     ids=str,
 )
 def test_the_device_works_out_the_order_without_x64(size, options):
-    steps, order = [0, 5, 2**24 + 1, MAX_STEPS - 1], Order(size, 200, **options)
+    steps, order = [0, 5, 2**24 + 1, MAX_STEPS - 1], make_order(size, 200, **options)
     locate = jax.jit(lambda *arrays: order.locate(*arrays, walk_in_jax))
     index, mask, _ = locate(split_seed(2**40), np.uint32(steps), np.arange(200, dtype=np.uint32))
     found = np.where(mask, np.asarray(index, np.int64), -1)

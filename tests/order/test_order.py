@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from hybrid_loader._order.draws import build_alias_table
-from hybrid_loader._order.schedule import MAX_STEPS, Order
+from hybrid_loader._order.base import MAX_STEPS
+from hybrid_loader._order.draws import DrawOrder, build_alias_table
 from hybrid_loader._order.words import split_seed
 from tests import reference
+from tests.helpers import make_order
 
 
 def locate(order, seed, steps, rows=None):
@@ -19,7 +20,7 @@ def locate(order, seed, steps, rows=None):
 
 
 def permutations(size, epochs, seed=0):
-    return locate(Order(size, size, shuffle=True), seed, range(epochs))
+    return locate(make_order(size, size, shuffle=True), seed, range(epochs))
 
 
 @pytest.mark.parametrize("size", [*range(1, 20), 64, 65, 257, 4**6 + 1, 65_537, 70_000])
@@ -41,12 +42,12 @@ def test_a_shuffle_is_a_permutation(size):
 def test_no_step_or_size_overflows(size, options):
     steps, seed = [0, 1, 12_345_678, MAX_STEPS - 1], 2**63 + 9
     expected = reference.indices(size, 37, steps, seed=seed, **options)
-    np.testing.assert_array_equal(locate(Order(size, 37, **options), seed, steps), expected)
+    np.testing.assert_array_equal(locate(make_order(size, 37, **options), seed, steps), expected)
 
 
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"replace": True}], ids=str)
 def test_a_host_can_work_out_its_rows_alone(options):
-    order, rows = Order(1001, 64, **options), np.array([5, 6, 40, 63], np.uint32)
+    order, rows = make_order(1001, 64, **options), np.array([5, 6, 40, 63], np.uint32)
     np.testing.assert_array_equal(
         locate(order, 3, range(40), rows), locate(order, 3, range(40))[:, rows]
     )
@@ -68,7 +69,7 @@ def test_no_position_favours_a_record(size):
 
 @pytest.mark.parametrize("size", [5, 12, 60_000])
 def test_neighbouring_seeds_and_epochs_are_unrelated(size):
-    order, cells = Order(size, 1, shuffle=True), min(size, 12)
+    order, cells = make_order(size, 1, shuffle=True), min(size, 12)
     firsts = (
         np.array([locate(order, seed, [0, size])[:, 0] for seed in range(1500)]) * cells // size
     )
@@ -87,7 +88,7 @@ def test_neighbouring_records_land_far_apart():
 
 
 def test_uniform_draws_pass_chi_squared_alone_and_in_pairs():
-    drawn = locate(Order(13, 64, replace=True), 1, range(1000))
+    drawn = locate(make_order(13, 64, replace=True), 1, range(1000))
     assert chisquare(np.bincount(drawn.ravel())).pvalue > 0.001
     for left, right in (drawn[:, ::2], drawn[:, 1::2]), (drawn[::2], drawn[1::2]):
         assert chisquare(np.bincount((13 * left + right).ravel())).pvalue > 0.001
@@ -95,7 +96,7 @@ def test_uniform_draws_pass_chi_squared_alone_and_in_pairs():
 
 def test_weighted_draws_follow_the_weights_and_never_take_a_zero():
     weights = np.array([0, 1, 0, 7, 2.5, 0.1, 30, 0])
-    order = Order(8, 100, replace=True, table=build_alias_table(weights))
+    order = DrawOrder(8, 100, table=build_alias_table(weights))
     counts = np.bincount(locate(order, 2, range(2000)).ravel(), minlength=8)
     assert not counts[weights == 0].any()
     assert (

@@ -18,7 +18,7 @@ from hybrid_loader._host.transforms import HostTransforms
 from hybrid_loader._host.workers.child import Briefing
 from hybrid_loader._host.workers.parcel import Parcel
 from hybrid_loader._host.workers.worker import Worker
-from hybrid_loader._order.schedule import Order
+from hybrid_loader._order.base import Order
 
 _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"
 """What changes the result of a transform that uses JAX. The script may have set them."""

@@ -1,0 +1,82 @@
+"""What every order gives: the record in each row at each step."""
+
+import abc
+import enum
+from typing import Any, NamedTuple, Self
+
+from hybrid_loader._order.permutation import Walk, walk_in_numpy
+from hybrid_loader._order.words import U32, Array
+
+MAX_RECORDS = 2**48
+MAX_STEPS = 2**31 - 1
+MAX_NARROW_RECORDS = 2**31 - 1
+"""The most records for which all the arithmetic fits 32-bit words."""
+
+
+class Purpose(enum.IntEnum):
+    """What batches are read for: a state's steps, or one pass in record order."""
+
+    STEPS = enum.auto()
+    REDUCE = enum.auto()
+    MAP = enum.auto()
+
+
+class Located(NamedTuple):
+    """Arrays that broadcast to [steps, rows]. Masked rows name a real record too."""
+
+    indices: Array
+    mask: Array
+    counter: tuple[Array, Array]
+    """Two numbers that, with the seed, key a `RandomMap` on this row."""
+
+
+class Order(abc.ABC):
+    """A pure function from (seed, step, row) to a record index."""
+
+    num_records: int | None
+    """None if the source has no end that is known."""
+    batch_size: int
+    end = MAX_STEPS
+    """The first step that has no batch."""
+    traceable = False
+    """True if `locate` runs on JAX's tracers, as resident data needs."""
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return None if self.num_records is None else -(-self.num_records // self.batch_size)
+
+    @abc.abstractmethod
+    def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
+        """The records in uint32[R] rows at uint32[S] steps, for a uint32[2] seed."""
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint must hold of it beyond the loader's options, as JSON values."""
+        return {}
+
+    @property
+    def pads(self) -> bool:
+        """True if some batch has masked rows."""
+        return False
+
+    def real_rows(self, step: int) -> int:
+        """How many rows of the step's batch, counted from the first, get a record."""
+        return self.batch_size
+
+    @property
+    def tables(self) -> Any:
+        """The large arrays that `locate` reads, which a program takes as arguments."""
+        return None
+
+    def with_tables(self, tables: Any) -> Self:
+        return self
+
+    def _live(self, steps: Array) -> Array:
+        return steps < U32(min(self.end, MAX_STEPS))
+
+
+def step_limit_error(step: int) -> OverflowError:
+    """The error for a step that the counter cannot hold."""
+    return OverflowError(
+        f"step {step} is outside the limit of 2^31 - 1 steps. Start again from step 0 "
+        "with a new seed, or use a larger batch_size."
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from hybrid_loader._device.callback import call_host
-from hybrid_loader._device.faults import Faults
+from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.refill import make_request, refilled
 from hybrid_loader._device.shared_call import SharedCall
@@ -34,14 +34,19 @@ class HostSupply:
         fetch: Fetch,
         specs: Sequence[jax.ShapeDtypeStruct],
         placement: Placement,
-        faults: Faults,
+        callback_errors: CallbackErrors,
         *,
         cache_size: int,
         pure: bool,
         identity: int,
     ) -> None:
         self.cache_size = cache_size
-        self._fetch, self._specs, self._placement, self._faults = fetch, specs, placement, faults
+        self._fetch, self._specs, self._placement, self._callback_errors = (
+            fetch,
+            specs,
+            placement,
+            callback_errors,
+        )
         self._pure, self._identity = pure, identity
         self._shared = SharedCall(placement.local_devices)
         self._leads = Cache(REPLICATED, (1,) * len(specs))
@@ -126,7 +131,7 @@ class HostSupply:
             own = self._placement.shard(flat, 2, device)
             return own.reshape(request.shape[:-1] + own.shape[1:])
 
-        with self._faults.reporting():
+        with self._callback_errors.reporting():
             arrays, stops = self._shared((purpose, positions), device, fetch)
         spans = np.array(
             [(self._identity, *span) for span in zip(starts, stops, strict=True)], np.int32

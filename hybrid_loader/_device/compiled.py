@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_loader._device import loops
 from hybrid_loader._device.cache import HostSupply
-from hybrid_loader._device.faults import Faults
+from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
@@ -21,11 +21,11 @@ from hybrid_loader._order.words import join_seed, split_seed
 class Compiled:
     """Each method works inside a user's `jit`, and outside it compiles once."""
 
-    def __init__(self, stepper: Stepper, faults: Faults) -> None:
+    def __init__(self, stepper: Stepper, callback_errors: CallbackErrors) -> None:
         self.stepper = stepper
         self.placement = stepper.placement
         self._operands = stepper.supply.operands
-        self._faults = faults
+        self._callback_errors = callback_errors
         # A partial is this object's alone, so JAX drops the traces along with it.
         self._init = jax.jit(functools.partial(stepper.init))
         self._next = jax.jit(functools.partial(stepper.next))
@@ -68,7 +68,7 @@ class Compiled:
         return batch
 
     def next(self, state: State) -> tuple[Any, jax.Array, State]:
-        return self._faults.call(self._next, self._operands(), state, wait=False)
+        return self._callback_errors.call(self._next, self._operands(), state, wait=False)
 
     def scan(
         self, fn: loops.StepFn, carry: Any, state: State, steps: int, progress: bool
@@ -93,7 +93,9 @@ class Compiled:
         return self._run_loop(jax.jit(run), self._operands(), init)
 
     def _run_loop(self, compiled: Callable[..., Any], *args: Any) -> Any:
-        return self._faults.call(compiled, *args, wait=isinstance(self.stepper.supply, HostSupply))
+        return self._callback_errors.call(
+            compiled, *args, wait=isinstance(self.stepper.supply, HostSupply)
+        )
 
     def gather(self, seed: int, step: int, steps: int | None = None) -> list[jax.Array]:
         return self._gather(self._operands(), *self._position(seed, step), steps)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hybrid_loader._device.callback import call_host
-from hybrid_loader._device.faults import Faults
+from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
 from hybrid_loader._order.words import device_map_key
@@ -82,10 +82,14 @@ class CallbackStage:
     """A `HostCallback` at its position."""
 
     def __init__(
-        self, transform: HostCallback, position: int, placement: Placement, faults: Faults
+        self,
+        transform: HostCallback,
+        position: int,
+        placement: Placement,
+        callback_errors: CallbackErrors,
     ) -> None:
         self._fn, self._position = transform.fn, position
-        self._placement, self._faults = placement, faults
+        self._placement, self._callback_errors = placement, callback_errors
         self._shared = SharedCall(placement.local_devices)
 
     def eager(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
@@ -109,7 +113,7 @@ class CallbackStage:
 
     def _on_host(self, argument: Any) -> tuple[Any, Any]:
         device, mask, seed, (batch, step) = argument
-        with self._faults.reporting():
+        with self._callback_errors.reporting():
             key = seed.tobytes(), int(step)
             return self._shared(key, int(device), lambda: self._run(batch, mask)), step
 
@@ -139,11 +143,13 @@ class CallbackStage:
 
 
 def make_stages(
-    transforms: Sequence[tuple[int, DeviceMap | HostCallback]], placement: Placement, faults: Faults
+    transforms: Sequence[tuple[int, DeviceMap | HostCallback]],
+    placement: Placement,
+    callback_errors: CallbackErrors,
 ) -> list[MapStage | CallbackStage]:
     return [
         MapStage(transform, position, placement)
         if isinstance(transform, DeviceMap)
-        else CallbackStage(transform, position, placement, faults)
+        else CallbackStage(transform, position, placement, callback_errors)
         for position, transform in transforms
     ]

@@ -3,9 +3,9 @@
 import dataclasses
 import warnings
 
-from hybrid_loader._host.block import Block
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.probe import SEARCH_LIMIT
+from hybrid_loader._host.reading.first_record import SEARCH_LIMIT
+from hybrid_loader._host.reading.task import Block
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.draws import DrawOrder

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 
-from hybrid_loader._host.block import Part
+from hybrid_loader._host.reading.task import Part
 
 _BOTTLENECK = 0.1
 

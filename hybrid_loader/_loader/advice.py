@@ -1,7 +1,7 @@
 """Which option `stats()` tells the user to raise, when input is the bottleneck."""
 
 from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.kinds import Source
+from hybrid_loader._host.sources.detection import Source
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._loader.options import Options

@@ -10,25 +10,25 @@ import numpy as np
 
 from hybrid_loader._device import agreement
 from hybrid_loader._device.cache import HostSupply
+from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.compiled import Compiled
-from hybrid_loader._device.faults import Faults
 from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
-from hybrid_loader._host.host import Host
-from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.leaves import TEXT
-from hybrid_loader._host.padding import resolve_pad_values
-from hybrid_loader._host.pool import Pool
-from hybrid_loader._host.reader import IndexedReader, Reader
-from hybrid_loader._host.recipe import Recipe
-from hybrid_loader._host.sources.kinds import Source, open_source
+from hybrid_loader._host.executors.base import Executor
+from hybrid_loader._host.executors.processes.executor import ProcessExecutor
+from hybrid_loader._host.executors.threads import CallerExecutor, ThreadExecutor
+from hybrid_loader._host.reading.indexed import IndexedReader, Reader
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.stream import StreamReader
+from hybrid_loader._host.schema.leaf import TEXT
+from hybrid_loader._host.schema.padding import resolve_pad_values
+from hybrid_loader._host.schema.schema import Schema
+from hybrid_loader._host.server import BlockServer
+from hybrid_loader._host.sources.detection import Source, open_source
 from hybrid_loader._host.sources.records import Records
 from hybrid_loader._host.sources.stream import Stream
-from hybrid_loader._host.stream_reader import StreamReader
-from hybrid_loader._host.threads import CallerPool, ThreadPool
-from hybrid_loader._host.workers.pool import WorkerPool
 from hybrid_loader._loader import sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
@@ -41,13 +41,13 @@ _identities = itertools.count(1 + secrets.randbits(30))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Parts:
+class Components:
     """What the loader and its iterators work with."""
 
     options: Options
     order: Order
-    layout: Layout
-    host: Host
+    schema: Schema
+    host: BlockServer
     compiled: Compiled
     checkpoints: Checkpoints
     resident: bool
@@ -68,8 +68,8 @@ class Parts:
         agreement.require_agreement(self.options.sharding, {"seed": seed, "step": step})
 
 
-def refuse_text(layout: Layout, where: str) -> None:
-    for leaf in layout.leaves:
+def refuse_text(schema: Schema, where: str) -> None:
+    for leaf in schema.leaves:
         if leaf.dtype == TEXT:
             raise TypeError(
                 f"{leaf.name} holds str or bytes, which {where} cannot put on a device. Decode, "
@@ -77,7 +77,7 @@ def refuse_text(layout: Layout, where: str) -> None:
             )
 
 
-def assemble(given: Any, options: Options) -> Parts:
+def assemble(given: Any, options: Options) -> Components:
     columns = _resident_columns(given, options)
     # Resident data stays where it is. The host gets a stand-in that only has its form.
     source = open_source(jax.tree.map(_stand_in, given) if columns else given)
@@ -85,7 +85,9 @@ def assemble(given: Any, options: Options) -> Parts:
     order = sampling.make_order(options, source.num_records)
     workers = None
     if options.num_workers and not columns:
-        workers = WorkerPool(source, options.host, options.num_workers, max(1, options.num_threads))
+        workers = ProcessExecutor(
+            source, options.host, options.num_workers, max(1, options.num_threads)
+        )
     try:
         return _assemble(source, columns, workers, order, options)
     except BaseException:
@@ -96,38 +98,38 @@ def assemble(given: Any, options: Options) -> Parts:
 def _assemble(
     source: Source,
     columns: list[jax.Array],
-    workers: WorkerPool | None,
+    workers: ProcessExecutor | None,
     order: Order,
     options: Options,
-) -> Parts:
+) -> Components:
     form = learn_form(source, options)
-    layout, batch_size = form.layout, form.rows or order.batch_size
+    schema, batch_size = form.schema, form.rows or order.batch_size
     description = sampling.describe_order(options, order)
-    shapes = [(leaf.shape, leaf.dtype.name) for leaf in layout.leaves]
+    shapes = [(leaf.shape, leaf.dtype.name) for leaf in schema.leaves]
     shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
     agreement.require_agreement(options.sharding, description | shared)
     sampling.check_has_steps(order)
 
     placement = place(options.sharding, batch_size)
-    for leaf in layout.leaves:
+    for leaf in schema.leaves:
         placement.check(leaf.name, (batch_size, *leaf.shape))
     if options.device or options.sharding is not None:
-        refuse_text(layout, "sharding or a device transform")
+        refuse_text(schema, "sharding or a device transform")
     cost = sizing.cost_of(source, options)
     cache_size = sizing.cache_size(
-        options, placement.most_rows, layout.row_bytes, order.steps_per_epoch, cost
+        options, placement.most_rows, schema.row_bytes, order.steps_per_epoch, cost
     )
     agreement.require_agreement(options.sharding, {"cache_size": cache_size})
     rows = np.concatenate(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
-    pad_values = resolve_pad_values(options.pad_value, layout)
-    recipe = Recipe(options.host, form, pad_values, rows, options.skip)
+    pad_values = resolve_pad_values(options.pad_value, schema)
+    plan = ReadPlan(options.host, form, pad_values, rows, options.skip)
 
-    pool = _pool(source, workers, order, recipe, options)
-    pace = sizing.pace(options, cache_size, recipe.slots_per_step)
-    host = Host(pool, recipe, order, pace, make_counters(source, cost, options))
-    faults = Faults()
+    pool = _pool(source, workers, order, plan, options)
+    pace = sizing.pace(options, cache_size, plan.slots_per_step)
+    host = BlockServer(pool, plan, order, pace, make_counters(source, cost, options))
+    callback_errors = CallbackErrors()
     supply: HostSupply | ResidentSupply
     if columns:
         supply = ResidentSupply(
@@ -136,15 +138,15 @@ def _assemble(
     else:
         supply = HostSupply(
             host.fetch,
-            array_specs(layout, batch_size),
+            array_specs(schema, batch_size),
             placement,
-            faults,
+            callback_errors,
             cache_size=cache_size,
             pure=options.pure,
             identity=_identity(placement),
         )
-    stages = make_stages(options.device, placement, faults)
-    compiled = Compiled(Stepper(supply, layout.treedef, stages, placement), faults)
+    stages = make_stages(options.device, placement, callback_errors)
+    compiled = Compiled(Stepper(supply, schema.treedef, stages, placement), callback_errors)
     stream = source if isinstance(source, Stream) else None
     has_holes = (
         options.skip
@@ -153,12 +155,12 @@ def _assemble(
         or (stream is not None and options.remainder == "pad" and form.rows is None)
     )
     checkpoints = Checkpoints(description, stream, order.batch_size)
-    return Parts(options, order, layout, host, compiled, checkpoints, bool(columns), has_holes)
+    return Components(options, order, schema, host, compiled, checkpoints, bool(columns), has_holes)
 
 
-def array_specs(layout: Layout, batch_size: int) -> list[jax.ShapeDtypeStruct]:
+def array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
     """The leaves of a batch before the device transforms, and then its mask."""
-    leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in layout.leaves]
+    leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in schema.leaves]
     return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
 
 
@@ -186,18 +188,22 @@ def _stand_in(column: jax.Array) -> np.ndarray:
 
 
 def _pool(
-    source: Source, workers: WorkerPool | None, order: Order, recipe: Recipe, options: Options
-) -> Pool:
+    source: Source, workers: ProcessExecutor | None, order: Order, plan: ReadPlan, options: Options
+) -> Executor:
     if workers:
         source.close()
-        workers.start(order, recipe)
+        workers.start(order, plan)
         return workers
     reader: Reader
     if isinstance(source, Stream):
-        reader = StreamReader(source, order, recipe, options.remainder == "pad")
+        reader = StreamReader(source, order, plan, options.remainder == "pad")
     else:
-        reader = IndexedReader(source, order, recipe)
-    return ThreadPool(reader, options.num_threads) if options.num_threads else CallerPool(reader)
+        reader = IndexedReader(source, order, plan)
+    return (
+        ThreadExecutor(reader, options.num_threads)
+        if options.num_threads
+        else CallerExecutor(reader)
+    )
 
 
 def _identity(placement: Placement) -> int:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host.block import Block
-from hybrid_loader._loader.assembly import Parts
+from hybrid_loader._host.reading.task import Block
+from hybrid_loader._loader.assembly import Components
 
 _SPLIT_STEPS = 128
 
@@ -29,11 +29,11 @@ class Taken(NamedTuple):
 class HostFeed:
     """Takes steps out of blocks: as views, or as copies if someone else has the block too."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._host, self._placement = parts.host, parts.placement
-        self._on_device = parts.on_device
-        self._treedef = parts.layout.treedef
-        self._splits = not parts.on_device and _is_built_in(self._treedef)
+    def __init__(self, components: Components) -> None:
+        self._host, self._placement = components.host, components.placement
+        self._on_device = components.on_device
+        self._treedef = components.schema.treedef
+        self._splits = not components.on_device and _is_built_in(self._treedef)
         self._block: Block | None = None
         self._seed = 0
         self._mask = b""
@@ -138,8 +138,8 @@ def _is_built_in(treedef: Any) -> bool:
 class ResidentFeed:
     """Gathers each step on the device."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._compiled, self._order = parts.compiled, parts.order
+    def __init__(self, components: Components) -> None:
+        self._compiled, self._order = components.compiled, components.order
 
     def one(self, seed: int, step: int, last: bool) -> Taken:
         real, size = self._order.real_rows(step), self._order.batch_size

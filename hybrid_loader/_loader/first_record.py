@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._host.probe import candidates, probe
-from hybrid_loader._host.recipe import Form
+from hybrid_loader._host.reading.first_record import candidates, probe
+from hybrid_loader._host.reading.plan import Schemas
 from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.kinds import Source
+from hybrid_loader._host.sources.detection import Source
 from hybrid_loader._host.sources.records import Records
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._loader.options import Options
@@ -23,7 +23,7 @@ _GRACE_SECONDS = 0.5
 """Lets a search through failing records end by itself, with their error."""
 
 
-def learn_form(source: Source, options: Options) -> Form:
+def learn_form(source: Source, options: Options) -> Schemas:
     listed = isinstance(source, Records) and source.in_memory
     read = functools.partial(
         probe,
@@ -39,7 +39,7 @@ def learn_form(source: Source, options: Options) -> Form:
     )
     if options.timeout is None or not options.num_threads:
         return read()
-    result: Future[Form] = Future()
+    result: Future[Schemas] = Future()
 
     def run() -> None:
         try:

@@ -8,8 +8,8 @@ import grain
 import numpy as np
 
 from hybrid_loader._device.state import State
-from hybrid_loader._host.host import closed_error
-from hybrid_loader._loader.assembly import Parts
+from hybrid_loader._host.server import closed_error
+from hybrid_loader._loader.assembly import Components
 from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Split, Taken
 from hybrid_loader._order.base import MAX_STEPS, step_limit_error
 from hybrid_loader._order.words import split_seed
@@ -22,14 +22,14 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     _masks = True
 
-    def __init__(self, parts: Parts, seed: int, step: int, stop: int | None) -> None:
+    def __init__(self, components: Components, seed: int, step: int, stop: int | None) -> None:
         super().__init__()
-        self._parts = parts
+        self._components = components
         self._seed, self._step, self._stop = seed, step, _NO_END if stop is None else stop
-        self._feed: HostFeed | ResidentFeed | None = (ResidentFeed if parts.resident else HostFeed)(
-            parts
-        )
-        self._on_device = parts.on_device
+        self._feed: HostFeed | ResidentFeed | None = (
+            ResidentFeed if components.resident else HostFeed
+        )(components)
+        self._on_device = components.on_device
         self._lock = threading.Lock()
         self._restored = False
         self._split: Split | None = None
@@ -38,14 +38,14 @@ class StepIterator(grain.DatasetIterator[Any]):
         with self._lock:
             if self._feed and (split := self._split):
                 step, (block, results) = self._step, split
-                if step in results and block.hand_over(step) and not self._parts.host.closed:
+                if step in results and block.hand_over(step) and not self._components.host.closed:
                     self._step = step + 1
                     return results.pop(step)
                 self._split = None
                 del split, block, results  # Their memory may serve for the block that is read next.
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
-                self._parts.agree_on_position(self._seed, self._step)
+                self._components.agree_on_position(self._seed, self._step)
                 self._restored = False
             return self._advance()
 
@@ -65,7 +65,7 @@ class StepIterator(grain.DatasetIterator[Any]):
         feed = self._feed  # Another thread may close it.
         if feed is None:
             raise ValueError("the iterator is closed. Get a new one from the loader.")
-        if self._parts.host.closed:
+        if self._components.host.closed:
             raise closed_error()
         if self._step >= self._stop:
             raise StopIteration
@@ -82,24 +82,24 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _finish(self, taken: Taken) -> tuple[Any, Any]:
         if not self._on_device:
-            return self._parts.layout.treedef.unflatten(taken.arrays[:-1]), taken.arrays[-1]
+            return self._components.schema.treedef.unflatten(taken.arrays[:-1]), taken.arrays[-1]
         try:
-            return self._parts.compiled.finish(taken.arrays, self._seed, self._step)
+            return self._components.compiled.finish(taken.arrays, self._seed, self._step)
         except StopIteration as error:  # It would end the user's loop without a word.
             raise RuntimeError("a HostCallback raised StopIteration.") from error
 
     @property
     def state(self) -> State:
         """A state from which `loader.next` gives the batch that this would give next."""
-        return self._parts.compiled.init(split_seed(self._seed), np.int32(self._step))
+        return self._components.compiled.init(split_seed(self._seed), np.int32(self._step))
 
     def get_state(self) -> dict[str, Any]:
         """The checkpoint of the next batch, as `Loader.save_state` gives it."""
-        return self._parts.checkpoints.save(self._seed, self._step)
+        return self._components.checkpoints.save(self._seed, self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes to a checkpoint from either view. The step at which it stops stays."""
-        seed, step = self._parts.checkpoints.load(state)
+        seed, step = self._components.checkpoints.load(state)
         if step.ndim:
             raise ValueError(
                 "the checkpoint holds several chains, but an iterator follows one. Use "
@@ -117,8 +117,10 @@ class StepIterator(grain.DatasetIterator[Any]):
 class StackIterator(StepIterator):
     """Gives `(batches, masks)` of `size` steps at a time."""
 
-    def __init__(self, parts: Parts, seed: int, step: int, stop: int | None, size: int) -> None:
-        super().__init__(parts, seed, step, stop)
+    def __init__(
+        self, components: Components, seed: int, step: int, stop: int | None, size: int
+    ) -> None:
+        super().__init__(components, seed, step, stop)
         self._size = size
 
     def _advance(self) -> Any:
@@ -126,7 +128,7 @@ class StackIterator(StepIterator):
         arrays = self._open_feed().stack(self._seed, self._step, count)
         if arrays is None:
             raise StopIteration
-        result = self._parts.compiled.finish_stack(arrays, self._seed, self._step)
+        result = self._components.compiled.finish_stack(arrays, self._seed, self._step)
         self._step += len(arrays[-1])
         return result
 
@@ -145,12 +147,12 @@ class EpochIterator(StepIterator):
 
     _masks = False
 
-    def __init__(self, parts: Parts, epochs: Epochs) -> None:
-        super().__init__(parts, epochs.seed, 0, None)
+    def __init__(self, components: Components, epochs: Epochs) -> None:
+        super().__init__(components, epochs.seed, 0, None)
         self._epochs = epochs
-        order, shards = parts.order, parts.placement.row_shards
+        order, shards = components.order, components.placement.row_shards
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
-        if shards > 1 and parts.has_holes:
+        if shards > 1 and components.has_holes:
             raise self._unshardable("may be short")
         if order.pads and last_rows % shards:
             raise self._unshardable(f"has {last_rows} rows at the end of an epoch")
@@ -160,14 +162,14 @@ class EpochIterator(StepIterator):
 
     def _enter(self, epoch: int) -> None:
         self._epochs.seed, self._epochs.epoch = self._seed, epoch + 1
-        if length := self._parts.order.steps_per_epoch:
+        if length := self._components.order.steps_per_epoch:
             self._stop = (epoch + 1) * length
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes to a checkpoint, to give the rest of its epoch. Later loops follow on."""
         super().set_state(state)
         with self._epochs.lock:
-            self._enter(self._step // (self._parts.order.steps_per_epoch or _NO_END))
+            self._enter(self._step // (self._components.order.steps_per_epoch or _NO_END))
 
     def _advance(self) -> Any:
         while True:
@@ -180,13 +182,13 @@ class EpochIterator(StepIterator):
             taken = Taken([array[rows] for array in taken.arrays], None)
         batch, _ = self._finish(taken)
         if rows is not None and self._on_device:
-            batch = self._parts.compiled.pick(batch, rows)
+            batch = self._components.compiled.pick(batch, rows)
         self._move_on()
         return batch
 
     def _real_rows(self, taken: Taken) -> np.ndarray | None:
         """The rows of the global batch that hold a record, or None for all."""
-        placement, order = self._parts.placement, self._parts.order
+        placement, order = self._components.placement, self._components.order
         if placement.most_rows < placement.batch_size:
             # This process sees only its own rows, so it must go by the order alone.
             count = order.real_rows(self._step) if order.pads else placement.batch_size
@@ -204,6 +206,6 @@ class EpochIterator(StepIterator):
     def _unshardable(self, how: str) -> ValueError:
         return ValueError(
             f"`for batch in loader` has no mask, so its batch {how}, which cannot be split into "
-            f"{self._parts.placement.row_shards} shards. Use loader.iterate(), which pads and "
+            f"{self._components.placement.row_shards} shards. Use loader.iterate(), which pads and "
             "gives a mask; or remainder='drop' or 'wrap', with no filter and no on_error='skip'."
         )

@@ -10,11 +10,11 @@ import numpy as np
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.state import State, is_concrete
 from hybrid_loader._host import interrupts
-from hybrid_loader._host.host import closed_error
-from hybrid_loader._host.leaves import TEXT
+from hybrid_loader._host.schema.leaf import TEXT
+from hybrid_loader._host.server import closed_error
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
-from hybrid_loader._loader.assembly import Parts, array_specs, assemble, refuse_text
+from hybrid_loader._loader.assembly import Components, array_specs, assemble, refuse_text
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options, integer
 from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
@@ -96,11 +96,13 @@ class Loader:
             on_error=on_error,
             timeout=timeout,
         )
-        self._parts = parts = assemble(source, options)
-        self._cache_spec = parts.compiled.stepper.supply.cache_spec()
+        self._components = components = assemble(source, options)
+        self._cache_spec = components.compiled.stepper.supply.cache_spec()
         self._epochs = Epochs(options.seed)
         try:
-            self._spec = parts.compiled.batch_spec(array_specs(parts.layout, self.batch_size))
+            self._spec = components.compiled.batch_spec(
+                array_specs(components.schema, self.batch_size)
+            )
         except BaseException:
             self.close()
             raise
@@ -114,22 +116,22 @@ class Loader:
     @property
     def num_records(self) -> int | None:
         """The number of the source's elements, or None for a stream or an endless one."""
-        return self._parts.order.num_records
+        return self._components.order.num_records
 
     @property
     def batch_size(self) -> int:
         """The rows of a global batch."""
-        return self._parts.placement.batch_size
+        return self._components.placement.batch_size
 
     @property
     def cache_size(self) -> int:
         """The batches in a block."""
-        return self._parts.compiled.stepper.supply.cache_size
+        return self._components.compiled.stepper.supply.cache_size
 
     @property
     def steps_per_epoch(self) -> int | None:
         """`len(loader)`, or None for a source without epochs."""
-        return self._parts.order.steps_per_epoch
+        return self._components.order.steps_per_epoch
 
     def __len__(self) -> int:
         if self.steps_per_epoch is None:
@@ -148,7 +150,7 @@ class Loader:
         """A batch of zeros, like those of `iterate`, to initialise a model with."""
 
         def zeros(spec: jax.ShapeDtypeStruct) -> Any:
-            if self._parts.on_device:
+            if self._components.on_device:
                 return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
             return np.full(spec.shape, "" if spec.dtype == TEXT else 0, spec.dtype)
 
@@ -156,11 +158,11 @@ class Loader:
 
     def stats(self) -> Stats:
         """Counts and times so far. Print it to see whether input is the bottleneck."""
-        return self._parts.host.counters.snapshot()
+        return self._components.host.counters.snapshot()
 
     def close(self) -> None:
         """Stops the threads and workers, promptly. Batches already taken stay valid."""
-        self._parts.host.close()
+        self._components.host.close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,7 +179,7 @@ class Loader:
     def epoch(self, epoch: int) -> None:
         last = MAX_STEPS // (self.steps_per_epoch or 1)
         epoch = integer("epoch", epoch, 0, last)
-        require_agreement(self._parts.options.sharding, {"epoch": epoch})
+        require_agreement(self._components.options.sharding, {"epoch": epoch})
         self._epochs.epoch = epoch
 
     def __iter__(self) -> grain.DatasetIterator[Any]:
@@ -192,7 +194,7 @@ class Loader:
         self, size: int, state: State | None = None, *, steps: int | None = None
     ) -> StepIterator:
         """Like `iterate`, with `size` steps stacked on a new first axis, or fewer at the end."""
-        self._parts.options.refuse_host_callback("stacks")
+        self._components.options.refuse_host_callback("stacks")
         return StackIterator(self._open(), *self._span(state, steps), integer("size", size, 1))
 
     def init_state(self, key: Any = None, *, step: Any = 0) -> State:
@@ -200,12 +202,12 @@ class Loader:
 
         It reads nothing, and works under `jit` and `vmap`.
         """
-        parts = self._open_in_jit()
+        components = self._open_in_jit()
         step = states.first_step(step)
-        seed = split_seed(parts.options.seed) if key is None else states.seed_words(key)
+        seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
         if is_concrete(seed, step):
-            parts.agree_on_position(int(join_seed(seed)), int(step))
-        return parts.compiled.init(seed, step)
+            components.agree_on_position(int(join_seed(seed)), int(step))
+        return components.compiled.init(seed, step)
 
     def next(self, state: State) -> tuple[Any, jax.Array, State]:
         """`(batch, mask, state)` for the state's step. A pure function, to use in `jit`.
@@ -247,78 +249,78 @@ class Loader:
         Outside `jit` it compiles on every call, as `reduce` does. To call it often, wrap
         it: `jax.jit(lambda params: loader.map(...))`.
         """
-        parts, _ = self._open_pass("map")
-        if parts.options.batch_size is None:
+        components, _ = self._open_pass("map")
+        if components.options.batch_size is None:
             raise ValueError("map needs a batch_size, to know how many rows there are. Use reduce.")
-        return parts.compiled.map(fn, self.num_records or 0, parts.options.seed)
+        return components.compiled.map(fn, self.num_records or 0, components.options.seed)
 
     def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
         """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order."""
-        parts, steps = self._open_pass("reduce")
-        return parts.compiled.reduce(fn, init, steps, parts.options.seed)
+        components, steps = self._open_pass("reduce")
+        return components.compiled.reduce(fn, init, steps, components.options.seed)
 
     def save_state(self, state: State) -> dict[str, Any]:
         """A small JSON-ready checkpoint of a state, or of stacked chains."""
         states.check_state(state, self._cache_spec, chains=True)
-        seed, step = self._parts.compiled.position(state)
-        return self._parts.checkpoints.save(seed.tolist(), step.tolist())
+        seed, step = self._components.compiled.position(state)
+        return self._components.checkpoints.save(seed.tolist(), step.tolist())
 
     def load_state(self, saved: dict[str, Any]) -> State:
         """The state of a checkpoint from either view. It takes the saved seed."""
-        parts = self._open()
-        seed, step = parts.checkpoints.load(saved)
-        parts.agree_on_position(seed.tolist(), step.tolist())
-        return parts.compiled.init(split_seed(seed), step)
+        components = self._open()
+        seed, step = components.checkpoints.load(saved)
+        components.agree_on_position(seed.tolist(), step.tolist())
+        return components.compiled.init(split_seed(seed), step)
 
-    def _open(self) -> Parts:
-        if self._parts.host.closed:
+    def _open(self) -> Components:
+        if self._components.host.closed:
             raise closed_error()
-        return self._parts
+        return self._components
 
-    def _open_in_jit(self) -> Parts:
-        parts = self._open()
-        refuse_text(parts.layout, "the in-jit view")
-        for leaf in parts.layout.leaves:
+    def _open_in_jit(self) -> Components:
+        components = self._open()
+        refuse_text(components.schema, "the in-jit view")
+        for leaf in components.schema.leaves:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(
                     f"{leaf.name} is {leaf.dtype}, since the loader was made with jax_enable_x64 "
                     "on. Keep it on, or make the loader again."
                 )
-        if parts.options.sharding is not None and jax.sharding.get_abstract_mesh().manual_axes:
+        if components.options.sharding is not None and jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(
                 "a loader with a sharding places its own batches, so it cannot run inside pmap or "
                 "shard_map. Take the batch outside, or leave out sharding to run chains."
             )
-        if not parts.resident:
+        if not components.resident:
             interrupts.listen()
-        return parts
+        return components
 
-    def _open_for(self, state: State, steps: int) -> Parts:
-        parts = self._open_in_jit()
+    def _open_for(self, state: State, steps: int) -> Components:
+        components = self._open_in_jit()
         states.check_state(state, self._cache_spec)
         # With no callback to raise, a resident loader can refuse only outside `jit`.
-        if parts.resident and is_concrete(state.step):
+        if components.resident and is_concrete(state.step):
             stop = int(jax.device_get(state.step)) + steps
             if stop > MAX_STEPS:
                 raise step_limit_error(stop - 1)
-        return parts
+        return components
 
-    def _open_pass(self, name: str) -> tuple[Parts, int]:
+    def _open_pass(self, name: str) -> tuple[Components, int]:
         if self.num_records is None:
             raise ValueError(
                 f"{name} goes over every record, but a stream or an endless dataset has no "
                 "length. Use scan with steps=."
             )
-        self._parts.options.refuse_host_callback(name)
-        steps = order_for(Purpose.REDUCE, self._parts.order).end
+        self._components.options.refuse_host_callback(name)
+        steps = order_for(Purpose.REDUCE, self._components.order).end
         if steps > MAX_STEPS:
             raise step_limit_error(steps - 1)
         return self._open_in_jit(), steps
 
     def _span(self, state: State | None, steps: int | None) -> tuple[int, int, int | None]:
         """An iterator's seed, first step and stop."""
-        seed, step = self._parts.options.seed, 0
+        seed, step = self._components.options.seed, 0
         if state is not None:
             states.check_state(state, self._cache_spec)
-            seed, step = map(int, self._parts.compiled.position(state))
+            seed, step = map(int, self._components.compiled.position(state))
         return seed, step, None if steps is None else step + integer("steps", steps, 0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid_loader._device.placement import as_sharding
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
-from hybrid_loader._host.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
+from hybrid_loader._host.reading.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
 from hybrid_loader._order.base import MAX_STEPS
 from hybrid_loader._order.epochs import Remainder
 

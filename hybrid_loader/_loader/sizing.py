@@ -2,9 +2,9 @@
 
 import enum
 
-from hybrid_loader._host.host import Pace
+from hybrid_loader._host.server import Pace
 from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.kinds import Source
+from hybrid_loader._host.sources.detection import Source
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.block import Part
+from hybrid_loader._host.reading.task import Part
 from hybrid_loader._host.stats import Counters
 from tests import views
 from tests.helpers import Numbers, eventually
@@ -122,7 +122,7 @@ def test_columns_that_are_read_by_record_get_the_advice_for_records():
 def test_the_advice_for_busy_workers_names_cache_size_too():
     for workers in 0, 1:
         with hl.Loader(Numbers(8), 4, num_workers=workers) as loader:
-            loader._parts.host.counters.add_part(Part(seconds=100, cpu_seconds=100))
+            loader._components.host.counters.add_part(Part(seconds=100, cpu_seconds=100))
             assert "raise num_workers" in loader.stats().advice
             assert ("cache_size" in loader.stats().advice) == bool(workers)
 

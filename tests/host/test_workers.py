@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.block import Part
-from hybrid_loader._host.workers.envelope import seal, unseal
+from hybrid_loader._host.executors.processes.messages import seal, unseal
+from hybrid_loader._host.reading.task import Part
 from tests import helpers, views
 from tests.helpers import Numbers, eventually, run_script
 

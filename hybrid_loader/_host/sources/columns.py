@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._host.block import Room
-from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Raised
-from hybrid_loader._host.leaves import is_leaf, leaf_name, to_array
+from hybrid_loader._host.prefetch.buffers import Buffers, rows_at_once
+from hybrid_loader._host.reading.task import Room
+from hybrid_loader._host.schema.leaf import is_leaf, leaf_name, to_array
 
 
 def is_array(value: Any) -> bool:

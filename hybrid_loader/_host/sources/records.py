@@ -8,8 +8,8 @@ from typing import Any
 import grain
 
 from hybrid_loader._host.errors import Raised
+from hybrid_loader._host.reading.transforms import FILTERED, own_copy
 from hybrid_loader._host.sources.array_records import ArrayRecords
-from hybrid_loader._host.transforms import FILTERED, own_copy
 
 _ENDLESS = 2**40
 """Grain's endless length is `sys.maxsize`, which slicing and batching then divide.

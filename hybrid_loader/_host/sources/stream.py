@@ -9,7 +9,7 @@ from typing import Any
 import grain
 
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.probe import SEARCH_LIMIT
+from hybrid_loader._host.reading.first_record import SEARCH_LIMIT
 from hybrid_loader._host.sources import stream_state
 
 _REMEMBERED = 64

@@ -7,7 +7,7 @@ from typing import Any
 import grain
 import jax
 
-from hybrid_loader._host.layout import plain
+from hybrid_loader._host.schema.schema import plain
 from hybrid_loader._host.sources.columns import Columns, is_array, is_sequence
 from hybrid_loader._host.sources.records import Records
 from hybrid_loader._host.sources.stream import Stream

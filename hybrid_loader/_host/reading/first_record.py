@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordError
-from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.recipe import Form
-from hybrid_loader._host.transforms import FILTERED, HostTransforms
+from hybrid_loader._host.reading.plan import Schemas
+from hybrid_loader._host.reading.transforms import FILTERED, HostTransforms
+from hybrid_loader._host.schema.schema import Schema
 
 SEARCH_LIMIT = 100_000
 """How many records in a row may fail or be filtered before a source counts as bad."""
@@ -35,7 +35,7 @@ def probe(
     skip: bool,
     deadline: float,
     in_memory: Sequence[Any] | None = None,
-) -> Form:
+) -> Schemas:
     """The form of the first of the (index, record) pairs that survives the transforms.
 
     `in_memory` is the source if it is a plain list, whose numbers are cheap to check.
@@ -80,15 +80,15 @@ def _learn(
     prebatched: bool,
     x64: bool,
     in_memory: Sequence[Any] | None,
-) -> Form:
-    def learn(tree: Any, batched: bool) -> Layout:
-        return Layout.learn(tree, batched=batched, origin=index, x64=x64)
+) -> Schemas:
+    def learn(tree: Any, batched: bool) -> Schema:
+        return Schema.learn(tree, batched=batched, origin=index, x64=x64)
 
     if transforms.collate:
         batch = transforms.map_batch(transforms.collate([record]))
-        layout = learn(batch, True)
-        layout.conform(batch, 1)
-        return Form(layout.narrowed(), layout.narrowed(), None)
+        schema = learn(batch, True)
+        schema.conform(batch, 1)
+        return Schemas(schema.narrowed(), schema.narrowed(), None)
 
     stacked, rows = learn(record, prebatched), None
     if in_memory is not None and not transforms.record:
@@ -98,10 +98,10 @@ def _learn(
         if not rows:
             raise MismatchError("it has no rows, but the first batch sets the batch size.")
     if not transforms.batch:
-        return Form(stacked.narrowed(), stacked.narrowed(), rows)
+        return Schemas(stacked.narrowed(), stacked.narrowed(), rows)
 
     leaves = stacked.conform(record, rows) if prebatched else stacked.stack([record])
     batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
-    layout = learn(batch, True)
-    layout.conform(batch, rows or 1)
-    return Form(stacked, layout.narrowed(), rows)
+    schema = learn(batch, True)
+    schema.conform(batch, rows or 1)
+    return Schemas(stacked, schema.narrowed(), rows)

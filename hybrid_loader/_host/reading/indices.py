@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host.block import Task
-from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Task
 from hybrid_loader._order.base import Order, Purpose
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
@@ -51,9 +51,9 @@ class Locator:
     the GIL to the training loop and back. Threads may share this: a stretch never changes.
     """
 
-    def __init__(self, order: Order, recipe: Recipe) -> None:
-        self._order, self._rows = order, recipe.slot_rows
-        self._counted = bool(recipe.transforms.record)
+    def __init__(self, order: Order, plan: ReadPlan) -> None:
+        self._order, self._rows = order, plan.slot_rows
+        self._counted = bool(plan.transforms.record)
         self._last: _Stretch | None = None
 
     def find(self, task: Task) -> Found:

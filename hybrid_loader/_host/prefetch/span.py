@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hybrid_loader._host.block import Block, Part, Task
-from hybrid_loader._host.pool import Job, no_memory
-from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.executors.base import Job, no_memory
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Block, Part, Task
 
 Seat = Callable[[Block], None]
 """Gives a block the arrays that it is to be read into."""
@@ -20,13 +20,13 @@ class Assembly:
 
     def __init__(
         self,
-        recipe: Recipe,
+        plan: ReadPlan,
         start: int,
         steps: int,
         parts: int,
         count: Callable[[Part], None],
     ) -> None:
-        self._recipe = recipe
+        self._plan = plan
         self._steps = steps
         self._missing = parts
         self._count = count
@@ -41,7 +41,7 @@ class Assembly:
             self._store(task, part, borrowed)
         except MemoryError as error:
             part.failure = task.first, no_memory(error)
-        block, per_step = self.block, self._recipe.slots_per_step
+        block, per_step = self.block, self._plan.slots_per_step
         with self._lock:
             if part.failure and (self._failed_slot is None or part.failure[0] < self._failed_slot):
                 self._failed_slot, block.failure = part.failure
@@ -57,7 +57,7 @@ class Assembly:
     def _store(self, task: Task, part: Part, borrowed: bool) -> None:
         if part.mask is None:
             return
-        block, grid = self.block, (self._steps, len(self._recipe.rows))
+        block, grid = self.block, (self._steps, len(self._plan.rows))
         if len(part.mask) == grid[0] * grid[1] and not (borrowed or block.leaves):
             block.leaves = [leaf.reshape(grid + leaf.shape[1:]) for leaf in part.leaves]
             block.mask = part.mask.reshape(grid)
@@ -73,11 +73,11 @@ class Assembly:
             return []  # `deliver` reports it, where the reader would blame a record.
 
     def _rows(self, task: Task) -> list[np.ndarray]:
-        recipe, block = self._recipe, self.block
+        plan, block = self._plan, self.block
         with self._lock:
             if not block.leaves:
-                *block.leaves, block.mask = recipe.empty_block(self._steps)
-        rows = slice(task.first * recipe.rows_per_slot, task.last * recipe.rows_per_slot)
+                *block.leaves, block.mask = plan.empty_block(self._steps)
+        rows = slice(task.first * plan.rows_per_slot, task.last * plan.rows_per_slot)
         return [x.reshape(block.mask.size, *x.shape[2:])[rows] for x in block.arrays]
 
 
@@ -87,17 +87,17 @@ class Pending:
     def __init__(
         self,
         whole: Task,
-        recipe: Recipe,
+        plan: ReadPlan,
         parts: int,
         count: Callable[[Part], None],
         seat: Seat | None,
     ) -> None:
-        steps = whole.last // recipe.slots_per_step
+        steps = whole.last // plan.slots_per_step
         # `collate` gets whole batches. Other records can be split anywhere.
-        unit = recipe.slots_per_step if recipe.transforms.collate else 1
+        unit = plan.slots_per_step if plan.transforms.collate else 1
         units = whole.last // unit
         edges = [units * number // parts * unit for number in range(parts + 1)]
-        assembly = Assembly(recipe, whole.step, steps, parts, count)
+        assembly = Assembly(plan, whole.step, steps, parts, count)
         if seat:
             seat(assembly.block)
         self.jobs = []

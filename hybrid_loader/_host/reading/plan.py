@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.buffers import Buffers
-from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.transforms import HostTransforms
+from hybrid_loader._host.prefetch.buffers import Buffers
+from hybrid_loader._host.reading.transforms import HostTransforms
+from hybrid_loader._host.schema.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Schemas:
     """What the first record says about all the others."""
 
-    stacked: Layout
-    """Stacked records, as the first `BatchMap` gets them. Else the same as `layout`."""
-    layout: Layout
+    stacked: Schema
+    """Stacked records, as the first `BatchMap` gets them. Else the same as `schema`."""
+    schema: Schema
     rows: int | None
     """The rows of a batch, if the source's elements are batches already."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ReadPlan:
     """All that a reader needs, beside the source, to build parts."""
 
     transforms: HostTransforms
-    form: Form
+    form: Schemas
     pad_values: tuple[Any, ...]
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
@@ -49,7 +49,7 @@ class Recipe:
     def empty_block(self, *axes: int) -> list[np.ndarray]:
         """Leaves that are still to be filled, and a false mask, with `axes` before the rows."""
         grid = *axes, len(self.rows)
-        leaves = [self.buffers.empty(grid + x.shape, x.dtype) for x in self.form.layout.leaves]
+        leaves = [self.buffers.empty(grid + x.shape, x.dtype) for x in self.form.schema.leaves]
         return [*leaves, np.zeros(grid, bool)]
 
     def pad(self, leaves: list[np.ndarray], mask: np.ndarray) -> None:
@@ -59,5 +59,5 @@ class Recipe:
 
     def padding(self, rows: int) -> list[np.ndarray]:
         """Leaves of `rows` masked rows."""
-        pairs = zip(self.form.layout.leaves, self.pad_values, strict=True)
+        pairs = zip(self.form.schema.leaves, self.pad_values, strict=True)
         return [np.full((rows, *leaf.shape), value, leaf.dtype) for leaf, value in pairs]

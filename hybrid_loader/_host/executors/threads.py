@@ -3,14 +3,14 @@
 import threading
 import time
 
-from hybrid_loader._host.pool import Pool, run
-from hybrid_loader._host.reader import Reader
+from hybrid_loader._host.executors.base import Executor, run
+from hybrid_loader._host.reading.indexed import Reader
 
 _IDLE_SECONDS = 1.0
 _CLOSE_SECONDS = 1.0
 
 
-class ThreadPool(Pool):
+class ThreadExecutor(Executor):
     """Up to `size` daemon threads, which end when they have been idle for a while.
 
     Grain's `ReadOptions` threads will not do here. Python joins them at exit, so one
@@ -69,7 +69,7 @@ class ThreadPool(Pool):
                 thread.join(max(0, deadline - time.monotonic()))
 
 
-class CallerPool(Pool):
+class CallerExecutor(Executor):
     """No threads: whoever waits for a block reads it, one caller at a time."""
 
     def __init__(self, reader: Reader) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.block import Part, Task
-from hybrid_loader._host.builder import PartBuilder
-from hybrid_loader._host.locator import Wanted
-from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.reading.indices import Wanted
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.rows import PartBuilder
+from hybrid_loader._host.reading.task import Part, Task
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._order.base import Order
 
@@ -17,16 +17,16 @@ from hybrid_loader._order.base import Order
 class StreamReader:
     """Reads whole blocks of the global stream, and keeps this process's rows."""
 
-    def __init__(self, stream: Stream, order: Order, recipe: Recipe, pads: bool) -> None:
+    def __init__(self, stream: Stream, order: Order, plan: ReadPlan, pads: bool) -> None:
         self._pads = pads
         self._stream = stream
         self._order = order
-        self._recipe = recipe
-        self._rows = recipe.slot_rows.astype(np.intp)
+        self._plan = plan
+        self._rows = plan.slot_rows.astype(np.intp)
 
     def read(self, task: Task) -> Part:
         stream, per_step = self._stream, self._order.batch_size
-        builder = PartBuilder(self._recipe, task, stream.file_of)
+        builder = PartBuilder(self._plan, task, stream.file_of)
         start, steps = task.step * per_step, task.last // len(self._rows)
         indices = (start + np.arange(steps)[:, None] * per_step + self._rows).reshape(-1)
         broken: list[BaseException] = []

@@ -11,8 +11,8 @@ import cloudpickle
 import grain
 import numpy as np
 
-from hybrid_loader._host.block import Part
 from hybrid_loader._host.errors import Failure
+from hybrid_loader._host.reading.task import Part
 
 _SMALL = 2048
 """Goes through Grain's pipe in one atomic write. The pipe is faster for somewhat larger parts

@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.layout import Layout
-from hybrid_loader._host.leaves import TEXT, Leaf
+from hybrid_loader._host.schema.leaf import TEXT, Leaf
+from hybrid_loader._host.schema.schema import Schema
 
 
-def resolve_pad_values(pad_value: Any, layout: Layout) -> tuple[Any, ...]:
+def resolve_pad_values(pad_value: Any, schema: Schema) -> tuple[Any, ...]:
     """One scalar for each leaf, from a scalar or from scalars by key."""
     given = _by_keys(pad_value, ())
     used = set()
     values = []
-    for leaf in layout.leaves:
+    for leaf in schema.leaves:
         keys = tuple(map(_plain_key, leaf.path))
         prefixes = (keys[:length] for length in range(len(keys) + 1))
         prefix = next((prefix for prefix in prefixes if prefix in given), None)
         used.add(prefix)
         values.append(_fit(0 if prefix is None else given[prefix], leaf))
     if unknown := [keys for keys in given if keys not in used]:
-        names = ", ".join(leaf.name for leaf in layout.leaves)
+        names = ", ".join(leaf.name for leaf in schema.leaves)
         raise ValueError(
             f"pad_value names {list(unknown[0])}, which is no key of a batch. A batch has: {names}."
         )

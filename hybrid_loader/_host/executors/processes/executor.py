@@ -9,15 +9,15 @@ from typing import Any
 
 import jax
 
-from hybrid_loader._host.block import Part
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.pool import RESTARTED, Job, Pool
-from hybrid_loader._host.reader import IndexedReader
-from hybrid_loader._host.recipe import Recipe
-from hybrid_loader._host.transforms import HostTransforms
-from hybrid_loader._host.workers.child import Briefing
-from hybrid_loader._host.workers.parcel import Parcel
-from hybrid_loader._host.workers.worker import Worker
+from hybrid_loader._host.executors.base import RESTARTED, Executor, Job
+from hybrid_loader._host.executors.processes.child import WorkerConfig
+from hybrid_loader._host.executors.processes.shared_pickles import SharedPickles
+from hybrid_loader._host.executors.processes.worker import Worker
+from hybrid_loader._host.reading.indexed import IndexedReader
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Part
+from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._order.base import Order
 
 _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"
@@ -25,14 +25,14 @@ _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitio
 _STOP_SECONDS = 1.0
 
 
-class WorkerPool(Pool):
+class ProcessExecutor(Executor):
     """`size` workers of `threads` threads each, which live until a fault or `close`."""
 
     def __init__(self, source: Any, transforms: HostTransforms, size: int, threads: int) -> None:
         """Pickles the source at once, before a first read can open files in it."""
         super().__init__()
         self._size, self._threads = size, threads
-        self._parcel = Parcel()
+        self._parcel = SharedPickles()
         self._user_code = self._parcel.pack((source, transforms), "the source or a transform")
         self._numbers = itertools.count()
         self._restarting = threading.RLock()
@@ -41,11 +41,11 @@ class WorkerPool(Pool):
         """The jobs of each worker that is ready."""
         self._fault: Failure | None = None
 
-    def start(self, order: Order, recipe: Recipe) -> None:
-        bare = dataclasses.replace(recipe, transforms=HostTransforms())
+    def start(self, order: Order, plan: ReadPlan) -> None:
+        bare = dataclasses.replace(plan, transforms=HostTransforms())
         make = self._parcel.pack(functools.partial(_reader, order, bare), "the record's structure")
         config = {name: getattr(jax.config, name) for name in _JAX_OPTIONS}
-        self._briefing = Briefing(self._user_code, make, self._threads, config)
+        self._briefing = WorkerConfig(self._user_code, make, self._threads, config)
         self.help()
 
     @property
@@ -121,5 +121,5 @@ class WorkerPool(Pool):
                 self._dispatch()
 
 
-def _reader(order: Order, bare: Recipe, source: Any, transforms: HostTransforms) -> IndexedReader:
+def _reader(order: Order, bare: ReadPlan, source: Any, transforms: HostTransforms) -> IndexedReader:
     return IndexedReader(source, order, dataclasses.replace(bare, transforms=transforms))

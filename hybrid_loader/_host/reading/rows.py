@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.block import Part, Room, Task
-from hybrid_loader._host.buffers import Buffers, rows_at_once
 from hybrid_loader._host.errors import Failure, MismatchError, Raised
-from hybrid_loader._host.locator import Wanted
-from hybrid_loader._host.recipe import Recipe
-from hybrid_loader._host.transforms import FILTERED, own_copy
+from hybrid_loader._host.prefetch.buffers import Buffers, rows_at_once
+from hybrid_loader._host.reading.indices import Wanted
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Part, Room, Task
+from hybrid_loader._host.reading.transforms import FILTERED, own_copy
 from hybrid_loader._order.base import Purpose
 
 _RECORDS_AT_ONCE = 256
@@ -23,24 +23,24 @@ Gather = Callable[[np.ndarray, Buffers, Room | None], Any]
 class PartBuilder:
     """Builds the part of one task. It stops at the first failure that is not skipped."""
 
-    def __init__(self, recipe: Recipe, task: Task, file_of: Callable[[int], str | None]) -> None:
-        self._recipe = recipe
+    def __init__(self, plan: ReadPlan, task: Task, file_of: Callable[[int], str | None]) -> None:
+        self._plan = plan
         self._task = task
         self._file_of = file_of
-        self._size = (task.last - task.first) * recipe.rows_per_slot
+        self._size = (task.last - task.first) * plan.rows_per_slot
         self._mask = np.zeros(self._size, bool)
         self.part = Part(mask=self._mask)
 
     def add_columns(self, wanted: Wanted, gather: Gather) -> None:
         """Fills the slots with bulk reads: one, unless a `BatchMap` comes after."""
-        stacked, buffers = self._recipe.form.stacked, self._recipe.buffers
+        stacked, buffers = self._plan.form.stacked, self._plan.buffers
 
         def build(indices: np.ndarray) -> list[np.ndarray]:
-            final = len(indices) == self._size and not self._recipe.transforms.batch
+            final = len(indices) == self._size and not self._plan.transforms.batch
             batch = gather(indices, buffers, self._task.into if final else None)
             return self._finish(stacked.conform(batch, len(indices)))
 
-        size = rows_at_once(stacked.row_bytes) if self._recipe.transforms.batch else self._size
+        size = rows_at_once(stacked.row_bytes) if self._plan.transforms.batch else self._size
         for start in range(0, len(wanted.slots), size):
             slots, indices, _ = wanted.cut(slice(start, start + size))
             self.part.records_read += len(slots)
@@ -59,31 +59,31 @@ class PartBuilder:
     def end_at(self, slot: int) -> None:
         """Marks the end of a stream, and masks every row from there on."""
         self.part.end = slot
-        self._mask[(slot - self._task.first) * self._recipe.rows_per_slot :] = False
+        self._mask[(slot - self._task.first) * self._plan.rows_per_slot :] = False
 
     def finish(self) -> Part:
         """Pads the rows that got no record."""
         part = self.part
         if not part.leaves:
-            part.leaves = self._recipe.padding(self._size)
+            part.leaves = self._plan.padding(self._size)
         elif not self._mask.all():
-            self._recipe.pad(part.leaves, self._mask)
+            self._plan.pad(part.leaves, self._mask)
         return part
 
     def _groups(self, wanted: Wanted) -> Iterator[Wanted]:
-        recipe, count = self._recipe, len(wanted.slots)
-        if recipe.transforms.collate or recipe.form.rows is not None:
-            steps = wanted.slots // recipe.slots_per_step
+        plan, count = self._plan, len(wanted.slots)
+        if plan.transforms.collate or plan.form.rows is not None:
+            steps = wanted.slots // plan.slots_per_step
             starts = np.unique(steps, return_index=True)[1].tolist()
         else:
-            size = min(_RECORDS_AT_ONCE, rows_at_once(recipe.form.stacked.row_bytes))
+            size = min(_RECORDS_AT_ONCE, rows_at_once(plan.form.stacked.row_bytes))
             starts = list(range(0, count, size))
         for start, stop in zip(starts, [*starts[1:], count], strict=False):
             yield wanted.cut(slice(start, stop))
 
     def _load(self, group: Wanted, loaded: Iterable[Any]) -> tuple[list[int], list[Any]]:
         """The positions in `group` that yield a record, and those records."""
-        transforms, seed = self._recipe.transforms, self._task.seed
+        transforms, seed = self._plan.transforms, self._task.seed
         indices = group.indices.tolist()
         counters = list(zip(*(x.tolist() for x in group.counters), strict=True))
         kept, records, position = [], [], -1
@@ -108,12 +108,12 @@ class PartBuilder:
         return kept, records
 
     def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
-        form, collate = self._recipe.form, self._recipe.transforms.collate
+        form, collate = self._plan.form, self._plan.transforms.collate
         if collate:
             # It may get these records again, and with "skip" that result is used.
-            copies = [own_copy(record, self._recipe.skip) for record in records]
-            batch = self._recipe.transforms.map_batch(collate(copies))
-            return form.layout.conform(batch, len(records))
+            copies = [own_copy(record, self._plan.skip) for record in records]
+            batch = self._plan.transforms.map_batch(collate(copies))
+            return form.schema.conform(batch, len(records))
         if form.rows is None:
             return self._finish(form.stacked.stack(records))
         leaves = form.stacked.conform(records[0], None)
@@ -122,15 +122,15 @@ class PartBuilder:
                 f"it has {len(leaves[0])} rows, but the first batch has {form.rows}. With "
                 "batch_size=None, no batch may be longer than the first."
             )
-        rows = self._recipe.rows[self._recipe.rows < len(leaves[0])]
+        rows = self._plan.rows[self._plan.rows < len(leaves[0])]
         return self._finish([leaf[rows] for leaf in leaves]) if len(rows) else []
 
     def _finish(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
-        form, transforms = self._recipe.form, self._recipe.transforms
+        form, transforms = self._plan.form, self._plan.transforms
         if not transforms.batch:
             return leaves
         batch = transforms.map_batch(form.stacked.treedef.unflatten(leaves))
-        return form.layout.conform(batch, len(leaves[0]))
+        return form.schema.conform(batch, len(leaves[0]))
 
     def _place(
         self,
@@ -142,7 +142,7 @@ class PartBuilder:
         """Writes `build(items)` into the slots, less the items that make it raise."""
         if self.part.failure:
             # The step that failed is lost, and `collate` must not see half of it.
-            per_step = self._recipe.slots_per_step
+            per_step = self._plan.slots_per_step
             count = np.searchsorted(slots, self.part.failure[0] // per_step * per_step)
             slots, indices, items = slots[:count], indices[:count], items[:count]
         if not len(slots):
@@ -167,25 +167,25 @@ class PartBuilder:
     def _write(self, slots: np.ndarray, leaves: list[np.ndarray]) -> None:
         if not leaves:
             return
-        recipe, count = self._recipe, len(leaves[0])
-        first = (slots[0] - self._task.first) * recipe.rows_per_slot
-        together = recipe.form.rows is not None or slots[-1] - slots[0] == count - 1
+        plan, count = self._plan, len(leaves[0])
+        first = (slots[0] - self._task.first) * plan.rows_per_slot
+        together = plan.form.rows is not None or slots[-1] - slots[0] == count - 1
         rows = slice(first, first + count) if together else slots - self._task.first
         self._mask[rows] = True
         # What a user's function returns may be an array that it keeps.
-        if count == self._size and not (recipe.transforms.collate or recipe.transforms.batch):
+        if count == self._size and not (plan.transforms.collate or plan.transforms.batch):
             self.part.leaves = [np.ascontiguousarray(leaf) for leaf in leaves]
             return
         if not self.part.leaves:
             self.part.leaves = [
-                recipe.buffers.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves
+                plan.buffers.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves
             ]
         for target, leaf in zip(self.part.leaves, leaves, strict=True):
             target[rows] = leaf
 
     def _blame(self, slot: int, index: int, error: BaseException) -> None:
         skippable = self._task.purpose is not Purpose.MAP and not isinstance(error, MismatchError)
-        if self._recipe.skip and skippable:
+        if self._plan.skip and skippable:
             self.part.skipped.append((int(slot), self._failure(index, error)))
         else:
             self.fail(slot, index, error)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._host.errors import MismatchError
-from hybrid_loader._host.leaves import (
+from hybrid_loader._host.schema.leaf import (
     Leaf,
     is_leaf,
     is_python_number,
@@ -19,15 +19,15 @@ from hybrid_loader._host.leaves import (
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Schema:
     """Turns records or batches into flat lists of checked arrays."""
 
     treedef: Any
     leaves: tuple[Leaf, ...]
 
     @classmethod
-    def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Layout":
-        """The layout of a record, or of a batch's rows, in the dtypes that it has."""
+    def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
+        """The schema of a record, or of a batch's rows, in the dtypes that it has."""
         pairs, treedef = jax.tree.flatten_with_path(
             plain(tree), _is_batch_leaf if batched else is_leaf
         )
@@ -50,11 +50,11 @@ class Layout:
         """The size of one row, with its byte of the mask."""
         return sum(leaf.nbytes for leaf in self.leaves) + 1
 
-    def narrowed(self) -> "Layout":
-        """The same layout in the dtypes that JAX would give."""
+    def narrowed(self) -> "Schema":
+        """The same schema in the dtypes that JAX would give."""
         return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
 
-    def promoted(self, records: Sequence[Any]) -> "Layout":
+    def promoted(self, records: Sequence[Any]) -> "Schema":
         """Makes a float of each Python int leaf that is a float in any of `records`."""
         dtypes = [leaf.dtype for leaf in self.leaves]
         origin = self._flatten(records[self.leaves[0].origin])
@@ -73,10 +73,10 @@ class Layout:
                     dtypes[number] = np.dtype(float)
         return self._with_dtypes(dtypes)
 
-    def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Layout":
+    def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Schema":
         pairs = zip(self.leaves, dtypes, strict=True)
         leaves = (dataclasses.replace(leaf, dtype=dtype) for leaf, dtype in pairs)
-        return Layout(self.treedef, tuple(leaves))
+        return Schema(self.treedef, tuple(leaves))
 
     def stack(self, records: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of `records`, stacked into new arrays."""

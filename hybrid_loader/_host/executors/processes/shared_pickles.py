@@ -26,7 +26,7 @@ class Packed(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-class Parcel:
+class SharedPickles:
     """Pickles in one unnamed file, which each worker maps. No exit can leave it behind."""
 
     def __init__(self) -> None:
@@ -124,7 +124,7 @@ def _reduce_tensor(tensor: Any) -> _Reduced:
     try:
         return torch.from_numpy, (tensor.numpy(),)
     except (TypeError, RuntimeError):
-        return None  # NumPy has no such dtype, layout or device.
+        return None  # NumPy has no such dtype, schema or device.
 
 
 def _reduce_hdf5(node: Any) -> _Reduced:

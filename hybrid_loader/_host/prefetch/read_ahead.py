@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from hybrid_loader._host.block import Block
-from hybrid_loader._host.pending import Pending, Seat
-from hybrid_loader._host.pool import Pool
+from hybrid_loader._host.executors.base import Executor
+from hybrid_loader._host.prefetch.span import Pending, Seat
+from hybrid_loader._host.reading.task import Block
 from hybrid_loader._order.base import Purpose
 
 _Series: TypeAlias = tuple[Purpose, int]
@@ -39,7 +39,7 @@ class ReadAhead:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: Executor,
         plan: Callable[[Purpose, int, int, Seat | None], Pending],
         *,
         steps: int,

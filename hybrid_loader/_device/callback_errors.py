@@ -9,7 +9,7 @@ import jax
 from hybrid_loader._device.state import is_concrete
 
 
-class Faults:
+class CallbackErrors:
     """Passes errors from callbacks, on XLA's threads, to the calls that are waiting."""
 
     def __init__(self) -> None:

@@ -16,16 +16,16 @@ import grain
 import jax
 import numpy as np
 
-from hybrid_loader._host.block import Part, Task
 from hybrid_loader._host.errors import describe
-from hybrid_loader._host.pool import Job
-from hybrid_loader._host.reader import IndexedReader
-from hybrid_loader._host.threads import ThreadPool
-from hybrid_loader._host.workers.envelope import Envelope, seal
-from hybrid_loader._host.workers.parcel import Packed, unpack
+from hybrid_loader._host.executors.base import Job
+from hybrid_loader._host.executors.processes.messages import Envelope, seal
+from hybrid_loader._host.executors.processes.shared_pickles import Packed, unpack
+from hybrid_loader._host.executors.threads import ThreadExecutor
+from hybrid_loader._host.reading.indexed import IndexedReader
+from hybrid_loader._host.reading.task import Part, Task
 
 
-class Briefing(NamedTuple):
+class WorkerConfig(NamedTuple):
     """The first message to a worker. It answers None, or why it cannot start."""
 
     user_code: Packed
@@ -83,7 +83,7 @@ def _serve(address: str, parts: "queue.SimpleQueue[tuple[int, Part] | None]") ->
         connection = Connection(client.detach())
         descriptor, briefing = reduction.recv_handle(connection), connection.recv()
         try:
-            pool = ThreadPool(_make_reader(descriptor, briefing), briefing.threads)
+            pool = ThreadExecutor(_make_reader(descriptor, briefing), briefing.threads)
         except BaseException as error:
             connection.send(describe(error))
             return
@@ -98,7 +98,7 @@ def _serve(address: str, parts: "queue.SimpleQueue[tuple[int, Part] | None]") ->
         _exit_after(1.0)
 
 
-def _make_reader(descriptor: int, briefing: Briefing) -> IndexedReader:
+def _make_reader(descriptor: int, briefing: WorkerConfig) -> IndexedReader:
     for name, value in briefing.jax_config.items():
         jax.config.update(name, value)
     make: Callable[..., IndexedReader] = unpack(descriptor, briefing.make_reader)

@@ -18,10 +18,10 @@ from typing import Any
 
 import grain
 
-from hybrid_loader._host.block import Part, Task
 from hybrid_loader._host.errors import describe
-from hybrid_loader._host.workers.child import Briefing, Served
-from hybrid_loader._host.workers.envelope import unseal
+from hybrid_loader._host.executors.processes.child import Served, WorkerConfig
+from hybrid_loader._host.executors.processes.messages import unseal
+from hybrid_loader._host.reading.task import Part, Task
 
 _spawning = threading.Lock()
 
@@ -32,7 +32,7 @@ class Worker:
     def __init__(
         self,
         descriptor: int,
-        briefing: Briefing,
+        briefing: WorkerConfig,
         on_ready: Callable[["Worker"], None],
         on_part: Callable[["Worker", int, Part], None],
         on_end: Callable[["Worker", str], None],
@@ -107,7 +107,7 @@ class Worker:
         folder: tempfile.TemporaryDirectory[str],
         listener: socket.socket,
         descriptor: int,
-        briefing: Briefing,
+        briefing: WorkerConfig,
     ) -> None:
         process = self._process
         with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as starting:

@@ -25,7 +25,7 @@ if __name__ == "__mp_main__":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     # Once it has freed this much in one piece, glibc keeps free memory. Else it gives back
-    # that of each part's records, and every page of the next part faults.
+    # that of each part's records, and every page of the next part callback_errors.
     bytes(_KEPT_BYTES)
 
     gc.disable()  # Imports make many objects, and little garbage.

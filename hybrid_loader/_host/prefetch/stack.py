@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hybrid_loader._host.block import Block
-from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Block
 
 
 class Stack:
@@ -16,14 +16,14 @@ class Stack:
     them would take.
     """
 
-    def __init__(self, recipe: Recipe, chains: int, steps: int) -> None:
-        self._recipe = recipe
+    def __init__(self, plan: ReadPlan, chains: int, steps: int) -> None:
+        self._plan = plan
         self._axes = chains, steps
 
     @functools.cached_property
     def arrays(self) -> list[np.ndarray]:
         """The leaves and then the mask, each [chains, steps, rows, ...]."""
-        return self._recipe.empty_block(*self._axes)
+        return self._plan.empty_block(*self._axes)
 
     def seat(self, block: Block, chain: int) -> None:
         """Gives a block that is still to be read its place here."""

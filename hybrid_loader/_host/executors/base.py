@@ -6,9 +6,9 @@ import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 
-from hybrid_loader._host.block import Part, Task
 from hybrid_loader._host.errors import Failure, describe
-from hybrid_loader._host.reader import Reader, timed_read
+from hybrid_loader._host.reading.indexed import Reader, timed_read
+from hybrid_loader._host.reading.task import Part, Task
 
 RESTARTED = Failure("the pool was restarted.")
 """Ends a job through no fault of its own. Whoever waits for it just asks again."""
@@ -40,7 +40,7 @@ def run(reader: Reader, task: Task) -> Part:
         return Part(failure=(task.first, Failure(message)))
 
 
-class Pool(abc.ABC):
+class Executor(abc.ABC):
     """Runs jobs in the order given, except that a job that someone waits for goes first."""
 
     def __init__(self) -> None:

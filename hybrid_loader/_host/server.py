@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybrid_loader._host import interrupts
-from hybrid_loader._host.block import Block, Task
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.pending import Pending, Seat
-from hybrid_loader._host.pool import RESTARTED, Pool
-from hybrid_loader._host.read_ahead import Demand, ReadAhead
-from hybrid_loader._host.recipe import Recipe
+from hybrid_loader._host.executors.base import RESTARTED, Executor
+from hybrid_loader._host.prefetch.read_ahead import Demand, ReadAhead
+from hybrid_loader._host.prefetch.span import Pending, Seat
+from hybrid_loader._host.prefetch.stack import Stack, stacked
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.task import Block, Task
 from hybrid_loader._host.skips import Skips
-from hybrid_loader._host.stack import Stack, stacked
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
 from hybrid_loader._order.epochs import order_for
@@ -40,7 +40,7 @@ def closed_error() -> ValueError:
     return ValueError("the loader is closed. Make a new one, or call close() later.")
 
 
-class Host:
+class BlockServer:
     """Serves blocks to iterators and callbacks, from any thread.
 
     Threads and workers live for as long as this object does, which they never refer
@@ -48,19 +48,19 @@ class Host:
     """
 
     def __init__(
-        self, pool: Pool, recipe: Recipe, order: Order, pace: Pace, counters: Counters
+        self, pool: Executor, plan: ReadPlan, order: Order, pace: Pace, counters: Counters
     ) -> None:
         self.counters = counters
         self._pool, self._order, self._pace = pool, order, pace
-        self._recipe = recipe
+        self._plan = plan
         self._pid = os.getpid()
         self._skips = Skips(order, counters)
         self._ahead = ReadAhead(
             pool,
-            functools.partial(_plan, recipe, pace, counters),
+            functools.partial(_plan, plan, pace, counters),
             steps=pace.steps,
             depth=pace.depth,
-            block_bytes=pace.steps * len(recipe.rows) * recipe.form.layout.row_bytes,
+            block_bytes=pace.steps * len(plan.rows) * plan.form.schema.row_bytes,
         )
         # At exit this must run before Grain's own finalizer, which has priority 20 and
         # would wait 25 s for each worker. `weakref.finalize` has no such order.
@@ -73,7 +73,7 @@ class Host:
     def close(self) -> None:
         self._finalize()
         self._ahead.forget()
-        self._recipe.buffers.clear()
+        self._plan.buffers.clear()
 
     def block(self, seed: int, step: int) -> Block:
         """For an iterator, a block with a good batch at `step`. It may start earlier.
@@ -98,7 +98,7 @@ class Host:
 
         It returns their leaves and masks on a new first axis, and where each one stops.
         """
-        following = Stack(self._recipe, len(positions), self._pace.steps)
+        following = Stack(self._plan, len(positions), self._pace.steps)
         blocks = []
         for chain, (seed, step) in enumerate(positions):
             seat = functools.partial(following.seat, chain=chain) if len(positions) > 1 else None
@@ -192,7 +192,7 @@ class Host:
 
 
 def _plan(
-    recipe: Recipe,
+    plan: ReadPlan,
     pace: Pace,
     counters: Counters,
     purpose: Purpose,
@@ -200,5 +200,5 @@ def _plan(
     step: int,
     seat: Seat | None,
 ) -> Pending:
-    whole = Task(purpose, seed, step, 0, pace.steps * recipe.slots_per_step)
-    return Pending(whole, recipe, pace.parts, counters.add_part, seat)
+    whole = Task(purpose, seed, step, 0, pace.steps * plan.slots_per_step)
+    return Pending(whole, plan, pace.parts, counters.add_part, seat)

@@ -1,0 +1,1 @@
+"""Where tasks run: on threads, in the caller, or in worker processes."""

@@ -1,0 +1,1 @@
+"""What is read ahead, in which sizes, and where it is kept."""

@@ -1,0 +1,1 @@
+"""From a task, through the source and the transforms, to rows."""

@@ -1,0 +1,1 @@
+"""The structure, shapes and dtypes that all records share."""

@@ -20,10 +20,10 @@ from hybrid_loader._order.base import Purpose
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]
-Fetch = Callable[[Purpose, Sequence[tuple[int, int]], int], Fetched]
-"""The blocks at some (seed, step)s, out of so many chains: this process's rows of the
-leaves and the mask as [blocks, cache_size, rows, ...], and the first step that each
-block lacks. A block has at least its first step, or the call raises."""
+Fetch = Callable[[Purpose, Sequence[tuple[int, int, int]], int, int], Fetched]
+"""The blocks at some (seed, step, origin)s, out of so many chains, of so many steps: this
+process's rows of the leaves and the mask as [blocks, steps, rows, ...], and the first step
+that each block lacks. A block has at least its first step, or the call raises."""
 
 
 class HostSupply:
@@ -38,8 +38,9 @@ class HostSupply:
         *,
         cache_size: int,
         pure: bool,
-        identity: int,
+        identities: range,
     ) -> None:
+        """`identities` mark the caches that it fills: one for each origin of a stream."""
         self.cache_size = cache_size
         self._fetch, self._specs, self._placement, self._callback_errors = (
             fetch,
@@ -47,7 +48,7 @@ class HostSupply:
             placement,
             callback_errors,
         )
-        self._pure, self._identity = pure, identity
+        self._pure, self._identities = pure, identities
         self._shared = SharedCall(placement.local_devices)
         self._leads = Cache(REPLICATED, (1,) * len(specs))
 
@@ -64,18 +65,30 @@ class HostSupply:
         kept = self._placement.named_axes
         return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
 
-    def empty_cache(self, steps: int | None = None) -> Cache:
+    def origin_of(self, span: Any) -> Any:
+        """The origin of a state, from its cache's span. 0 if that is another loader's."""
+        if len(self._identities) == 1:
+            return np.zeros(span.shape[:-1], np.uint32)
+        origin = (span[..., 0] - np.int32(self._identities.start)).astype(np.uint32)
+        return origin * (origin < np.uint32(len(self._identities))).astype(np.uint32)
+
+    def empty_cache(self, steps: int | None = None, origin: Any = None) -> Cache:
         def zeros(spec: jax.ShapeDtypeStruct, lead: int) -> jax.Array:
             return self._placement.constrain(jnp.zeros(spec.shape, spec.dtype), lead)
 
-        return jax.tree.map(zeros, self.cache_spec(steps), self._leads)
+        cache = jax.tree.map(zeros, self.cache_spec(steps), self._leads)
+        if origin is None:
+            return cache
+        span = jnp.pad((self._identities.start + origin)[None], (0, 2))
+        return cache._replace(span=self._placement.constrain(span, REPLICATED))
 
     def take(self, operands: None, state: State) -> tuple[list[jax.Array], Cache]:
         """The leaves and the mask at the state's step, and the cache that holds them."""
 
         def refill(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
             read = functools.partial(self._read, Purpose.STEPS, self.cache_size, self._pure)
-            return refilled(read, self._identity, make_request(seed, step, device), cache)
+            request = make_request(seed, step, device, self.origin_of(cache.span))
+            return refilled(read, self._identities.start, request, cache)
 
         leads = (REPLICATED, REPLICATED, self._leads)
         cache = lax.stop_gradient(state.cache)
@@ -94,7 +107,9 @@ class HostSupply:
         """
 
         def read(device: Any, seed: Any, step: Any, _: Cache) -> Cache:
-            return self._read(purpose, steps, True, 1, make_request(seed, step, device))
+            return self._read(
+                purpose, steps, True, 1, make_request(seed, step, device, np.uint32(0))
+            )
 
         leads = (REPLICATED, REPLICATED, self._leads)
         block = self._placement.on_each_device(read, leads, seed, step, self.empty_cache(steps))
@@ -114,26 +129,26 @@ class HostSupply:
         return call_host(callback, result, request, pure=pure)
 
     def _on_host(self, purpose: Purpose, steps: int, chains: int, request: np.ndarray) -> Cache:
-        words = request.reshape(-1, 4)
+        words = request.reshape(-1, 5)
         starts, device = words[:, 2].astype(np.int32).tolist(), int(words[0, 3])
-        positions = tuple(zip(join_seed(words).tolist(), starts, strict=True))
+        origins = words[:, 4].tolist()
+        positions = tuple(zip(join_seed(words).tolist(), starts, origins, strict=True))
 
         def fetch() -> Fetched:
-            arrays, stops = self._fetch(purpose, positions, chains)
+            arrays, stops = self._fetch(purpose, positions, chains, steps)
             if purpose is not Purpose.STEPS and stops[0] < starts[0] + steps:
                 # A pass cannot use half a block. Asking for the bad step raises its error.
-                self._fetch(purpose, [(positions[0][0], stops[0])], chains)
+                self._fetch(purpose, [(positions[0][0], stops[0], 0)], chains, 1)
                 return fetch()
             return arrays, stops
 
         def shard(array: np.ndarray) -> np.ndarray:
-            flat = array[:, :steps].reshape(len(words), steps, *self._flat(array.shape[2:]))
+            flat = array.reshape(len(words), steps, *self._flat(array.shape[2:]))
             own = self._placement.shard(flat, 2, device)
             return own.reshape(request.shape[:-1] + own.shape[1:])
 
         with self._callback_errors.reporting():
             arrays, stops = self._shared((purpose, positions), device, fetch)
-        spans = np.array(
-            [(self._identity, *span) for span in zip(starts, stops, strict=True)], np.int32
-        )
+        identities = [self._identities[origin] for origin in origins]
+        spans = np.array([*zip(identities, starts, stops, strict=True)], np.int32)
         return Cache(spans.reshape(*request.shape[:-1], 3), tuple(map(shard, arrays)))

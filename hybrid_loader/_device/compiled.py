@@ -34,23 +34,27 @@ class Compiled:
         self._pick = jax.jit(functools.partial(_pick_rows, stepper.placement))
         self._scans = _ByFunction()
 
-    def init(self, seed: Any, step: Any) -> State:
+    def init(self, seed: Any, step: Any, origin: int = 0) -> State:
         """A state for a uint32[..., 2] seed and a step. Leading axes are chains."""
-        init = self._init
+        given = self._put(np.int32(origin)) if origin else None
+        init: Callable[..., State] = functools.partial(self._init, given)
         for _ in range(np.ndim(step)):
             init = jax.vmap(init)
         if not is_staging():
             seed, step = (self._put(x) if is_concrete(x) else x for x in (seed, step))
         return init(seed, step)
 
-    def position(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """The seeds and steps of a state's chains, on the host."""
+    def position(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The seeds, steps and origins of a state's chains, on the host."""
         if not is_concrete(state.seed, state.step):
             raise TypeError(
                 "checkpoints and iterators need a state's values. Call this outside jit."
             )
         seed, step = jax.device_get((state.seed, state.step))
-        return join_seed(seed), np.asarray(step)
+        supply, origin = self.stepper.supply, np.zeros(np.shape(step), np.uint32)
+        if isinstance(supply, HostSupply) and state.cache:
+            origin = supply.origin_of(jax.device_get(state.cache.span))
+        return join_seed(seed), np.asarray(step), np.asarray(origin)
 
     def batch_spec(self, arrays: Sequence[jax.ShapeDtypeStruct]) -> Any:
         """The spec of a batch after the device transforms, from its leaves and mask before."""

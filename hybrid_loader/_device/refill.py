@@ -17,14 +17,14 @@ _JOINT_BYTES = 2**28
 _Read = Callable[[int, jax.Array], Cache]
 
 
-def make_request(seed: Any, step: Any, device: Any) -> jax.Array:
+def make_request(seed: Any, step: Any, device: Any, origin: Any) -> jax.Array:
     """One array, since JAX spends tens of microseconds on each argument of a callback."""
-    return jnp.stack([seed[0], seed[1], step.astype(jnp.uint32), device])
+    return jnp.stack([seed[0], seed[1], step.astype(jnp.uint32), device, origin])
 
 
 def _is_stale(identity: int, request: jax.Array, span: jax.Array) -> jax.Array:
-    step = request[..., 2].astype(jnp.int32)
-    return (span[..., 0] != identity) | (step < span[..., 1]) | (step >= span[..., 2])
+    step, origin = request[..., 2].astype(jnp.int32), request[..., 4].astype(jnp.int32)
+    return (span[..., 0] != identity + origin) | (step < span[..., 1]) | (step >= span[..., 2])
 
 
 def refilled(read: _Read, identity: int, request: jax.Array, cache: Cache) -> Cache:

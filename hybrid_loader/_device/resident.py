@@ -72,7 +72,7 @@ class ResidentSupply:
     def cache_spec(self) -> None:
         return None
 
-    def empty_cache(self) -> None:
+    def empty_cache(self, origin: None = None) -> None:
         return None
 
     def take(self, operands: Any, state: State) -> tuple[list[jax.Array], None]:

@@ -10,7 +10,7 @@ class Cache(NamedTuple):
     """The block on the device."""
 
     span: Any
-    """int32[3]: the loader that filled it, its first step, and the first that it lacks."""
+    """int32[3]: whose it is (loader and origin), its first step, and the first that it lacks."""
     arrays: tuple[Any, ...]
     """The batch's leaves and then the mask, each [cache_size, batch_size, values]."""
 

@@ -29,11 +29,11 @@ class Stepper:
     stages: Sequence[MapStage | CallbackStage]
     placement: Placement
 
-    def init(self, seed: Any, step: Any) -> State:
+    def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():
             seed, step = self.placement.constrain((seed, step.astype(jnp.int32)), REPLICATED)
             # Copies, so that donating the state deletes nothing of the caller's.
-            state = State(jnp.copy(step), jnp.copy(seed), self.supply.empty_cache())
+            state = State(jnp.copy(step), jnp.copy(seed), self.supply.empty_cache(origin=origin))
             return vary_like(state, (seed, step))
 
     def next(self, operands: Any, state: State) -> tuple[Any, jax.Array, State]:

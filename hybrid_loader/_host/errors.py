@@ -1,6 +1,7 @@
 """How a failed read is kept until its step comes, and then raised."""
 
 import dataclasses
+import threading
 import traceback
 from typing import Any
 
@@ -29,6 +30,14 @@ class MismatchError(ValueError):
     """A record or batch has the wrong form. `on_error="skip"` never hides this."""
 
 
+class ShapeError(MismatchError):
+    """A mismatch of shapes or keys. After `collate`, no record is to blame for it."""
+
+    def __init__(self, finding: str, remedy: str) -> None:
+        super().__init__(f"{finding}. {remedy}")
+        self.finding = finding
+
+
 @dataclasses.dataclass(frozen=True)
 class Raised:
     """Stands in the place of a record whose read raised."""
@@ -38,7 +47,7 @@ class Raised:
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """Why a block ends early. An index of None means that no record is to blame."""
+    """Why a step has no batch. An index of None means that no record is to blame."""
 
     message: str
     index: int | None = None
@@ -53,6 +62,13 @@ class Failure:
         summary = "".join(traceback.format_exception_only(error)).strip()
         return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error)
 
+    @classmethod
+    def of_loader(cls, error: BaseException) -> "Failure":
+        """For an error that no record explains."""
+        if isinstance(error, MemoryError):
+            return cls(f"no memory for a block: {error}. Lower cache_size.")
+        return cls(f"the loader could not read a batch.\n\n{describe(error)}", cause=error)
+
     def to_error(self) -> RuntimeError:
         """A new exception each time, so that no stored one pins its caller's frames."""
         if self.index is None:
@@ -61,6 +77,13 @@ class Failure:
             error = RecordError(self.message, self.index, self.file)
         error.__cause__ = self.cause
         return error
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """With `num_threads=0`, Ctrl-C lands inside a read, and is no fault of the record."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if isinstance(error, KeyboardInterrupt) and on_main_thread:
+        raise error
 
 
 def describe(error: BaseException) -> str:

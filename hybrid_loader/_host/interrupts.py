@@ -1,50 +1,74 @@
 """Noticing Ctrl-C while the main thread is inside a compiled program.
 
-Python handles a signal only in the main thread, between bytecodes, and XLA runs
-callbacks on threads of its own. The signal's number lies in a socket from when it comes
-until the main thread gets to it, and any thread can look there.
+Python handles a signal only in the main thread, between bytecodes, and XLA runs callbacks on
+threads of its own. Python also writes each signal's number to a pipe, where any thread can
+look. A number there is still to be handled only if the main thread has run no Python since.
 """
 
 import contextlib
+import os
 import signal
-import socket
 import threading
-from types import FrameType
 
-_receiver, _sender = socket.socketpair()
-_receiver.setblocking(False)
-_sender.setblocking(False)
+from hybrid_loader._host.internals import clear_in_main_thread
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.receiver, self.sender = os.pipe()
+        os.set_blocking(self.receiver, False)
+        os.set_blocking(self.sender, False)
+        self.lock = threading.Lock()
+        self.interrupted = False
+
+    def drain(self) -> bytes:
+        numbers = b""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                numbers += os.read(self.receiver, 4096)
+        return numbers
+
+
+_watch: _Watch | None = None
+_main_is_away: set[bool] = set()
+"""Emptied as soon as the main thread runs Python."""
 
 
 def listen() -> None:
-    """Has no effect if the program or an event loop handles signals in its own way."""
-    if threading.current_thread() is not threading.main_thread():
-        return
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        previous = signal.set_wakeup_fd(_sender.fileno(), warn_on_full_buffer=False)
-        if previous in (-1, _sender.fileno()):
-            _drain()
-            signal.signal(signal.SIGINT, _handle)
-        else:
-            signal.set_wakeup_fd(previous)
+    """Has no effect if the program or an event loop has a wakeup descriptor of its own."""
+    global _watch
+    if threading.current_thread() is threading.main_thread():
+        _watch = _watch or _Watch()
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            previous = signal.set_wakeup_fd(_watch.sender, warn_on_full_buffer=False)
+            if previous not in (-1, _watch.sender):
+                signal.set_wakeup_fd(previous)
 
 
 def check() -> None:
-    """Raises KeyboardInterrupt if the main thread has one that it has not got to."""
-    if threading.current_thread() is threading.main_thread():
+    """Raises KeyboardInterrupt if the main thread has one that it cannot get to."""
+    watch = _watch
+    if watch is None or threading.current_thread() is threading.main_thread():
         return
-    with contextlib.suppress(BlockingIOError):
-        came = signal.SIGINT in _receiver.recv(4096, socket.MSG_PEEK)
-        if came and signal.getsignal(signal.SIGINT) is _handle:
+    with watch.lock:
+        came = signal.SIGINT in watch.drain()
+        if not _main_is_away:
+            watch.interrupted = False
+            _main_is_away.add(True)
+            clear_in_main_thread(_main_is_away)
+        elif came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            watch.interrupted = True  # It stays, for the callbacks of the other devices.
+        if watch.interrupted:
             raise KeyboardInterrupt
 
 
-def _handle(number: int, frame: FrameType | None) -> None:
-    _drain()
-    signal.default_int_handler(number, frame)
+def _forget_after_fork() -> None:
+    """A child's signals must not pass for its parent's."""
+    global _watch
+    if _watch and (previous := signal.set_wakeup_fd(-1)) != _watch.sender:
+        signal.set_wakeup_fd(previous)
+    _watch = None
+    _main_is_away.clear()
 
 
-def _drain() -> None:
-    with contextlib.suppress(BlockingIOError):
-        while _receiver.recv(4096):
-            pass
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,22 +1,24 @@
-"""The one door of the host layer: give me the block at this seed and step."""
+"""The one door of the host layer: give me the batches at this seed and step."""
 
-import dataclasses
 import functools
-import multiprocessing.util
 import os
 import time
+import warnings
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host import interrupts
+from hybrid_loader._host import internals, interrupts
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.executors.base import RESTARTED, Executor
-from hybrid_loader._host.prefetch.read_ahead import Demand, ReadAhead
-from hybrid_loader._host.prefetch.span import Pending, Seat
-from hybrid_loader._host.prefetch.stack import Stack, stacked
+from hybrid_loader._host.executors.base import Executor
+from hybrid_loader._host.prefetch.read_ahead import ReadAhead, Request
+from hybrid_loader._host.prefetch.sizes import ReadSizes
+from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.reading.indices import Locator
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Block, Task
+from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.skips import Skips
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
@@ -25,15 +27,20 @@ from hybrid_loader._order.epochs import order_for
 _POLL_SECONDS = 0.05
 _STARTUP_SECONDS = 120.0
 
+_servers: weakref.WeakSet["BlockServer"] = weakref.WeakSet()
 
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    """How blocks are read: their steps, their parts, how many ahead, and how long to wait."""
 
-    steps: int
-    parts: int
-    depth: int
-    timeout: float | None
+class Piece(NamedTuple):
+    """Steps of a span that are whole."""
+
+    span: Span
+    start: int
+    stop: int
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        steps = slice(self.start - self.span.start, self.stop - self.span.start)
+        return [array[steps] for array in self.span.arrays]
 
 
 def closed_error() -> ValueError:
@@ -41,164 +48,216 @@ def closed_error() -> ValueError:
 
 
 class BlockServer:
-    """Serves blocks to iterators and callbacks, from any thread.
+    """Serves batches to iterators and blocks to callbacks, from any thread.
 
     Threads and workers live for as long as this object does, which they never refer
     to. Compiled functions do, and so keep them going.
     """
 
     def __init__(
-        self, pool: Executor, plan: ReadPlan, order: Order, pace: Pace, counters: Counters
+        self,
+        executor: Executor,
+        plan: ReadPlan,
+        order: Order,
+        sizes: ReadSizes,
+        counters: Counters,
+        timeout: float | None,
     ) -> None:
         self.counters = counters
-        self._pool, self._order, self._pace = pool, order, pace
-        self._plan = plan
-        self._pid = os.getpid()
+        self.lock = executor.lock
+        """Guards every span."""
+        self.forked = False
+        """This is a child's copy, whose locks may be held for good."""
+        self._executor, self._plan, self._order, self._timeout = executor, plan, order, timeout
         self._skips = Skips(order, counters)
-        self._ahead = ReadAhead(
-            pool,
-            functools.partial(_plan, plan, pace, counters),
-            steps=pace.steps,
-            depth=pace.depth,
-            block_bytes=pace.steps * len(plan.rows) * plan.form.schema.row_bytes,
-        )
-        # At exit this must run before Grain's own finalizer, which has priority 20 and
-        # would wait 25 s for each worker. `weakref.finalize` has no such order.
-        self._finalize = multiprocessing.util.Finalize(self, pool.close, exitpriority=30)
+        self._warned: set[str] = set()
+        make_span = functools.partial(Span, plan=plan, locator=Locator(order, plan))
+        self._ahead = ReadAhead(executor, sizes, make_span)
+        self._finalize = internals.finalizer(self, executor.close)
+        _servers.add(self)
+        executor.start()
 
-    @property
-    def closed(self) -> bool:
-        return self._pool.closed
+    def check_open(self) -> None:
+        if self.forked:
+            raise RuntimeError("the loader was made before a fork. Make one in each process.")
+        if self._executor.closed:
+            raise closed_error()
 
     def close(self) -> None:
-        self._finalize()
-        self._ahead.forget()
-        self._plan.buffers.clear()
+        if not self.forked:
+            self._finalize()
+            with self.lock:
+                self._ahead.forget()
+            self._plan.buffers.clear()
 
-    def block(self, seed: int, step: int) -> Block:
-        """For an iterator, a block with a good batch at `step`. It may start earlier.
+    def span(self, series: Series, step: int, held: Span | None) -> Span:
+        """For an iterator, a span in which `step` is whole: if it can be, the one it holds.
 
         The caller reports, through `delivered`, which of its steps it has used.
         """
-        return self._good_block(Purpose.STEPS, seed, step, Demand(take=True))
+        started = time.perf_counter()
+        span = self._good_span(Request(series, step, MAX_STEPS), step, step + 1, held)
+        self.counters.add_wait(started, new_block=span is not held)
+        return span
 
-    def release(self, block: Block) -> None:
-        """The iterator that got `block` will not touch it again."""
-        self._ahead.release(block)
+    def is_ready(self, series: Series, step: int) -> bool:
+        """True if `span` would give this step at once, and without an error."""
+        with self.lock:
+            span = self._ahead.find(series, step)
+            return bool(span and span.given <= step < span.ready)
 
-    def is_ready(self, seed: int, step: int) -> bool:
-        """True if `block` would give this step at once, and without an error."""
-        pending = self._ahead.peek((Purpose.STEPS, seed), step)
-        return bool(pending and pending.done.is_set() and not pending.block.failure)
+    def abandon(self, span: Span) -> None:
+        """The iterator that held this span wants neither the rest of it nor what follows."""
+        if not self.forked:
+            with self.lock:
+                self._ahead.abandon(span)
 
     def fetch(
-        self, purpose: Purpose, positions: Sequence[tuple[int, int]], chains: int
+        self, purpose: Purpose, positions: Sequence[tuple[int, int, int]], chains: int, steps: int
     ) -> tuple[list[np.ndarray], list[int]]:
-        """The blocks that start at each (seed, step), whatever was read before.
+        """The blocks of `steps` steps at each (seed, step, origin), whatever was read before.
 
         It returns their leaves and masks on a new first axis, and where each one stops.
         """
-        following = Stack(self._plan, len(positions), self._pace.steps)
-        blocks = []
-        for chain, (seed, step) in enumerate(positions):
-            seat = functools.partial(following.seat, chain=chain) if len(positions) > 1 else None
-            block = self._good_block(purpose, seed, step, Demand(chains, seat=seat))
-            if block.start < step:
-                block = self._shifted(block, purpose, seed, step, Demand(chains))
-            self.delivered(block, step, block.stop)
-            blocks.append(block)
-        return stacked(blocks), [block.stop for block in blocks]
+        end, blocks = order_for(purpose, self._order).end, {}
+        # In the order of their steps, so that a stream passes each place once.
+        for seed, step, origin in sorted(set(positions), key=lambda position: position[1]):
+            request = Request(Series(purpose, seed, origin), step, end, steps, chains)
+            blocks[seed, step, origin] = self._block(request, min(step + steps, end))
+        for pieces in map(blocks.__getitem__, positions):
+            for piece in pieces:
+                self.delivered(*piece)
+        stops = [blocks[position][-1].stop for position in positions]
+        return self._joined([blocks[position] for position in positions], steps), stops
 
-    def delivered(self, block: Block, start: int, stop: int) -> None:
-        """Counts and reports the skipped records of these steps."""
-        if failure := self._skips.note(block, start, stop):
-            self._ahead.forget()
+    def delivered(self, span: Span, start: int, stop: int) -> None:
+        """Counts and reports the skipped records of these steps, and gives any warnings."""
+        if span.notices:
+            with self.lock:
+                new = sorted(span.notices - self._warned)
+                self._warned.update(new)
+            for message in new:
+                warnings.warn(message, stacklevel=2)
+        if failure := self._skips.note(span, start, stop):
+            with self.lock:
+                self._ahead.forget()
             raise failure.to_error()
 
-    def _good_block(self, purpose: Purpose, seed: int, step: int, demand: Demand) -> Block:
+    def _block(self, request: Request, stop: int) -> list[Piece]:
+        """The steps up to `stop`, or up to the first that fails, unless that is the first."""
+        started, step = time.perf_counter(), request.step
+        pieces: list[Piece] = []
+        interrupts.check()
+        while not pieces or step < stop:
+            span = self._span_of(request, step, stop) if pieces else None
+            span = span or self._good_span(request, step, stop)
+            if span.ready <= step:
+                break
+            pieces.append(Piece(span, step, step := min(stop, span.ready)))
+        self.counters.add_wait(started, new_block=True)
+        return self._within_epoch(pieces) if self._plan.skip else pieces
+
+    def _within_epoch(self, pieces: list[Piece]) -> list[Piece]:
+        """Leaves out a later epoch that has skipped records, which would count too soon."""
+        length, start = self._order.steps_per_epoch, pieces[0].start
+        if not length or pieces[0].span.series.purpose is not Purpose.STEPS:
+            return pieces
+        end = (start // length + 1) * length
+        later = (
+            step
+            for x in pieces
+            for step in range(max(end, x.start), x.stop)
+            if step in x.span.skipped
+        )
+        stop = next(later, MAX_STEPS) // length * length
+        if stop >= pieces[-1].stop or stop < end:
+            return pieces
+        return [x._replace(stop=min(x.stop, stop)) for x in pieces if x.start < stop]
+
+    def _joined(self, blocks: list[list[Piece]], steps: int) -> list[np.ndarray]:
+        first = blocks[0][0]
+        if len(blocks) == 1 and first.stop - first.start == steps:
+            return [array[None] for array in first.arrays]
+        joined = self._plan.empty(len(blocks), steps, len(self._plan.rows))
+        for chain, pieces in enumerate(blocks):
+            start = pieces[0].start
+            for piece in pieces:
+                for target, array in zip(joined, piece.arrays, strict=True):
+                    target[chain, piece.start - start : piece.stop - start] = array
+            for target in joined:
+                target[chain, pieces[-1].stop - start :] = 0
+        return joined
+
+    def _good_span(self, request: Request, step: int, stop: int, held: Span | None = None) -> Span:
         if not 0 <= step < MAX_STEPS:
             raise step_limit_error(step)
-        started = time.perf_counter()
-        block = self._read(purpose, seed, step, demand)
-        self.counters.add_wait(started)
-        if block.failure and step >= block.stop:
-            self._start_afresh(block.failure, (purpose, seed))
-            # After a seek past a fault, this step may well be good.
-            if block.failure is RESTARTED or step > block.stop:
-                return self._good_block(purpose, seed, step, demand)
-            raise block.failure.to_error()
-        return block
+        span = self._span_of(request, step, stop, held)
+        if span.ready <= step and span.failure:
+            self._start_afresh(span.failure, request.series)
+            raise span.failure.to_error()
+        return span
 
-    def _start_afresh(self, failure: Failure, series: tuple[Purpose, int]) -> None:
-        """Drops what was read ahead of a fault, which the user may now mend."""
-        if failure.index is None and failure is not RESTARTED:
-            self._ahead.forget()
-            self._pool.recover()
-        else:
-            self._ahead.forget(series)
+    def _span_of(self, request: Request, step: int, stop: int, held: Span | None = None) -> Span:
+        """A span in which `step` is whole or has failed, once it is as near `stop` as it gets."""
+        while True:
+            self.check_open()
+            with self.lock:
+                is_held = held and held.series == request.series and held.given <= step < held.stop
+                if held and is_held and step <= held.ready:
+                    span = held
+                    self._executor.submit(span, first=True)
+                else:
+                    span = self._ahead.claim(request, step)
+                span.lent |= request.block is not None
+                span.awaited.append(stop)
+            try:
+                self._wait(span, step, stop, is_refill=request.block is not None)
+            finally:
+                with self.lock:
+                    span.awaited.remove(stop)
+            # Else it was cancelled, or failed before this step, which may well be good.
+            if span.given <= step < span.ready or (span.failure and step == span.stop):
+                return span
+            held = None
 
-    def _read(self, purpose: Purpose, seed: int, step: int, demand: Demand) -> Block:
-        if os.getpid() != self._pid:
-            raise RuntimeError("the loader was made before a fork. Make one in each process.")
-        if self.closed:
-            raise closed_error()
-        interrupts.check()
-        end = order_for(purpose, self._order).end
-        pending = self._ahead.claim((purpose, seed), step, end, demand)
-        self._wait(pending, step)
-        pending.block.stop = min(pending.block.stop, MAX_STEPS)
-        return pending.block
+    def _wait(self, span: Span, step: int, stop: int, is_refill: bool) -> None:
+        def is_over() -> bool:
+            return span.ready >= stop or span.finished
 
-    def _wait(self, pending: Pending, step: int) -> None:
-        timeout = self._pace.timeout
+        timeout, executor = self._timeout, self._executor
         asked = started = time.monotonic()
-        while not pending.done.is_set():
-            self._pool.help()
-            if pending.done.wait(_POLL_SECONDS if timeout is None else min(_POLL_SECONDS, timeout)):
-                return
-            if self.closed:
-                raise closed_error()
-            interrupts.check()
+        while not is_over():
+            if executor.help(span):
+                continue
+            with self.lock:
+                if executor.progress.wait_for(is_over, min(_POLL_SECONDS, timeout or 1)):
+                    return
+            self.check_open()
+            if is_refill:
+                interrupts.check()
             now = time.monotonic()
-            if self._pool.starting and now - asked < _STARTUP_SECONDS:
+            if executor.starting and now - asked < _STARTUP_SECONDS:
                 started = now
             if timeout is not None and now - started > timeout:
-                self._ahead.forget()
-                self._pool.recover()
+                self._start_afresh(None, span.series)
                 raise TimeoutError(
-                    f"the block of {self._pace.steps} batches for step {step} did not come "
-                    f"within timeout={timeout:g} s. A read is stuck, or too slow: check the "
-                    "source, raise timeout or lower cache_size."
+                    f"the {'block' if is_refill else 'batch'} for step {step} did not come within "
+                    f"timeout={timeout:g} s. A read is stuck, or too slow: check the source, or "
+                    f"raise timeout{', or lower cache_size' * is_refill}."
                 )
 
-    def _shifted(
-        self, block: Block, purpose: Purpose, seed: int, step: int, demand: Demand
-    ) -> Block:
-        """The rest of `block` from `step`, and the start of the block after it."""
-        steps, offset = self._pace.steps, step - block.start
-        after = block
-        stop = block.stop
-        if not block.failure and stop < order_for(purpose, self._order).end:
-            following = self._read(purpose, seed, stop, demand)
-            if following.start == stop < following.stop:
-                after, stop = following, min(following.stop, step + steps)
-
-        def join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return np.concatenate([first[offset:], second[:offset]])
-
-        leaves = [join(*pair) for pair in zip(block.leaves, after.leaves, strict=True)]
-        skipped = block.skipped | after.skipped
-        return Block(step, stop, leaves, join(block.mask, after.mask), skipped=skipped)
+    def _start_afresh(self, failure: Failure | None, series: Series) -> None:
+        """Drops what was read ahead of a fault, which the user may now mend."""
+        is_record = failure is not None and failure.index is not None
+        with self.lock:
+            self._ahead.forget(series if is_record else None)
+        if not is_record:
+            self._executor.recover()
 
 
-def _plan(
-    plan: ReadPlan,
-    pace: Pace,
-    counters: Counters,
-    purpose: Purpose,
-    seed: int,
-    step: int,
-    seat: Seat | None,
-) -> Pending:
-    whole = Task(purpose, seed, step, 0, pace.steps * plan.slots_per_step)
-    return Pending(whole, plan, pace.parts, counters.add_part, seat)
+def _mark_forked() -> None:
+    for server in _servers:
+        server.forked = True
+
+
+os.register_at_fork(after_in_child=_mark_forked)

@@ -4,14 +4,20 @@ import dataclasses
 import warnings
 
 from hybrid_loader._host.errors import Failure
+from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.first_record import SEARCH_LIMIT
-from hybrid_loader._host.reading.task import Block
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.base import Order
-from hybrid_loader._order.draws import DrawOrder
 
 _DRAWS = 1000
 """Draws can repeat a few bad records by chance, but hardly this often."""
+
+
+def skip_warning(failure: Failure) -> str:
+    return (
+        "on_error='skip' has masked a record. It will not warn again: see "
+        f"stats().records_skipped. {failure.message}"
+    )
 
 
 class Skips:
@@ -21,22 +27,18 @@ class Skips:
         self._counters = counters
         epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
         self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
-        self._most_draws = max(self._most_records, _DRAWS) if isinstance(order, DrawOrder) else None
+        self._most_draws = max(self._most_records, _DRAWS) if order.repeats else None
         self._records: set[int | None] = set()
         self._rows = 0
 
-    def note(self, block: Block, start: int, stop: int) -> Failure | None:
+    def note(self, span: Span, start: int, stop: int) -> Failure | None:
         """Notes that these steps were delivered. A failure means that all records fail."""
-        if not block.skipped and not self._rows:
+        if not span.skipped and not self._rows:
             return None
-        failures = [x for step in range(start, stop) for x in block.skipped.get(step, ())]
+        failures = [x for step in range(start, stop) for x in span.skipped.get(step, ())]
         if failures and not self._counters.add_skipped(len(failures)):
-            warnings.warn(
-                "on_error='skip' has masked a record. It will not warn again: see "
-                f"stats().records_skipped. {failures[0].message}",
-                stacklevel=2,
-            )
-        if block.mask[start - block.start : stop - block.start].any():
+            warnings.warn(skip_warning(failures[0]), stacklevel=2)
+        if span.arrays[-1][start - span.start : stop - span.start].any():
             self._records, self._rows = set(), 0
             return None
         self._records.update(failure.index for failure in failures)

@@ -15,10 +15,11 @@ class Stats:
 
     Attributes:
         records_read: Records read from the source, those read ahead included.
-        records_skipped: Rows that `on_error="skip"` has masked in what was delivered.
-        blocks: Blocks delivered to iterators and caches. In `jit`, each is one chain's refill.
+        records_skipped: Rows that `on_error="skip"` has masked in the batches that iterators
+            gave, and in the blocks that went to caches. A whole epoch counts the same in both.
+        blocks: Refills of one chain's cache, and runs of batches that an iterator began.
         read_seconds: Time spent reading, summed over threads and workers.
-        wait_seconds: Time that the program spent waiting for blocks.
+        wait_seconds: Time that the program spent waiting for batches.
         wait_share: The share of the time since the first block that was spent waiting.
         advice: What to change if that share is high.
     """
@@ -61,13 +62,13 @@ class Counters:
             self._read_seconds += part.seconds
             self._cpu_seconds += part.cpu_seconds
 
-    def add_wait(self, since: float) -> None:
+    def add_wait(self, since: float, *, new_block: bool) -> None:
         with self._lock:
             self._last_time = time.perf_counter()
             self._wait_seconds += self._last_time - since
             if not self._blocks:
                 self._first_wait, self._first_time = self._wait_seconds, self._last_time
-            self._blocks += 1
+            self._blocks += new_block
 
     def add_skipped(self, count: int) -> int:
         """Returns the total before."""

@@ -1,27 +1,24 @@
 """Which option `stats()` tells the user to raise, when input is the bottleneck."""
 
-from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.detection import Source
-from hybrid_loader._host.sources.stream import Stream
+from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._loader.options import Options
-from hybrid_loader._loader.sizing import Cost
+from hybrid_loader._loader.sizing import Cost, cost_of
 
 
-def make_counters(source: Source, cost: Cost, options: Options) -> Counters:
+def make_counters(source: Source | None, options: Options) -> Counters:
+    """`source` is None for a stream."""
     computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
     waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
     if not options.num_threads:
         computing = waiting = "nothing is read ahead, so raise num_threads (now 0)"
-    elif isinstance(source, Stream):
+    elif source is None:
         computing = "add mp_prefetch to the stream"
         waiting = "raise num_threads in the stream's ReadOptions"
-    elif cost is Cost.COPY and isinstance(source, Columns) and not source.ragged:
+    elif cost_of(source, options) is Cost.COPY and source.can_gather:
         computing = waiting = (
             "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
             f"to spare raise num_threads (now {options.num_threads})"
         )
-    elif options.num_workers:
-        computing += ", or cache_size if a record takes only microseconds"
     processes = max(1, options.num_workers)
     return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

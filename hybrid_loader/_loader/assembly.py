@@ -1,8 +1,8 @@
-"""Joining the order, the host and the device into the parts of one loader."""
+"""Joining the order, the host and the device into the components of one loader."""
 
-import dataclasses
-import itertools
+import contextlib
 import secrets
+import threading
 from typing import Any
 
 import jax
@@ -17,104 +17,127 @@ from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
 from hybrid_loader._host.executors.base import Executor
+from hybrid_loader._host.executors.caller import CallerExecutor
 from hybrid_loader._host.executors.processes.executor import ProcessExecutor
-from hybrid_loader._host.executors.threads import CallerExecutor, ThreadExecutor
-from hybrid_loader._host.reading.indexed import IndexedReader, Reader
+from hybrid_loader._host.executors.processes.shared_pickles import Packed, SharedPickles
+from hybrid_loader._host.executors.threads import ThreadExecutor
+from hybrid_loader._host.reading.first_record import Search
+from hybrid_loader._host.reading.indexed import IndexedReader
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.stream import StreamReader
-from hybrid_loader._host.schema.leaf import TEXT
+from hybrid_loader._host.reading.task import Reader
 from hybrid_loader._host.schema.padding import resolve_pad_values
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.server import BlockServer
-from hybrid_loader._host.sources.detection import Source, open_source
-from hybrid_loader._host.sources.records import Records
+from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.sources.columns import Columns
+from hybrid_loader._host.sources.detection import open_source
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._loader import sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
-from hybrid_loader._loader.first_record import learn_form
+from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
+from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_ORIGINS, Order
 
-_identities = itertools.count(1 + secrets.randbits(30))
+_identity_lock = threading.Lock()
+_next_identity = secrets.randbits(30)
 """From a random start, since a user may carry a whole state to another process."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Components:
-    """What the loader and its iterators work with."""
-
-    options: Options
-    order: Order
-    schema: Schema
-    host: BlockServer
-    compiled: Compiled
-    checkpoints: Checkpoints
-    resident: bool
-    has_holes: bool
-    """Rows other than those after an epoch's last record are known to get masked."""
-
-    @property
-    def placement(self) -> Placement:
-        return self.compiled.placement
-
-    @property
-    def on_device(self) -> bool:
-        """True if the iterators give `jax.Array`s."""
-        return bool(self.resident or self.options.device or self.options.sharding is not None)
-
-    def agree_on_position(self, seed: Any, step: Any) -> None:
-        """Raises in every process if they are about to take different batches."""
-        agreement.require_agreement(self.options.sharding, {"seed": seed, "step": step})
-
-
-def refuse_text(schema: Schema, where: str) -> None:
-    for leaf in schema.leaves:
-        if leaf.dtype == TEXT:
-            raise TypeError(
-                f"{leaf.name} holds str or bytes, which {where} cannot put on a device. Decode, "
-                "tokenise or drop it in a record transform."
-            )
 
 
 def assemble(given: Any, options: Options) -> Components:
     columns = _resident_columns(given, options)
     # Resident data stays where it is. The host gets a stand-in that only has its form.
-    source = open_source(jax.tree.map(_stand_in, given) if columns else given)
-    sampling.check_length(options, source.num_records, isinstance(source, Stream))
-    order = sampling.make_order(options, source.num_records)
-    workers = None
-    if options.num_workers and not columns:
-        workers = ProcessExecutor(
-            source, options.host, options.num_workers, max(1, options.num_threads)
-        )
-    try:
-        return _assemble(source, columns, workers, order, options)
-    except BaseException:
-        (workers or source).close()
-        raise
+    opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
+    source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
+    sampling.check_length(options, opened.num_records, stream is not None)
+    order = sampling.make_order(options, opened.num_records)
+    if columns and not order.traceable:
+        return assemble(jax.device_get(given), options)
 
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(opened.close)
+        for_workers = None
+        if options.num_workers and not columns:
+            # At once, before the first read can open files in the source.
+            pickles = on_error.enter_context(contextlib.closing(SharedPickles()))
+            for_workers = pickles, pickles.pack((source, options.host), "the source or a transform")
+        plan, placement, cache_size = _plan(opened, source, order, options)
+        schema, errors = plan.schemas.batch, CallbackErrors()
 
-def _assemble(
-    source: Source,
-    columns: list[jax.Array],
-    workers: ProcessExecutor | None,
-    order: Order,
-    options: Options,
-) -> Components:
-    form = learn_form(source, options)
-    schema, batch_size = form.schema, form.rows or order.batch_size
+        server, indexed = None, None
+        supply: HostSupply | ResidentSupply
+        if columns:
+            indexed = lambda: IndexedReader(Columns(jax.device_get(given)), plan, 1)  # noqa: E731
+            supply = ResidentSupply(
+                columns, order, plan.pad_values, placement, cache_size=cache_size, pure=options.pure
+            )
+        else:
+            reader: Reader
+            if isinstance(opened, Stream):
+                reader = StreamReader(opened, plan, order.batch_size, options.remainder == "pad")
+            else:
+                reader = shared = IndexedReader(opened, plan, max(1, options.num_threads))
+                indexed = lambda: shared  # noqa: E731
+            server = _server(reader, for_workers, source, plan, order, cache_size, options)
+            on_error.callback(server.close)
+            supply = HostSupply(
+                server.fetch,
+                array_specs(schema, placement.batch_size),
+                placement,
+                errors,
+                cache_size=cache_size,
+                pure=options.pure,
+                identities=_identities(placement, MAX_ORIGINS if stream else 1),
+            )
+        stages = make_stages(options.device, placement, errors)
+        compiled = Compiled(Stepper(supply, schema.treedef, stages, placement), errors)
+        on_error.pop_all()
+
     description = sampling.describe_order(options, order)
+    checkpoints = Checkpoints(description, stream.bookmarks if stream else None, order.batch_size)
+    ends_short = options.remainder == "pad" and plan.schemas.rows is None
+    has_holes = (
+        options.skip or options.host.filters or (ends_short if source is None else source.filters)
+    )
+    return Components(options, order, schema, server, indexed, compiled, checkpoints, has_holes)
+
+
+def array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
+    """The leaves of a batch before the device transforms, and then its mask."""
+    leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in schema.leaves]
+    return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
+
+
+def refuse_host_only(schema: Schema, where: str) -> None:
+    for leaf in schema.leaves:
+        if leaf.host_only:
+            held = "str or bytes, a time or None" if leaf.dtype.hasobject else leaf.dtype
+            raise TypeError(
+                f"{leaf.name} holds {held}, which {where} cannot put on a device. Decode, "
+                "tokenise, convert or drop it in a transform."
+            )
+
+
+def _plan(
+    opened: Source | Stream, source: Source | None, order: Order, options: Options
+) -> tuple[ReadPlan, Placement, int]:
+    """Reads the first record, and settles this process's rows and the `cache_size`."""
+    x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
+    prebatched = options.batch_size is None
+    search = Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout)
+    schemas = search.run(opened, on_thread=options.num_threads > 0)
+    schema, batch_size = schemas.batch, schemas.rows or order.batch_size
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in schema.leaves]
     shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
-    agreement.require_agreement(options.sharding, description | shared)
+    agreement.require_agreement(options.sharding, sampling.describe_order(options, order) | shared)
     sampling.check_has_steps(order)
 
     placement = place(options.sharding, batch_size)
     for leaf in schema.leaves:
         placement.check(leaf.name, (batch_size, *leaf.shape))
     if options.device or options.sharding is not None:
-        refuse_text(schema, "sharding or a device transform")
+        refuse_host_only(schema, "sharding or a device transform")
     cost = sizing.cost_of(source, options)
     cache_size = sizing.cache_size(
         options, placement.most_rows, schema.row_bytes, order.steps_per_epoch, cost
@@ -124,44 +147,29 @@ def _assemble(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
     pad_values = resolve_pad_values(options.pad_value, schema)
-    plan = ReadPlan(options.host, form, pad_values, rows, options.skip)
+    return ReadPlan(options.host, schemas, pad_values, rows, options.skip), placement, cache_size
 
-    pool = _pool(source, workers, order, plan, options)
-    pace = sizing.pace(options, cache_size, plan.slots_per_step)
-    host = BlockServer(pool, plan, order, pace, make_counters(source, cost, options))
-    callback_errors = CallbackErrors()
-    supply: HostSupply | ResidentSupply
-    if columns:
-        supply = ResidentSupply(
-            columns, order, pad_values, placement, cache_size=cache_size, pure=options.pure
-        )
+
+def _server(
+    reader: Reader,
+    for_workers: tuple[SharedPickles, Packed] | None,
+    source: Source | None,
+    plan: ReadPlan,
+    order: Order,
+    cache_size: int,
+    options: Options,
+) -> BlockServer:
+    sizes = sizing.read_sizes(options, source, plan, cache_size, order.steps_per_epoch)
+    counters = make_counters(source, options)
+    executor: Executor
+    if for_workers:
+        reader.close()
+        executor = ProcessExecutor(*for_workers, plan, options.num_workers, sizes, counters)
+    elif options.num_threads:
+        executor = ThreadExecutor(reader, sizes, counters)
     else:
-        supply = HostSupply(
-            host.fetch,
-            array_specs(schema, batch_size),
-            placement,
-            callback_errors,
-            cache_size=cache_size,
-            pure=options.pure,
-            identity=_identity(placement),
-        )
-    stages = make_stages(options.device, placement, callback_errors)
-    compiled = Compiled(Stepper(supply, schema.treedef, stages, placement), callback_errors)
-    stream = source if isinstance(source, Stream) else None
-    has_holes = (
-        options.skip
-        or options.host.filters
-        or (isinstance(source, Records) and source.filters)
-        or (stream is not None and options.remainder == "pad" and form.rows is None)
-    )
-    checkpoints = Checkpoints(description, stream, order.batch_size)
-    return Components(options, order, schema, host, compiled, checkpoints, bool(columns), has_holes)
-
-
-def array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
-    """The leaves of a batch before the device transforms, and then its mask."""
-    leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in schema.leaves]
-    return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
+        executor = CallerExecutor(reader, sizes, counters)
+    return BlockServer(executor, plan, order, sizes, counters, options.timeout)
 
 
 def _resident_columns(source: Any, options: Options) -> list[jax.Array]:
@@ -187,29 +195,13 @@ def _stand_in(column: jax.Array) -> np.ndarray:
     return np.broadcast_to(np.zeros((), column.dtype), column.shape)
 
 
-def _pool(
-    source: Source, workers: ProcessExecutor | None, order: Order, plan: ReadPlan, options: Options
-) -> Executor:
-    if workers:
-        source.close()
-        workers.start(order, plan)
-        return workers
-    reader: Reader
-    if isinstance(source, Stream):
-        reader = StreamReader(source, order, plan, options.remainder == "pad")
-    else:
-        reader = IndexedReader(source, order, plan)
-    return (
-        ThreadExecutor(reader, options.num_threads)
-        if options.num_threads
-        else CallerExecutor(reader)
-    )
-
-
-def _identity(placement: Placement) -> int:
-    """Marks the caches that this loader fills, so that it never uses another's."""
-    identity = next(_identities)
+def _identities(placement: Placement, count: int) -> range:
+    """Marks for the caches that this loader fills, so that it never uses another's."""
+    global _next_identity
+    with _identity_lock:
+        first = 1 + _next_identity % (2**31 - 2 * MAX_ORIGINS)
+        _next_identity += count
     if placement.spans_processes:  # All must compile the same program.
-        by_process = agreement.gather(placement.sharding, {"identity": identity})["identity"]
-        return -int(by_process[min(by_process)])
-    return identity
+        by_process = agreement.gather(placement.sharding, {"identity": first})["identity"]
+        first = -int(by_process[min(by_process)]) - count
+    return range(first, first + count)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.sources.stream import Stream
+from hybrid_loader._host.sources.bookmarks import Bookmarks
 from hybrid_loader._order.base import MAX_STEPS
 
 VERSION = 1
@@ -14,20 +14,22 @@ VERSION = 1
 class Checkpoints:
     """Turns seeds and steps, for one chain or an array of them, into a dict and back."""
 
-    def __init__(self, order: dict[str, Any], stream: Stream | None, per_step: int) -> None:
+    def __init__(self, order: dict[str, Any], stream: Bookmarks | None, per_step: int) -> None:
         self._order = order
         self._stream = stream
         self._per_step = per_step
 
-    def save(self, seed: Any, step: Any) -> dict[str, Any]:
-        """`seed` and `step` are ints, or nested lists of them."""
+    def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
+        """`seed`, `step` and `origin` are ints, or nested lists of them."""
         saved = {"version": VERSION, "seed": seed, "step": step, **self._order}
         if self._stream:
-            saved["stream"] = self._stream.bookmark(int(np.min(step)) * self._per_step)
+            earliest = np.argmin(step)
+            position = int(np.ravel(step)[earliest]) * self._per_step
+            saved["stream"] = self._stream.save(int(np.ravel(origin)[earliest]), position)
         return saved
 
-    def load(self, saved: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The seeds as uint64 and the steps as int32, in arrays of one shape."""
+    def load(self, saved: Any) -> tuple[np.ndarray, np.ndarray, int]:
+        """The seeds as uint64 and the steps as int32, in arrays of one shape, and the origin."""
         if not isinstance(saved, Mapping):
             raise _damaged(f"it is a {type(saved).__name__}, not a dict")
         version = _field(saved, "version")
@@ -52,19 +54,23 @@ class Checkpoints:
                 "the checkpoint and the loader differ in their source: only one has a stream. "
                 "Build the pipeline that it was saved from."
             )
+        origin = 0
         if self._stream:
-            self._stream.restore(self._bookmark(saved["stream"], int(steps.min())))
-        return seeds, steps.astype(np.int32)
+            origin = self._stream.restore(self._bookmark(saved["stream"], int(steps.min())))
+        return seeds, steps.astype(np.int32), origin
 
     def _bookmark(self, bookmark: Any, step: int) -> dict[str, Any]:
         if not isinstance(bookmark, Mapping):
             raise _damaged("its stream is not a dict")
         position, state = _field(bookmark, "position"), _field(bookmark, "state")
-        if not _is_integer(position) or not 0 <= position <= step * self._per_step:
+        places = range(0, step * self._per_step + 1, self._per_step)
+        if not _is_integer(position) or int(position) not in places:
             raise _damaged(f"its stream position is {position!r}, at step {step}")
         if not (isinstance(state, Mapping) if position else state is None):
             raise _damaged(f"its stream state is {state!r}, at position {position}")
-        return {"position": int(position), "state": state}
+        if not isinstance(bookmark.get("start", {}), Mapping):
+            raise _damaged(f"its stream's first state is {bookmark['start']!r}")
+        return {**bookmark, "position": int(position)}
 
 
 def _damaged(why: str) -> ValueError:

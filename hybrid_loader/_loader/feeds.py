@@ -1,20 +1,13 @@
-"""Where an iterator gets the arrays of a step: from the host's blocks, or a gather."""
+"""Where an iterator gets the arrays of a step: from the host's spans, or a gather."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host.reading.task import Block
-from hybrid_loader._loader.assembly import Components
-
-_SPLIT_STEPS = 128
-
-
-class Split(NamedTuple):
-    """Steps of a block as the user gets them, which need only `Block.hand_over`."""
-
-    block: Block
-    results: dict[int, Any]
+from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.reading.task import Series
+from hybrid_loader._host.server import BlockServer, Piece
+from hybrid_loader._loader.components import Components
 
 
 class Taken(NamedTuple):
@@ -27,112 +20,78 @@ class Taken(NamedTuple):
 
 
 class HostFeed:
-    """Takes steps out of blocks: as views, or as copies if someone else has the block too."""
+    """Takes steps out of spans: as views, or as copies if a device reads the span too."""
 
-    def __init__(self, components: Components) -> None:
-        self._host, self._placement = components.host, components.placement
+    def __init__(self, components: Components, server: BlockServer) -> None:
+        self._server, self._placement = server, components.placement
         self._on_device = components.on_device
-        self._treedef = components.schema.treedef
-        self._splits = not components.on_device and _is_built_in(self._treedef)
-        self._block: Block | None = None
-        self._seed = 0
-        self._mask = b""
-        self._sent: tuple[tuple[int, int], Block, Taken] | None = None
+        self._span: Span | None = None
+        self._sent: tuple[tuple[Series, int], Span, Taken] | None = None
 
-    def one(self, seed: int, step: int, last: bool) -> Taken | None:
+    def one(self, series: Series, step: int, last: bool) -> Taken | None:
         """None past the end of a stream. Unless `last`, the next step's transfer starts."""
         sent, self._sent = self._sent, None
-        if sent and sent[0] == (seed, step):
-            _, block, taken = sent
-        elif found := self._take(seed, step):
-            block, taken = found
+        if sent and sent[0] == (series, step):
+            _, span, taken = sent
+        elif found := self._take(series, step):
+            span, taken = found
         else:
             return None
-        self._host.delivered(block, step, step + 1)
+        self._server.delivered(span, step, step + 1)
         if last:
-            self._block = None
-            self._host.release(block)
-        elif self._on_device:
-            at_hand = self._holds(seed, step + 1) or self._host.is_ready(seed, step + 1)
-            if at_hand and (found := self._take(seed, step + 1)):
-                self._sent = (seed, step + 1), *found
+            self._span = None
+        elif self._on_device and self._server.is_ready(series, step + 1):
+            found = self._take(series, step + 1)
+            self._sent = found and ((series, step + 1), *found)
         return taken
 
-    def split(self, step: int, stop: int, masks: bool) -> Split | None:
-        """The full steps that follow `step`, which was just taken, built in one go.
-
-        Between two training steps the CPU's caches are cold, and that costs several times
-        as much. `step` must be full too, for the host to know that not all records fail.
-        """
-        block = self._block
-        if block is None or not (self._splits and block.private):
-            return None
-        stop = min(stop, block.stop, step + _SPLIT_STEPS)
-        steps = range(step + 1, self._first_not_full(block, step, stop))
-        if not steps:
-            return None
-        offsets = slice(steps.start - block.start, steps.stop - block.start)
-        views = zip(*[leaf[offsets] for leaf in block.leaves], strict=True)
-        batches = map(self._treedef.unflatten, views)
-        results = zip(batches, block.mask[offsets].copy(), strict=True) if masks else batches
-        return Split(block, dict(zip(steps, results, strict=True)))
-
-    def stack(self, seed: int, step: int, count: int) -> list[Any] | None:
+    def stack(self, series: Series, step: int, count: int) -> list[Any] | None:
         """The arrays of `count` steps, or of fewer at the end of a stream."""
-        spans, stop = [], step + count
-        while step < stop and (block := self._load(seed, step)):
-            spans.append((block, step, min(stop, block.stop, block.end or block.stop)))
-            step = spans[-1][2]
-        for span in spans:
-            self._host.delivered(*span)
-        pieces = [
-            [array[start - block.start : end - block.start] for array in block.arrays]
-            for block, start, end in spans
-        ]
-        arrays = [np.concatenate(column) for column in zip(*pieces, strict=True)]
-        return (self._placement.put(arrays, 1) if self._on_device else arrays) if spans else None
+        pieces, stop = [], step + count
+        while step < stop and (span := self._load(series, step)):
+            with self._server.lock:
+                if step >= span.given:
+                    span.lent = True
+                    pieces.append(Piece(span, step, min(stop, span.ready, span.end or stop)))
+                    step = pieces[-1].stop
+        for piece in pieces:
+            self._server.delivered(*piece)
+        arrays = [np.concatenate(x) for x in zip(*(x.arrays for x in pieces), strict=True)]
+        return (self._placement.put(arrays, 1) if self._on_device else arrays) if pieces else None
 
-    def _take(self, seed: int, step: int) -> tuple[Block, Taken] | None:
-        block = self._load(seed, step)
-        if block is None:
-            return None
-        offset = step - block.start
-        if block.hand_over(step):
-            arrays = [leaf[offset] for leaf in block.leaves]
-        else:
-            arrays = [leaf[offset].copy() for leaf in block.leaves]
-        arrays.append(block.mask[offset].copy())
-        holes = None if self._first_not_full(block, step, step + 1) > step else block.mask[offset]
-        return block, Taken(self._placement.put(arrays) if self._on_device else arrays, holes)
+    def seek(self, series: Series, step: int) -> None:
+        span = self._span
+        if span and not (span.series == series and span.given <= step <= span.stop):
+            self.close()
 
-    def _first_not_full(self, block: Block, start: int, stop: int) -> int:
-        """The first of these steps that has a masked row, or else `stop`."""
-        rows = block.mask.shape[1]
-        hole = self._mask.find(0, (start - block.start) * rows, (stop - block.start) * rows)
-        return stop if hole < 0 else block.start + hole // rows
+    def close(self) -> None:
+        span, self._span, self._sent = self._span, None, None
+        if span:
+            self._server.abandon(span)
 
-    def _holds(self, seed: int, step: int) -> bool:
-        block = self._block
-        if block is None or seed != self._seed:
-            return False
-        return block.start <= step < block.stop and step >= block.spent
+    def _take(self, series: Series, step: int) -> tuple[Span, Taken] | None:
+        while span := self._load(series, step):
+            with self._server.lock:
+                if step < span.given:
+                    continue  # Another iterator was quicker.
+                span.lent |= self._on_device
+                if not (lent := span.lent):
+                    span.given = step + 1
+            arrays = [array[step - span.start] for array in span.arrays]
+            mask = arrays[-1]
+            holes = mask if 0 in mask.tobytes() else None
+            if self._on_device:
+                return span, Taken(self._placement.put(arrays), holes)
+            return span, Taken([array.copy() for array in arrays] if lent else arrays, holes)
+        return None
 
-    def _load(self, seed: int, step: int) -> Block | None:
-        if not self._holds(seed, step):
-            self._block = None
-            self._block = self._host.block(seed, step)
-            self._seed, self._mask = seed, self._block.mask.tobytes()
-        block = self._block
-        assert block is not None
-        return None if block.end is not None and step >= block.end else block
-
-
-def _is_built_in(treedef: Any) -> bool:
-    """False if to build a batch runs the user's code, which must wait for its step."""
-    node = treedef.node_data()
-    return not node or (
-        node[0] in (dict, list, tuple) and all(map(_is_built_in, treedef.children()))
-    )
+    def _load(self, series: Series, step: int) -> Span | None:
+        span = self._span
+        if not (span and span.given <= step < span.ready and span.series == series):
+            if span and step >= span.stop:
+                span = self._span = None  # Its memory may serve for what is read next.
+            span = self._span = self._server.span(series, step, span)
+        return None if span.end is not None and step >= span.end else span
 
 
 class ResidentFeed:
@@ -141,11 +100,16 @@ class ResidentFeed:
     def __init__(self, components: Components) -> None:
         self._compiled, self._order = components.compiled, components.order
 
-    def one(self, seed: int, step: int, last: bool) -> Taken:
+    def one(self, series: Series, step: int, last: bool) -> Taken:
         real, size = self._order.real_rows(step), self._order.batch_size
-        return Taken(
-            self._compiled.gather(seed, step), None if real == size else np.arange(size) < real
-        )
+        holes = None if real == size else np.arange(size) < real
+        return Taken(self._compiled.gather(series.seed, step), holes)
 
-    def stack(self, seed: int, step: int, count: int) -> list[Any]:
-        return self._compiled.gather(seed, step, count)
+    def stack(self, series: Series, step: int, count: int) -> list[Any]:
+        return self._compiled.gather(series.seed, step, count)
+
+    def seek(self, series: Series, step: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

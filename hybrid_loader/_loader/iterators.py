@@ -8,10 +8,10 @@ import grain
 import numpy as np
 
 from hybrid_loader._device.state import State
-from hybrid_loader._host.server import closed_error
-from hybrid_loader._loader.assembly import Components
-from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Split, Taken
-from hybrid_loader._order.base import MAX_STEPS, step_limit_error
+from hybrid_loader._host.reading.task import Series
+from hybrid_loader._loader.components import Components
+from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Taken
+from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
 from hybrid_loader._order.words import split_seed
 
 _NO_END = 2**62
@@ -20,53 +20,37 @@ _NO_END = 2**62
 class StepIterator(grain.DatasetIterator[Any]):
     """Gives `(batch, mask)` for each step up to `stop`. An error leaves it at that step."""
 
-    _masks = True
-
-    def __init__(self, components: Components, seed: int, step: int, stop: int | None) -> None:
+    def __init__(self, components: Components, series: Series, step: int, stop: int | None) -> None:
         super().__init__()
         self._components = components
-        self._seed, self._step, self._stop = seed, step, _NO_END if stop is None else stop
-        self._feed: HostFeed | ResidentFeed | None = (
-            ResidentFeed if components.resident else HostFeed
-        )(components)
+        self._series, self._step, self._stop = series, step, _NO_END if stop is None else stop
+        self._feed: HostFeed | ResidentFeed | None = ResidentFeed(components)
+        if components.server:
+            self._feed = HostFeed(components, components.server)
         self._on_device = components.on_device
+        self._unflatten = components.schema.treedef.unflatten
         self._lock = threading.Lock()
         self._restored = False
-        self._split: Split | None = None
 
     def __next__(self) -> Any:
         with self._lock:
-            if self._feed and (split := self._split):
-                step, (block, results) = self._step, split
-                if step in results and block.hand_over(step) and not self._components.host.closed:
-                    self._step = step + 1
-                    return results.pop(step)
-                self._split = None
-                del split, block, results  # Their memory may serve for the block that is read next.
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
-                self._components.agree_on_position(self._seed, self._step)
+                self._components.agree_on_position(self._series.seed, self._step)
                 self._restored = False
             return self._advance()
 
     def _advance(self) -> Any:
         result = self._finish(self._take())
-        self._move_on()
-        return result
-
-    def _move_on(self) -> None:
-        if isinstance(feed := self._feed, HostFeed):
-            # The last step is left to the feed, which then lets go of its block.
-            self._split = feed.split(self._step, self._stop - 1, self._masks)
         self._step += 1
+        return result
 
     def _open_feed(self) -> HostFeed | ResidentFeed:
         """The feed, if there is a step left to take from it."""
         feed = self._feed  # Another thread may close it.
         if feed is None:
             raise ValueError("the iterator is closed. Get a new one from the loader.")
-        if self._components.host.closed:
-            raise closed_error()
+        self._components.check_open()
         if self._step >= self._stop:
             raise StopIteration
         if self._step >= MAX_STEPS:
@@ -75,60 +59,68 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _take(self) -> Taken:
         last = self._step + 1 >= min(self._stop, MAX_STEPS)
-        taken = self._open_feed().one(self._seed, self._step, last)
+        taken = self._open_feed().one(self._series, self._step, last)
         if taken is None:
             raise StopIteration
         return taken
 
     def _finish(self, taken: Taken) -> tuple[Any, Any]:
         if not self._on_device:
-            return self._components.schema.treedef.unflatten(taken.arrays[:-1]), taken.arrays[-1]
+            return self._unflatten(taken.arrays[:-1]), taken.arrays[-1]
         try:
-            return self._components.compiled.finish(taken.arrays, self._seed, self._step)
+            return self._components.compiled.finish(taken.arrays, self._series.seed, self._step)
         except StopIteration as error:  # It would end the user's loop without a word.
             raise RuntimeError("a HostCallback raised StopIteration.") from error
 
     @property
     def state(self) -> State:
         """A state from which `loader.next` gives the batch that this would give next."""
-        return self._components.compiled.init(split_seed(self._seed), np.int32(self._step))
+        _, seed, origin = self._series
+        return self._components.compiled.init(split_seed(seed), np.int32(self._step), origin)
 
     def get_state(self) -> dict[str, Any]:
         """The checkpoint of the next batch, as `Loader.save_state` gives it."""
-        return self._components.checkpoints.save(self._seed, self._step)
+        return self._components.checkpoints.save(self._series.seed, self._step, self._series.origin)
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes to a checkpoint from either view. The step at which it stops stays."""
-        seed, step = self._components.checkpoints.load(state)
+        seed, step, origin = self._components.checkpoints.load(state)
         if step.ndim:
             raise ValueError(
                 "the checkpoint holds several chains, but an iterator follows one. Use "
                 "loader.load_state."
             )
         with self._lock:
-            self._seed, self._step, self._restored = int(seed), int(step), True
-            self._split = None
+            self._series = Series(Purpose.STEPS, int(seed), origin)
+            self._step, self._restored = int(step), True
+            if feed := self._feed:
+                feed.seek(self._series, self._step)
 
     def close(self) -> None:
-        """Lets go of the current block. The loader stays open."""
-        self._feed = self._split = None
+        """Stops what was being read ahead for it. The loader stays open."""
+        feed, self._feed = self._feed, None
+        if feed:
+            feed.close()
+
+    def __del__(self) -> None:
+        """Unlike Grain's, it does not close: the next epoch's loop wants what is read ahead."""
 
 
 class StackIterator(StepIterator):
     """Gives `(batches, masks)` of `size` steps at a time."""
 
     def __init__(
-        self, components: Components, seed: int, step: int, stop: int | None, size: int
+        self, components: Components, series: Series, step: int, stop: int | None, size: int
     ) -> None:
-        super().__init__(components, seed, step, stop)
+        super().__init__(components, series, step, stop)
         self._size = size
 
     def _advance(self) -> Any:
         count = min(self._size, min(self._stop, MAX_STEPS) - self._step)
-        arrays = self._open_feed().stack(self._seed, self._step, count)
+        arrays = self._open_feed().stack(self._series, self._step, count)
         if arrays is None:
             raise StopIteration
-        result = self._components.compiled.finish_stack(arrays, self._seed, self._step)
+        result = self._components.compiled.finish_stack(arrays, self._series.seed, self._step)
         self._step += len(arrays[-1])
         return result
 
@@ -145,10 +137,8 @@ class Epochs:
 class EpochIterator(StepIterator):
     """Gives the batches of one epoch, with the masked rows left out."""
 
-    _masks = False
-
     def __init__(self, components: Components, epochs: Epochs) -> None:
-        super().__init__(components, epochs.seed, 0, None)
+        super().__init__(components, Series(Purpose.STEPS, epochs.seed), 0, None)
         self._epochs = epochs
         order, shards = components.order, components.placement.row_shards
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
@@ -161,7 +151,7 @@ class EpochIterator(StepIterator):
             self._enter(epochs.epoch)
 
     def _enter(self, epoch: int) -> None:
-        self._epochs.seed, self._epochs.epoch = self._seed, epoch + 1
+        self._epochs.seed, self._epochs.epoch = self._series.seed, epoch + 1
         if length := self._components.order.steps_per_epoch:
             self._stop = (epoch + 1) * length
 
@@ -183,7 +173,7 @@ class EpochIterator(StepIterator):
         batch, _ = self._finish(taken)
         if rows is not None and self._on_device:
             batch = self._components.compiled.pick(batch, rows)
-        self._move_on()
+        self._step += 1
         return batch
 
     def _real_rows(self, taken: Taken) -> np.ndarray | None:

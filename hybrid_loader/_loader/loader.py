@@ -10,11 +10,12 @@ import numpy as np
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.state import State, is_concrete
 from hybrid_loader._host import interrupts
-from hybrid_loader._host.schema.leaf import TEXT
-from hybrid_loader._host.server import closed_error
+from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
-from hybrid_loader._loader.assembly import Components, array_specs, assemble, refuse_text
+from hybrid_loader._loader.assembly import array_specs, assemble, refuse_host_only
+from hybrid_loader._loader.components import Components
+from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options, integer
 from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
@@ -48,13 +49,13 @@ class Loader:
             `HostCallback`s.
         collate: `collate(records) -> batch`, in the place of stacking.
         sharding: The `Device` or `Sharding` where batch and mask live.
-        cache_size: Batches in a block, the unit that is read ahead and cached.
+        cache_size: Batches in a block, the unit that is sent to the device and cached.
         num_workers: Grain worker processes. With 0, this process reads.
         num_threads: Threads that read at once, here or in each worker. With 0, the
             caller reads and nothing is read ahead.
         callback: "pure" refills through `pure_callback`, where JAX refuses `io_callback`.
         on_error: "skip" masks the row of a record that raises, and counts it.
-        timeout: Seconds to wait for a block before `TimeoutError`.
+        timeout: Seconds to wait for a batch, or a block in `jit`, before `TimeoutError`.
     """
 
     def __init__(
@@ -78,24 +79,7 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
     ) -> None:
-        options = check_options(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            replace=replace,
-            weights=weights,
-            seed=seed,
-            remainder=remainder,
-            pad_value=pad_value,
-            transforms=transforms,
-            collate=collate,
-            sharding=sharding,
-            cache_size=cache_size,
-            num_workers=num_workers,
-            num_threads=num_threads,
-            callback=callback,
-            on_error=on_error,
-            timeout=timeout,
-        )
+        options = check_options(locals())
         self._components = components = assemble(source, options)
         self._cache_spec = components.compiled.stepper.supply.cache_spec()
         self._epochs = Epochs(options.seed)
@@ -151,18 +135,20 @@ class Loader:
 
         def zeros(spec: jax.ShapeDtypeStruct) -> Any:
             if self._components.on_device:
-                return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
-            return np.full(spec.shape, "" if spec.dtype == TEXT else 0, spec.dtype)
+                with jax.transfer_guard("allow"):  # JAX sends the zero itself from the host.
+                    return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
+            return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
 
         return jax.tree.map(zeros, self._spec)
 
     def stats(self) -> Stats:
         """Counts and times so far. Print it to see whether input is the bottleneck."""
-        return self._components.host.counters.snapshot()
+        server = self._components.server
+        return server.counters.snapshot() if server else Stats()
 
     def close(self) -> None:
         """Stops the threads and workers, promptly. Batches already taken stay valid."""
-        self._components.host.close()
+        self._components.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,14 +174,34 @@ class Loader:
 
     def iterate(self, state: State | None = None, *, steps: int | None = None) -> StepIterator:
         """`(batch, mask)` in fixed shapes, from `state` or step 0, for `steps` or forever."""
-        return StepIterator(self._open(), *self._span(state, steps))
+        return StepIterator(self._open(), *self._range(state, steps))
 
     def stacks(
         self, size: int, state: State | None = None, *, steps: int | None = None
     ) -> StepIterator:
         """Like `iterate`, with `size` steps stacked on a new first axis, or fewer at the end."""
         self._components.options.refuse_host_callback("stacks")
-        return StackIterator(self._open(), *self._span(state, steps), integer("size", size, 1))
+        return StackIterator(self._open(), *self._range(state, steps), integer("size", size, 1))
+
+    def dataset(self) -> grain.MapDataset[tuple[Any, np.ndarray]]:
+        """One epoch as a Grain dataset: element s is the `(batch, mask)` of `iterate` at step s.
+
+        Grain's threads and workers read it, not the loader's. With `.repeat()`, it goes on
+        through the later epochs.
+        """
+        components = self._open()
+        options, order = components.options, components.order
+        if components.indexed is None or order.num_records is None:
+            raise ValueError(
+                "dataset() is one epoch, but a stream or an endless dataset has none. Use "
+                "loader.iterate(), or go on with the Grain pipeline itself."
+            )
+        if options.sharding is not None or options.device:
+            raise ValueError(
+                "dataset() gives NumPy batches, so it refuses a sharding, a DeviceMap and a "
+                "HostCallback. Make a loader without them, and apply them after the pipeline."
+            )
+        return StepDataset(components.indexed(), order, options.seed)
 
     def init_state(self, key: Any = None, *, step: Any = 0) -> State:
         """A state at `step`, with a PRNG key in the place of the seed if one is given.
@@ -262,24 +268,23 @@ class Loader:
     def save_state(self, state: State) -> dict[str, Any]:
         """A small JSON-ready checkpoint of a state, or of stacked chains."""
         states.check_state(state, self._cache_spec, chains=True)
-        seed, step = self._components.compiled.position(state)
-        return self._components.checkpoints.save(seed.tolist(), step.tolist())
+        position = self._components.compiled.position(state)
+        return self._components.checkpoints.save(*(x.tolist() for x in position))
 
     def load_state(self, saved: dict[str, Any]) -> State:
         """The state of a checkpoint from either view. It takes the saved seed."""
         components = self._open()
-        seed, step = components.checkpoints.load(saved)
+        seed, step, origin = components.checkpoints.load(saved)
         components.agree_on_position(seed.tolist(), step.tolist())
-        return components.compiled.init(split_seed(seed), step)
+        return components.compiled.init(split_seed(seed), step, origin)
 
     def _open(self) -> Components:
-        if self._components.host.closed:
-            raise closed_error()
+        self._components.check_open()
         return self._components
 
     def _open_in_jit(self) -> Components:
         components = self._open()
-        refuse_text(components.schema, "the in-jit view")
+        refuse_host_only(components.schema, "the in-jit view")
         for leaf in components.schema.leaves:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(
@@ -291,7 +296,7 @@ class Loader:
                 "a loader with a sharding places its own batches, so it cannot run inside pmap or "
                 "shard_map. Take the batch outside, or leave out sharding to run chains."
             )
-        if not components.resident:
+        if components.server:
             interrupts.listen()
         return components
 
@@ -299,7 +304,7 @@ class Loader:
         components = self._open_in_jit()
         states.check_state(state, self._cache_spec)
         # With no callback to raise, a resident loader can refuse only outside `jit`.
-        if components.resident and is_concrete(state.step):
+        if not components.server and is_concrete(state.step):
             stop = int(jax.device_get(state.step)) + steps
             if stop > MAX_STEPS:
                 raise step_limit_error(stop - 1)
@@ -317,10 +322,11 @@ class Loader:
             raise step_limit_error(steps - 1)
         return self._open_in_jit(), steps
 
-    def _span(self, state: State | None, steps: int | None) -> tuple[int, int, int | None]:
-        """An iterator's seed, first step and stop."""
-        seed, step = self._components.options.seed, 0
+    def _range(self, state: State | None, steps: int | None) -> tuple[Series, int, int | None]:
+        """An iterator's series, first step and stop."""
+        seed, step, origin = self._components.options.seed, 0, 0
         if state is not None:
             states.check_state(state, self._cache_spec)
-            seed, step = map(int, self._components.compiled.position(state))
-        return seed, step, None if steps is None else step + integer("steps", steps, 0)
+            seed, step, origin = map(int, self._components.compiled.position(state))
+        stop = None if steps is None else step + integer("steps", steps, 0)
+        return Series(Purpose.STEPS, seed, origin), step, stop

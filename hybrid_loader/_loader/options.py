@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grain
@@ -45,7 +45,7 @@ class Options:
             )
 
 
-def check_options(**given: Any) -> Options:
+def check_options(given: Mapping[str, Any]) -> Options:
     """The options of `Loader`, which are checked against the source later."""
     host, device = _split_transforms(given["transforms"], given["collate"])
     batch_size, cache_size = given["batch_size"], given["cache_size"]

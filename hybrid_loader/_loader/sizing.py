@@ -1,10 +1,11 @@
-"""How large a block is, and how its reading is spread. None of it rests on a timing."""
+"""How large a block is, and what the sizes of reads start from. None of it rests on a timing."""
 
 import enum
 
-from hybrid_loader._host.server import Pace
-from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.detection import Source
+from hybrid_loader._host.prefetch.sizes import ReadSizes
+from hybrid_loader._host.reading.indexed import gathers
+from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.sources.base import Source
 from hybrid_loader._loader.options import Options
 
 _BLOCK_LIMIT = 4 * 2**30
@@ -22,11 +23,13 @@ class Cost(enum.IntEnum):
     ANY = 2**10
 
 
-def cost_of(source: Source, options: Options) -> Cost:
+def cost_of(source: Source | None, options: Options) -> Cost:
+    """`source` is None for a stream."""
+    if source is None:
+        return Cost.ANY
     if source.in_memory and not options.host:
         return Cost.COPY
-    by_record = options.host.record or options.host.collate
-    return Cost.BULK if isinstance(source, Columns) and not by_record else Cost.ANY
+    return Cost.BULK if source.columnar and not options.host.by_record else Cost.ANY
 
 
 def _lanes(options: Options) -> int:
@@ -55,11 +58,25 @@ def cache_size(
     return size
 
 
-def pace(options: Options, steps: int, slots_per_step: int) -> Pace:
-    """Splits a block among the readers, and reads enough ahead to keep them all busy."""
-    lanes = _lanes(options)
-    units = steps if options.host.collate else steps * slots_per_step
-    # A part from a worker has a price, so workers share two blocks at a time.
-    parts = min(-(-lanes // 2) if options.num_workers else lanes, units)
-    depth = -(-2 * lanes // parts) if options.num_threads else 0
-    return Pace(steps, parts, depth, options.timeout)
+def read_sizes(
+    options: Options,
+    source: Source | None,
+    plan: ReadPlan,
+    cache_size: int,
+    steps_per_epoch: int | None,
+) -> ReadSizes:
+    only_copies = cost_of(source, options) is Cost.COPY
+    is_bulk = source is None or only_copies or gathers(source, plan)
+    return ReadSizes(
+        cache_size=cache_size,
+        steps_per_epoch=steps_per_epoch,
+        slots_per_step=plan.slots_per_step,
+        step_bytes=plan.step_bytes,
+        lanes=_lanes(options),
+        reads_ahead=options.num_threads > 0,
+        in_workers=options.num_workers > 0,
+        whole_batches=source is None or source.reads_batches or bool(options.host.collate),
+        least_slots=None if source is None or is_bulk else source.least_read,
+        holds_text=not only_copies and any(x.dtype.hasobject for x in plan.schemas.batch.leaves),
+        only_copies=only_copies,
+    )

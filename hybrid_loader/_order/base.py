@@ -11,6 +11,8 @@ MAX_RECORDS = 2**48
 MAX_STEPS = 2**31 - 1
 MAX_NARROW_RECORDS = 2**31 - 1
 """The most records for which all the arithmetic fits 32-bit words."""
+MAX_ORIGINS = 4096
+"""The most readings of one stream that a loader tells apart."""
 
 
 class Purpose(enum.IntEnum):
@@ -38,6 +40,8 @@ class Order(abc.ABC):
     batch_size: int
     end = MAX_STEPS
     """The first step that has no batch."""
+    repeats = False
+    """True if a record may come twice before another has come once."""
     traceable = False
     """True if `locate` runs on JAX's tracers, as resident data needs."""
 

@@ -25,6 +25,7 @@ class DrawOrder(Order):
     num_records: int
     batch_size: int
     table: AliasTable | None = None
+    repeats = True
     traceable = True
 
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:

@@ -233,7 +233,7 @@ def test_a_float_after_an_int_is_never_truncated():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"source": [{"a": None}]}, "leaf ['a'] is None"),
+        ({"source": [None]}, "the value is None"),
         ({"source": [np.ma.array([1], mask=[1])]}, "has masked values"),
         ({"source": [object()]}, "holds object"),
         ({"source": np.zeros(3, "i4,f4")}, "one leaf for each field"),

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.reading.task import Part
-from hybrid_loader._host.stats import Counters
 from tests import views
 from tests.helpers import Numbers, eventually
 
@@ -26,7 +24,7 @@ def test_with_no_threads_the_caller_reads_and_nothing_is_read_ahead():
     threads = set()
     source = Numbers(100, lambda _: threads.add(threading.current_thread()))
     next(iter(hl.Loader(source, 4, cache_size=2, num_threads=0)))
-    assert (threads, source.reads[1:]) == ({threading.current_thread()}, list(range(8)))
+    assert (threads, source.reads[1:]) == ({threading.current_thread()}, list(range(4)))
 
 
 def test_one_thread_never_overlaps_two_reads():
@@ -115,20 +113,5 @@ def test_stats_do_not_clear_a_slow_source_after_one_block():
 def test_columns_that_are_read_by_record_get_the_advice_for_records():
     columns = {"x": np.arange(100)}
     assert "smaller dtype" in hl.Loader(columns, 4).stats().advice
-    by_record = hl.Loader(columns | {"name": ["a"] * 100}, 4)
+    by_record = hl.Loader(columns | {"ids": [[1], [1, 2]] * 50}, 1)
     assert by_record.stats().advice.startswith("reads")
-
-
-def test_the_advice_for_busy_workers_names_cache_size_too():
-    for workers in 0, 1:
-        with hl.Loader(Numbers(8), 4, num_workers=workers) as loader:
-            loader._components.host.counters.add_part(Part(seconds=100, cpu_seconds=100))
-            assert "raise num_workers" in loader.stats().advice
-            assert ("cache_size" in loader.stats().advice) == bool(workers)
-
-
-def test_the_advice_follows_what_the_reads_spend_their_time_on():
-    for cpu_seconds, advice in (100, "workers"), (0, "threads"):
-        counters = Counters(processes=1, when_computing="workers", when_waiting="threads")
-        counters.add_part(Part(seconds=100, cpu_seconds=cpu_seconds))
-        assert counters.snapshot().advice == advice

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-from multiprocessing.shared_memory import SharedMemory
 
 import h5py
 import jax
@@ -14,8 +13,6 @@ import psutil
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.executors.processes.messages import seal, unseal
-from hybrid_loader._host.reading.task import Part
 from tests import helpers, views
 from tests.helpers import Numbers, eventually, run_script
 
@@ -191,17 +188,6 @@ def test_thousands_of_kept_batches_hold_no_descriptors_and_outlive_close():
         kept = list(loader)
         assert psutil.Process().num_fds() < before + 150
     np.testing.assert_array_equal(np.concatenate(kept), data)
-
-
-@pytest.mark.parametrize("size", [3001, 2**18 - 1000, 2**18 + 1, 2**21 + 1])
-def test_a_part_of_any_size_arrives_whole_and_leaves_no_segment(size):
-    data = np.random.default_rng(size).integers(0, 256, (1, size), np.uint8)
-    envelope = seal(7, Part([data], np.ones(1, bool)))
-    number, part = unseal(envelope)
-    with pytest.raises(FileNotFoundError):
-        SharedMemory(envelope.payload.name)
-    assert number == 7 and part.mask.tolist() == [True]
-    np.testing.assert_array_equal(part.leaves[0], data)
 
 
 def test_blocks_larger_than_dev_shm_still_arrive(tmp_path):

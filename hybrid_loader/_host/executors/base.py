@@ -2,87 +2,148 @@
 
 import abc
 import collections
-import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 
-from hybrid_loader._host.errors import Failure, describe
-from hybrid_loader._host.reading.indexed import Reader, timed_read
-from hybrid_loader._host.reading.task import Part, Task
+import numpy as np
 
-RESTARTED = Failure("the pool was restarted.")
-"""Ends a job through no fault of its own. Whoever waits for it just asks again."""
+from hybrid_loader._host import notices
+from hybrid_loader._host.errors import Failure, pass_on_interrupt
+from hybrid_loader._host.prefetch.sizes import TEXT_LIMIT, ReadSizes
+from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.reading.task import Indices, Part, Reader, Task
+from hybrid_loader._host.stats import Counters
 
-
-@dataclasses.dataclass(eq=False)
-class Job:
-    """A task, and where its part goes. A part that is borrowed must be copied at once."""
-
-    task: Task
-    deliver: Callable[[Task, Part, bool], None]
-
-    def fail(self, failure: Failure) -> None:
-        self.deliver(self.task, Part(failure=(self.task.first, failure)), False)
+CLOSE_SECONDS = 1.0
+"""How long `close` waits for a read that may be stuck."""
 
 
-def no_memory(error: MemoryError) -> Failure:
-    return Failure(f"no memory for a block: {error}. Lower cache_size.")
-
-
-def run(reader: Reader, task: Task) -> Part:
-    """The part, which reports even a fault that no record explains, such as no memory."""
+def run_task(
+    reader: Reader,
+    task: Task,
+    prepare: Callable[[], tuple[Indices, list[np.ndarray]]],
+    deliver: Callable[[Part], None],
+) -> None:
+    """Delivers each part with its time. The last reports even what no record explains."""
+    started, cpu_started = time.perf_counter(), time.thread_time()
     try:
-        return timed_read(reader, task)
-    except MemoryError as error:
-        return Part(failure=(task.first, no_memory(error)))
-    except Exception as error:
-        message = f"the block at step {task.step} could not be read.\n\n{describe(error)}"
-        return Part(failure=(task.first, Failure(message)))
+        with notices.collected() as messages:
+            for part in reader.read(task, *prepare()):
+                now, cpu_now = time.perf_counter(), time.thread_time()
+                part.seconds, part.cpu_seconds = now - started, cpu_now - cpu_started
+                started, cpu_started = now, cpu_now
+                part.notices = frozenset(messages)
+                deliver(part)
+    except BaseException as error:
+        pass_on_interrupt(error)
+        deliver(Part(task.first, task.first, Failure.of_loader(error)))
 
 
 class Executor(abc.ABC):
-    """Runs jobs in the order given, except that a job that someone waits for goes first."""
+    """Reads spans in the order given, except that one that is waited for goes first.
 
-    def __init__(self) -> None:
-        self._lock = threading.Condition()
-        self._queue: collections.deque[Job] = collections.deque()
+    One lock guards it, its spans and the read-ahead. It is reentrant, since the garbage
+    collector may call `close` anywhere.
+    """
+
+    def __init__(self, sizes: ReadSizes, counters: Counters) -> None:
+        self._sizes, self._counters = sizes, counters
+        self.lock = threading.RLock()
+        self.progress = threading.Condition(self.lock)
+        """Wakes those who wait for a span."""
         self.closed = False
+        self._queue: collections.OrderedDict[Span, None] = collections.OrderedDict()
+        self._running: dict[Task, Span] = {}
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        with self._lock:
-            if not self.closed:
-                self._queue.extend(jobs)
-                self._dispatch()
+    def submit(self, span: Span, *, first: bool = False) -> None:
+        """Needs the lock."""
+        if span.uncut and not self.closed:
+            self._queue[span] = None
+            self._queue.move_to_end(span, last=not first)
+            self._wake()
 
-    def hurry(self, jobs: Sequence[Job]) -> None:
-        with self._lock:
-            self._queue.extendleft(reversed(self._remove(jobs)))
-
-    def cancel(self, jobs: Sequence[Job]) -> None:
-        with self._lock:
-            self._remove(jobs)
-
-    def _remove(self, jobs: Sequence[Job]) -> list[Job]:
-        queued = [job for job in jobs if job in self._queue]
-        for job in queued:
-            self._queue.remove(job)
-        return queued
+    def abort(self, span: Span, failure: Failure | None = None) -> None:
+        with self.lock:
+            if not span.finished:
+                span.abort(failure)
+                self._queue.pop(span, None)
+                self.progress.notify_all()
+                self._wake()
 
     @property
     def starting(self) -> bool:
-        """True while the pool cannot read yet, which `timeout` should not count."""
+        """True while it cannot read yet, which `timeout` should not count."""
         return False
 
-    def help(self) -> None:  # noqa: B027
-        """Gives the pool the thread that is about to wait for it."""
+    def start(self) -> None:  # noqa: B027
+        """Gets ready to read, if that takes time."""
+
+    def help(self, span: Span) -> bool:
+        """Lends it the thread that is about to wait for a span. True if that was of use."""
+        return False
 
     def recover(self) -> None:  # noqa: B027
         """Called once a fault or a timeout has reached the user, who may ask again."""
 
-    @abc.abstractmethod
-    def _dispatch(self) -> None:
-        """Starts on queued jobs, without blocking. The lock is held."""
+    def stop(self) -> None:
+        """Has every read end at its next record, for good, and does not wait."""
+        with self.lock:
+            self.closed = True
+            self._abort_all(None)
+            self._wake()
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Stops promptly, even if a read is stuck."""
+        """Stops, and returns promptly even if a read is stuck."""
+
+    @abc.abstractmethod
+    def _wake(self) -> None:
+        """Says that there may be work to start or to stop. Needs the lock."""
+
+    def _abort_all(self, failure: Failure | None) -> None:
+        for span in [*self._queue, *self._running.values()]:
+            span.abort(failure)
+        self._queue.clear()
+        self.progress.notify_all()
+
+    def _next_span(self) -> Span | None:
+        while self._queue:
+            span = next(iter(self._queue))
+            if span.uncut:
+                return span
+            self._queue.pop(span, None)
+        return None
+
+    def _cut(self, span: Span) -> Task:
+        task = span.cut(self._sizes.task_slots(span))
+        self._running[task] = span
+        if not span.uncut:
+            self._queue.pop(span, None)
+        return task
+
+    def _run(self, reader: Reader, span: Span, task: Task) -> None:
+        """Runs a task that was cut, in this thread."""
+        try:
+            run_task(
+                reader,
+                task,
+                lambda: span.prepare(task.first, task.last),
+                lambda part: self._deliver(span, part),
+            )
+        except BaseException as error:
+            self.abort(span, Failure.of_loader(error) if isinstance(error, Exception) else None)
+            pass_on_interrupt(error)
+        finally:
+            with self.lock:
+                del self._running[task]
+
+    def _deliver(self, span: Span, part: Part) -> None:
+        with self.lock:
+            span.add(part)
+            self._counters.add_part(part)
+            self._sizes.observe(part)
+            if span.text_bytes > TEXT_LIMIT:
+                span.shorten(max(span.ready, span.start + 1))
+            if span.awaited and (span.ready >= min(span.awaited) or span.finished):
+                self.progress.notify_all()

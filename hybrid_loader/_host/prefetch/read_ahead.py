@@ -1,141 +1,166 @@
-"""Guessing which blocks come next, and keeping a bounded number of them."""
+"""Guessing which steps come next, keeping a bounded number, and dropping wrong guesses."""
 
+import bisect
 import collections
-import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hybrid_loader._host.executors.base import Executor
-from hybrid_loader._host.prefetch.span import Pending, Seat
-from hybrid_loader._host.reading.task import Block
-from hybrid_loader._order.base import Purpose
+from hybrid_loader._host.prefetch.sizes import ReadSizes
+from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.reading.task import Series
 
-_Series: TypeAlias = tuple[Purpose, int]
-_Address: TypeAlias = tuple[_Series, int]
-
-_READERS = 4
-"""How many states get read-ahead before any has had to show that it comes back."""
+_KEPT_READERS = 4
+"""For so many states, spans that are read stay before any has shown that it comes back."""
 _BUDGET_BYTES = 2**30
-_EVICTIONS_REMEMBERED = 4096
+_DROPS_REMEMBERED = 4096
 
 
-class Demand(NamedTuple):
-    """How a block is wanted."""
-
+class Request(NamedTuple):
+    series: Series
+    step: int
+    end: int
+    """The first step that the series lacks."""
+    block: int | None = None
+    """The steps of a refill. None for an iterator, which takes them one by one."""
     chains: int = 1
     """How many chains run beside each other."""
-    take: bool = False
-    """Its steps go to the user, with no copy if nobody else holds the block."""
-    seat: Seat | None = None
-    """Where to put the block that this request adds to the read-ahead."""
 
 
 class ReadAhead:
-    """Blocks by purpose, seed and first step. The least recently needed go first.
+    """Spans by series and step. Every method needs the executor's lock.
 
-    It keeps no cursor. Asking for a block starts the next `depth`, and lets go of the
-    one before. The block itself stays, for the start of the next epoch or a replay.
+    It keeps no cursor, and so cannot tell a seek from a second state. It takes it for a seek,
+    and stops what it was reading elsewhere. Each time that proves wrong, it reads ahead for
+    one more state.
     """
 
     def __init__(
-        self,
-        pool: Executor,
-        plan: Callable[[Purpose, int, int, Seat | None], Pending],
-        *,
-        steps: int,
-        depth: int,
-        block_bytes: int,
+        self, executor: Executor, sizes: ReadSizes, make: Callable[[Series, int, int], Span]
     ) -> None:
-        self._pool = pool
-        self._plan = plan
-        self._steps = steps
-        self._depth = depth
-        self._most = max(depth + 1, _BUDGET_BYTES // block_bytes)
-        self._capacity = min(self._most, _READERS * (depth + 1))
-        self._lock = threading.Lock()
-        self._blocks: collections.OrderedDict[_Address, Pending] = collections.OrderedDict()
-        self._starts: dict[_Series, set[int]] = {}
-        self._evicted: collections.OrderedDict[_Address, None] = collections.OrderedDict()
+        self._executor, self._sizes, self._make = executor, sizes, make
+        self._readers = 1
+        self._series: dict[Series, list[Span]] = {}
+        """Sorted by step, with no overlap."""
+        self._kept: collections.OrderedDict[Span, None] = collections.OrderedDict()
+        self._current: collections.OrderedDict[Span, None] = collections.OrderedDict()
+        """The most recently needed of `_kept`. Only these go on being read."""
+        self._dropped: collections.OrderedDict[tuple[Series, int], None] = collections.OrderedDict()
+        self._came_back = False
 
-    def claim(self, series: _Series, step: int, end: int, demand: Demand) -> Pending:
-        """A block that holds `step`, with the blocks up to `end` started after it."""
-        chains, take, seat = demand
-        # Many chains keep the pool busy among themselves.
-        depth = 0 if 2 * chains > max(self._most, 2) else -(-self._depth // chains)
-        with self._lock:
-            self._grow((chains + 1) * (depth + 1))
-            start = self._find(series, step)
-            found = self._blocks.get((series, start))
-            if found and not found.block.share(step):
-                self._drop((series, start))
-                start = step
-            elif not found and (series, start) in self._evicted:
-                self._grow(self._capacity + depth + 1)  # A state came back: there are more.
-            pending = self._keep((series, start))
-            if not pending.done.is_set():
-                self._pool.hurry(pending.jobs)
-            pending.block.private = take and not pending.block.held
-            pending.wanted = pending.block.held = True
-            before = self._blocks.get((series, start - self._steps))
-            if before and before.wanted:
-                self._drop((series, start - self._steps))
-            ahead = range(start + self._steps, end, self._steps)[:depth]
-            for later in ahead:
-                self._keep((series, later), seat if later == ahead[-1] else None)
-            self._evict()
-        return pending
+    def claim(self, request: Request, step: int) -> Span:
+        """The span of one of the request's steps, with those after it started."""
+        steps = self._sizes.span_steps()
+        depth = self._sizes.depth(steps)
+        most = max(depth + 1, _BUDGET_BYTES // (steps * self._sizes.real_step_bytes))
+        self._came_back = False
 
-    def release(self, block: Block) -> None:
-        """An iterator is done with `block`, so the next epoch's may have the rest of it."""
-        with self._lock:
-            if block.private:
-                block.private = block.held = False
+        span = last = self._span_for(request, step, steps)
+        span.wanted = True
+        self._touch(span, request)
+        self._executor.submit(span, first=True)
+        if step == request.step:
+            self._drop_before(span)
+        # Many chains keep the executor busy among themselves.
+        for _ in range(0 if 2 * request.chains > max(most, 2) else -(-depth // request.chains)):
+            if last.failure or last.stop >= request.end:
+                break
+            last = self.find(request.series, last.stop) or self._start(request, last.stop, steps)
+            self._touch(last, request)
 
-    def peek(self, series: _Series, step: int) -> Pending | None:
-        """The block that holds `step`, if it has been started."""
-        with self._lock:
-            found = self._blocks.get((series, self._find(series, step)))
-            return found if found and step >= found.block.spent else None
+        self._readers = max(self._readers + self._came_back, request.chains)
+        self._trim(self._readers * (depth + 1), most, depth)
+        return span
 
-    def forget(self, series: _Series | None = None) -> None:
-        """Drops the blocks of one series or of all, so that they are read anew."""
-        with self._lock:
-            for address in [key for key in self._blocks if series in (None, key[0])]:
-                self._drop(address)
+    def find(self, series: Series, step: int) -> Span | None:
+        """The span that has this step, or the failure that stands for it."""
+        spans = self._series.get(series, [])
+        after = bisect.bisect(spans, step, key=_start_of)
+        span = spans[after - 1] if after else None
+        return span if span and step < span.stop + bool(span.failure) else None
 
-    def _grow(self, capacity: int) -> None:
-        self._capacity = min(self._most, max(self._capacity, capacity))
+    def abandon(self, span: Span) -> None:
+        """Its iterator has gone elsewhere, so reading stops there and after it."""
+        following: Span | None = span
+        while following and not following.awaited:
+            stop = following.stop + bool(following.failure)
+            self._cancel(following)
+            following = self.find(span.series, stop)
+            following = None if following and following.wanted else following
 
-    def _find(self, series: _Series, step: int) -> int:
-        starts = self._starts.get(series, ())
-        if step in starts:
-            return step
-        return max((start for start in starts if 0 < step - start < self._steps), default=step)
+    def forget(self, series: Series | None = None) -> None:
+        """Drops the spans of one series or of all, so that they are read anew."""
+        for span in [span for span in self._kept if series in (None, span.series)]:
+            self._executor.abort(span)
+            self._drop(span)
 
-    def _keep(self, address: _Address, seat: Seat | None = None) -> Pending:
-        if address not in self._blocks:
-            series, start = address
-            self._blocks[address] = self._plan(*series, start, seat)
-            self._starts.setdefault(series, set()).add(start)
-            self._evicted.pop(address, None)
-            self._pool.submit(self._blocks[address].jobs)
-        self._blocks.move_to_end(address)
-        return self._blocks[address]
+    def _span_for(self, request: Request, step: int, steps: int) -> Span:
+        span = self.find(request.series, step)
+        if span and step < span.given:
+            self._drop(span)  # The iterator that has written to it goes on with it alone.
+            return self._start(request, step, min(steps, span.stop - step) or 1)
+        if span and step * self._sizes.slots_per_step > span.next_slot:
+            span.shorten(step)  # A seek does not wait for the steps before it.
+            span = None
+        return span or self._start(request, step, steps)
 
-    def _evict(self) -> None:
-        while len(self._blocks) > self._capacity:
-            address, pending = next(iter(self._blocks.items()))
-            self._drop(address)
-            if not pending.wanted:
-                self._evicted[address] = None
-                if len(self._evicted) > _EVICTIONS_REMEMBERED:
-                    self._evicted.popitem(last=False)
+    def _start(self, request: Request, start: int, steps: int) -> Span:
+        stop = start + steps
+        if request.block and (extra := (stop - request.step) % request.block) < steps:
+            stop -= extra  # A refill that lies in one span needs no copy.
+        spans = self._series.setdefault(request.series, [])
+        after = bisect.bisect(spans, start, key=_start_of)
+        stop = min(stop, request.end, *map(_start_of, spans[after : after + 1]))
+        span = self._make(request.series, start, stop)
+        spans.insert(after, span)
+        self._kept[span] = None
+        self._came_back |= self._dropped.pop((request.series, start), False) is None
+        self._executor.submit(span)
+        return span
 
-    def _drop(self, address: _Address) -> None:
-        series, start = address
-        pending = self._blocks.pop(address)
-        self._starts[series].remove(start)
-        if not self._starts[series]:
-            del self._starts[series]
-        if not pending.wanted:
-            self._pool.cancel(pending.jobs)
+    def _touch(self, span: Span, request: Request) -> None:
+        span.by_batch |= request.block is None
+        self._kept.move_to_end(span)
+        self._current[span] = None
+        self._current.move_to_end(span)
+
+    def _drop_before(self, span: Span) -> None:
+        """The span itself stays, for the start of the next epoch or a replay."""
+        while (before := self.find(span.series, span.start - 1)) and before.wanted:
+            if not before.finished:
+                return
+            self._drop(span := before)
+
+    def _trim(self, current: int, most: int, depth: int) -> None:
+        while len(self._current) > current:
+            span, _ = self._current.popitem(last=False)
+            if not span.finished and not span.awaited:
+                self._cancel(span)
+                self._remember(span.series, span.stop)
+        while len(self._kept) > min(most, max(_KEPT_READERS * (depth + 1), current + depth + 1)):
+            span = next(iter(self._kept))
+            self._drop(span)
+            if not span.wanted:
+                self._executor.abort(span)
+                self._remember(span.series, span.start)
+
+    def _cancel(self, span: Span) -> None:
+        self._executor.abort(span)
+        if span.stop == span.start and not span.failure:
+            self._drop(span)
+
+    def _remember(self, series: Series, step: int) -> None:
+        self._dropped[series, step] = None
+        if len(self._dropped) > _DROPS_REMEMBERED:
+            self._dropped.popitem(last=False)
+
+    def _drop(self, span: Span) -> None:
+        self._current.pop(span, None)
+        if self._kept.pop(span, False) is None:
+            self._series[span.series].remove(span)
+            if not self._series[span.series]:
+                del self._series[span.series]
+
+
+def _start_of(span: Span) -> int:
+    return span.start

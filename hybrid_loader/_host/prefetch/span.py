@@ -1,111 +1,117 @@
-"""A block whose parts are still being read."""
+"""Consecutive steps that are being read, or have been."""
 
-import functools
-import itertools
 import threading
-from collections.abc import Callable
 
 import numpy as np
 
-from hybrid_loader._host.executors.base import Job, no_memory
+from hybrid_loader._host.errors import Failure
+from hybrid_loader._host.reading.indices import Locator
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Block, Part, Task
-
-Seat = Callable[[Block], None]
-"""Gives a block the arrays that it is to be read into."""
+from hybrid_loader._host.reading.task import Indices, Part, Series, Task
 
 
-class Assembly:
-    """Joins parts, which arrive in any order and from any thread, into a block."""
+class Span:
+    """This process's rows of the steps from `start` up to `stop`.
 
-    def __init__(
-        self,
-        plan: ReadPlan,
-        start: int,
-        steps: int,
-        parts: int,
-        count: Callable[[Part], None],
-    ) -> None:
-        self._plan = plan
-        self._steps = steps
-        self._missing = parts
-        self._count = count
-        self._lock = threading.Lock()
-        self._failed_slot: int | None = None
-        self.block = Block(start, start + steps, [], np.empty(0, bool))
-        self.done = threading.Event()
-
-    def deliver(self, task: Task, part: Part, borrowed: bool) -> None:
-        self._count(part)
-        try:
-            self._store(task, part, borrowed)
-        except MemoryError as error:
-            part.failure = task.first, no_memory(error)
-        block, per_step = self.block, self._plan.slots_per_step
-        with self._lock:
-            if part.failure and (self._failed_slot is None or part.failure[0] < self._failed_slot):
-                self._failed_slot, block.failure = part.failure
-                block.stop = block.start + self._failed_slot // per_step
-            for slot, failure in part.skipped:
-                block.skipped.setdefault(block.start + slot // per_step, []).append(failure)
-            if part.end is not None:
-                block.end = block.start + part.end // per_step
-            self._missing -= 1
-            if not self._missing:
-                self.done.set()
-
-    def _store(self, task: Task, part: Part, borrowed: bool) -> None:
-        if part.mask is None:
-            return
-        block, grid = self.block, (self._steps, len(self._plan.rows))
-        if len(part.mask) == grid[0] * grid[1] and not (borrowed or block.leaves):
-            block.leaves = [leaf.reshape(grid + leaf.shape[1:]) for leaf in part.leaves]
-            block.mask = part.mask.reshape(grid)
-            return
-        for target, rows in zip(self._rows(task), [*part.leaves, part.mask], strict=True):
-            target[...] = rows  # Nothing to do, if it was read there.
-
-    def room(self, task: Task) -> list[np.ndarray]:
-        """The rows of the block's leaves that belong to a task, if there is memory."""
-        try:
-            return self._rows(task)[:-1]
-        except MemoryError:
-            return []  # `deliver` reports it, where the reader would blame a record.
-
-    def _rows(self, task: Task) -> list[np.ndarray]:
-        plan, block = self._plan, self.block
-        with self._lock:
-            if not block.leaves:
-                *block.leaves, block.mask = plan.empty_block(self._steps)
-        rows = slice(task.first * plan.rows_per_slot, task.last * plan.rows_per_slot)
-        return [x.reshape(block.mask.size, *x.shape[2:])[rows] for x in block.arrays]
-
-
-class Pending:
-    """The jobs of one block, and the assembly that they deliver to."""
+    Tasks are cut from its front, and their parts arrive in any order. All but `prepare`
+    needs the executor's lock.
+    """
 
     def __init__(
-        self,
-        whole: Task,
-        plan: ReadPlan,
-        parts: int,
-        count: Callable[[Part], None],
-        seat: Seat | None,
+        self, series: Series, start: int, stop: int, plan: ReadPlan, locator: Locator
     ) -> None:
-        steps = whole.last // plan.slots_per_step
-        # `collate` gets whole batches. Other records can be split anywhere.
-        unit = plan.slots_per_step if plan.transforms.collate else 1
-        units = whole.last // unit
-        edges = [units * number // parts * unit for number in range(parts + 1)]
-        assembly = Assembly(plan, whole.step, steps, parts, count)
-        if seat:
-            seat(assembly.block)
-        self.jobs = []
-        for first, last in itertools.pairwise(edges):
-            task = whole._replace(first=first, last=last)
-            if seat or parts > 1:
-                task = task._replace(into=functools.partial(assembly.room, task))
-            self.jobs.append(Job(task, assembly.deliver))
-        self.block, self.done = assembly.block, assembly.done
+        self.series, self.start = series, start
+        self.stop = stop
+        """Comes down to the step that fails, or to where reading was cancelled."""
+        self.ready = start
+        """The steps before this one are whole."""
+        self.arrays: list[np.ndarray] = []
+        """The leaves and then the mask, each [steps, rows, ...]."""
+        self.failure: Failure | None = None
+        """Why step `stop` has no batch."""
+        self.end: int | None = None
+        """The first step past the end of a stream."""
+        self.skipped: dict[int, list[Failure]] = {}
+        self.notices: set[str] = set()
+        self.text_bytes = 0
+        self.given = start
+        """Steps before this one may belong to a user, who may have written to them."""
+        self.lent = False
+        """A device may still read from it, so a user gets only copies."""
+        self.by_batch = False
         self.wanted = False
         """Someone has asked for it, so it is no mere guess."""
+        self.awaited: list[int] = []
+        """For each thread that waits, the step up to which it needs batches."""
+        self._plan, self._locator, self._width = plan, locator, plan.slots_per_step
+        self._steps = range(start, stop)
+        self.next_slot = self._filled = start * self._width
+        self._last_slot = stop * self._width
+        self._early: dict[int, int] = {}
+        """The last slot by the first, for each part that came before its turn."""
+        self._tasks: list[Task] = []
+        self._preparing = threading.Lock()
+        self._indices: Indices | None = None
+
+    @property
+    def slots(self) -> int:
+        return (self.stop - self.start) * self._width
+
+    @property
+    def uncut(self) -> int:
+        """How many slots have no task yet."""
+        return max(0, self._last_slot - self.next_slot)
+
+    @property
+    def finished(self) -> bool:
+        return self._filled >= self._last_slot
+
+    def cut(self, slots: int) -> Task:
+        first, self.next_slot = self.next_slot, self.next_slot + min(slots, self.uncut)
+        self._tasks.append(Task(self.series, first, self.next_slot, self.by_batch))
+        return self._tasks[-1]
+
+    def prepare(self, first: int, last: int) -> tuple[Indices, list[np.ndarray]]:
+        """The indices and the rows of some slots."""
+        plan = self._plan
+        with self._preparing:
+            if self._indices is None:
+                self.arrays = plan.empty(len(self._steps), len(plan.rows))
+                self._indices = self._locator.find(self.series, self._steps)
+        first, last = (slot - self.start * self._width for slot in (first, last))
+        rows = slice(first * plan.rows_per_slot, last * plan.rows_per_slot)
+        out = [x.reshape(self.arrays[-1].size, *x.shape[2:])[rows] for x in self.arrays]
+        return self._indices.cut(first, last), out
+
+    def add(self, part: Part) -> None:
+        if part.failure and part.failure.index is None:
+            return self.abort(part.failure)
+        if part.failure and part.last < self._last_slot:
+            self._end_at(part.last, part.failure)
+        for slot, failure in part.skipped:
+            self.skipped.setdefault(slot // self._width, []).append(failure)
+        if part.end is not None:
+            self.end = part.end // self._width
+        self.notices |= part.notices
+        self.text_bytes += part.text_bytes
+        if part.first < part.last:
+            self._early[part.first] = part.last
+        while self._filled in self._early:
+            self._filled = self._early.pop(self._filled)
+        self.ready = min(self._filled // self._width, self.stop)
+
+    def shorten(self, stop: int) -> None:
+        """Gives up the steps from `stop` on."""
+        if stop * self._width <= self._last_slot and stop < self.stop + bool(self.failure):
+            self._end_at(stop * self._width, None)
+
+    def abort(self, failure: Failure | None = None) -> None:
+        """Keeps the steps that are whole, and stops its tasks at their next record."""
+        if not self.finished:
+            self._end_at(self.ready * self._width, failure)
+
+    def _end_at(self, slot: int, failure: Failure | None) -> None:
+        self._last_slot, self.stop, self.failure = slot, slot // self._width, failure
+        self.ready = min(self.ready, self.stop)
+        for task in self._tasks:
+            task.last = min(task.last, slot)

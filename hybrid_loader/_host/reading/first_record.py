@@ -1,107 +1,148 @@
 """Learning the form of all records from the first one that loads."""
 
+import dataclasses
+import functools
+import math
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
 
+from hybrid_loader._host import daemons, notices
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordError
 from hybrid_loader._host.reading.plan import Schemas
-from hybrid_loader._host.reading.transforms import FILTERED, HostTransforms
+from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._host.schema.schema import Schema
+from hybrid_loader._host.sources.base import FILTERED, Source
+from hybrid_loader._host.sources.stream import Stream
 
 SEARCH_LIMIT = 100_000
 """How many records in a row may fail or be filtered before a source counts as bad."""
 _FAILURES = 64
 """Unless failures are to be skipped, this many mean a fault in the code."""
+_GRACE_SECONDS = 0.5
+"""Lets a search through failing records end by itself, with their error."""
 
 
-def candidates(num_records: int | None) -> Iterator[int]:
-    """Indices from the start, and then spread over a source too large to search."""
-    yield from range(min(num_records or SEARCH_LIMIT, SEARCH_LIMIT))
-    if num_records and num_records > SEARCH_LIMIT:
-        yield from range(SEARCH_LIMIT, num_records, max(1, num_records // SEARCH_LIMIT))
+@dataclasses.dataclass
+class Search:
+    """Looks for the first record that survives the transforms, and learns from it."""
+
+    transforms: HostTransforms
+    prebatched: bool
+    seed: int
+    x64: bool
+    skip: bool
+    timeout: float | None
+    _deadline: float = math.inf
+
+    def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
+        """`on_thread` lets the timeout end a wait for a read that is stuck."""
+        self._deadline = time.monotonic() + (self.timeout or math.inf)
+        if isinstance(source, Stream):
+            search = functools.partial(self._search, source.peek(SEARCH_LIMIT), None)
+        else:
+            if not self.transforms:
+                source.check_plain(self.x64)
+            search = functools.partial(self._search, self._candidates(source), source)
+        return self._wait_for(search, self.timeout) if self.timeout and on_thread else search()
+
+    def _wait_for(self, search: Callable[[], Schemas], timeout: float) -> Schemas:
+        result: Future[Schemas] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(search())
+            except BaseException as error:
+                result.set_exception(error)
+
+        daemons.start("probe", run, stop=lambda: setattr(self, "_deadline", 0))
+        if not wait([result], min(timeout + _GRACE_SECONDS, threading.TIMEOUT_MAX)).done:
+            raise TimeoutError(
+                f"the first record did not come within timeout={timeout:g} s. Check the "
+                "source, or raise timeout."
+            )
+        return result.result()
+
+    def _candidates(self, source: Source) -> Iterator[tuple[int, Any]]:
+        """Records from the start, and then spread over a source too large to search."""
+        if not self.transforms and (blank := source.blank()) is not None:
+            yield 0, blank
+        read, count = source.read_copies if self.transforms else source.read, source.num_records
+        for index in range(min(count or SEARCH_LIMIT, SEARCH_LIMIT)):
+            yield index, next(read([index]))
+        for index in range(SEARCH_LIMIT, count or 0, max(1, (count or 0) // SEARCH_LIMIT)):
+            yield index, next(read([index]))
+
+    @notices.collected()  # Each comes again when its record is read for a batch.
+    def _search(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
+        first_failure, tried, failed = None, 0, 0
+        for tried, (index, record) in enumerate(records, 1):  # noqa: B007
+            try:
+                if type(record) is Raised:
+                    raise record.error
+                if record is not FILTERED:
+                    record = self.transforms.apply(record, index, self.seed, (0, index))
+                if record is not FILTERED:
+                    return self._learn(record, index, source)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                file = None if source is None else source.file_of(index)
+                if isinstance(error, MismatchError):
+                    raise Failure.of_record(error, index, file).to_error() from None
+                first_failure = first_failure or Failure.of_record(error, index, file)
+                failed += 1
+            if (failed >= _FAILURES and not self.skip) or time.monotonic() > self._deadline:
+                break
+        raise _none_found(tried, first_failure)
+
+    def _learn(self, record: Any, index: int, source: Source | None) -> Schemas:
+        transforms = self.transforms
+
+        def learn(tree: Any, batched: bool) -> Schema:
+            schema = Schema.learn(tree, batched=batched, origin=index, x64=self.x64)
+            return schema if source is None else schema.with_counts(source.nullable_integers())
+
+        if transforms.collate:
+            batch = transforms.map_batch(transforms.collate([record]))
+            schema = learn(batch, True)
+            schema.conform(batch, 1)
+            return Schemas(schema.narrowed(), schema.narrowed(), None)
+
+        stacked, rows = learn(record, self.prebatched), None
+        if source is not None and not transforms.record and (listed := source.listed()):
+            stacked = stacked.promoted(listed)
+        if self.prebatched:
+            rows = len(stacked.conform(record, None)[0])
+            if not rows:
+                raise MismatchError("it has no rows, but the first batch sets the batch size.")
+        if not transforms.batch:
+            return Schemas(stacked.narrowed(), stacked.narrowed(), rows)
+
+        leaves = stacked.conform(record, rows) if self.prebatched else stacked.stack([record])
+        batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
+        schema = learn(batch, True)
+        schema.conform(batch, rows or 1)
+        return Schemas(stacked, schema.narrowed(), rows)
 
 
-def probe(
-    records: Iterable[tuple[int, Any]],
-    transforms: HostTransforms,
-    *,
-    file_of: Callable[[int], str | None],
-    prebatched: bool,
-    seed: int,
-    x64: bool,
-    skip: bool,
-    deadline: float,
-    in_memory: Sequence[Any] | None = None,
-) -> Schemas:
-    """The form of the first of the (index, record) pairs that survives the transforms.
-
-    `in_memory` is the source if it is a plain list, whose numbers are cheap to check.
-    """
-    first_failure, tried, failed = None, 0, 0
-    for tried, (index, record) in enumerate(records, 1):  # noqa: B007
-        try:
-            if type(record) is Raised:
-                raise record.error
-            if record is not FILTERED:
-                record = transforms.apply(record, index, seed, (0, index))
-            if record is not FILTERED:
-                return _learn(record, index, transforms, prebatched, x64, in_memory)
-        except KeyboardInterrupt:
-            raise
-        except MismatchError as error:
-            raise Failure.of_record(error, index, file_of(index)).to_error() from None
-        except BaseException as error:
-            first_failure = first_failure or Failure.of_record(error, index, file_of(index))
-            failed += 1
-        if (failed >= _FAILURES and not skip) or time.monotonic() > deadline:
-            break
+def _none_found(tried: int, first_failure: Failure | None) -> Exception:
     if first_failure:
-        raise RecordError(
+        error = RecordError(
             f"none of the {tried} records that were tried could be read. The first failure: "
             + first_failure.message,
             first_failure.index or 0,
             first_failure.file,
-        ) from first_failure.cause
+        )
+        error.__cause__ = first_failure.cause
+        return error
     if tried:
-        raise ValueError(
+        return ValueError(
             f"all {tried} records that were tried, up to the search's limit or the timeout, are "
             "filtered out. Check the filters."
         )
-    raise ValueError("the source is empty. A loader needs at least one record.")
-
-
-def _learn(
-    record: Any,
-    index: int,
-    transforms: HostTransforms,
-    prebatched: bool,
-    x64: bool,
-    in_memory: Sequence[Any] | None,
-) -> Schemas:
-    def learn(tree: Any, batched: bool) -> Schema:
-        return Schema.learn(tree, batched=batched, origin=index, x64=x64)
-
-    if transforms.collate:
-        batch = transforms.map_batch(transforms.collate([record]))
-        schema = learn(batch, True)
-        schema.conform(batch, 1)
-        return Schemas(schema.narrowed(), schema.narrowed(), None)
-
-    stacked, rows = learn(record, prebatched), None
-    if in_memory is not None and not transforms.record:
-        stacked = stacked.promoted(in_memory)
-    if prebatched:
-        rows = len(stacked.conform(record, None)[0])
-        if not rows:
-            raise MismatchError("it has no rows, but the first batch sets the batch size.")
-    if not transforms.batch:
-        return Schemas(stacked.narrowed(), stacked.narrowed(), rows)
-
-    leaves = stacked.conform(record, rows) if prebatched else stacked.stack([record])
-    batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
-    schema = learn(batch, True)
-    schema.conform(batch, rows or 1)
-    return Schemas(stacked, schema.narrowed(), rows)
+    return ValueError("the source is empty. A loader needs at least one record.")

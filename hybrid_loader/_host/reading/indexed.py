@@ -1,72 +1,63 @@
-"""Reading a part from a source with random access."""
+"""Reading a task from a source with random access."""
 
-import time
-from typing import Protocol
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.errors import MismatchError
-from hybrid_loader._host.reading.indices import Found, Locator
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.rows import Gather, PartBuilder
-from hybrid_loader._host.reading.task import Part, Task
-from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.records import Records
-from hybrid_loader._order.base import Order
+from hybrid_loader._host.reading.rows import RowWriter
+from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.sources.arrays import rows_at_once
+from hybrid_loader._host.sources.base import Source
 
 
-class Reader(Protocol):
-    """Reads parts. It reports a bad record in the part, and does not raise."""
-
-    def read(self, task: Task) -> Part: ...
-
-    def close(self) -> None: ...
-
-
-def timed_read(reader: Reader, task: Task) -> Part:
-    """The part, with the time that it took."""
-    started, cpu_started = time.perf_counter(), time.thread_time()
-    part = reader.read(task)
-    part.seconds = time.perf_counter() - started
-    part.cpu_seconds = time.thread_time() - cpu_started
-    return part
+def gathers(source: Source, plan: ReadPlan) -> bool:
+    """True if rows come in bulk, with no Python for each record."""
+    return source.can_gather and not (plan.transforms.by_record or plan.schemas.rows)
 
 
 class IndexedReader:
-    """Reads the records that a task wants, in bulk where it can."""
+    """Reads the records that a task wants, on up to `threads` threads at once."""
 
-    def __init__(self, source: Columns | Records, order: Order, plan: ReadPlan) -> None:
-        self._source, self._plan = source, plan
-        self._locator = Locator(order, plan)
-        by_record = plan.transforms.record or plan.transforms.collate or plan.form.rows
-        self._gather: Gather | None = None
-        if isinstance(source, Columns) and not (by_record or source.ragged):
-            self._gather = source.gather
+    def __init__(self, source: Source, plan: ReadPlan, threads: int) -> None:
+        self._source, self.plan = source, plan
+        self._gathers = gathers(source, plan)
         self._only_copies = source.in_memory and not plan.transforms
+        self._threads, self._turns = threads, threading.Semaphore(threads)
 
-    def read(self, task: Task) -> Part:
-        plan, source, found = self._plan, self._source, self._locator.find(task)
-        if self._gather and self._only_copies:
-            try:
-                return self._copy(self._gather, task, found)
-            except MismatchError:
-                pass  # The builder finds the record to blame.
-        builder, wanted = PartBuilder(plan, task, source.file_of), found.wanted(task.first)
-        if self._gather:
-            builder.add_columns(wanted, self._gather)
-        else:
-            builder.add_records(wanted, source.read_copies if plan.transforms else source.read)
-        return builder.finish()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexedReader, (self._source, self.plan, self._threads)
+
+    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Iterator[Part]:
+        writer = RowWriter(self.plan, task, indices, out, self._source.file_of)
+        with self._turns:
+            if self._gathers:
+                yield from self._gather(task, writer)
+                return
+            records = self._records(task, indices.records[writer.slots].tolist(), writer.slots)
+            for last in writer.part_ends(task.by_batch and not self._only_copies):
+                writer.add_records(records, last)
+                yield writer.finish(last, count_text=not self._only_copies)
 
     def close(self) -> None:
         self._source.close()
 
-    def _copy(self, gather: Gather, task: Task, found: Found) -> Part:
-        """Gathers the masked rows too, which is cheaper than to move the others apart."""
-        plan = self._plan
-        batch = gather(found.indices, plan.buffers, task.into)
-        leaves = [*map(np.ascontiguousarray, plan.form.schema.conform(batch, len(found.mask)))]
-        real = int(np.count_nonzero(found.mask))
-        if real < len(found.mask):
-            plan.pad(leaves, found.mask)
-        return Part(leaves, found.mask, records_read=real)
+    def _gather(self, task: Task, writer: RowWriter) -> Iterator[Part]:
+        plan, last = self.plan, task.first
+        size = rows_at_once(plan.schemas.stacked.row_bytes)
+        while last < task.last and not writer.failed:
+            last = min(task.last, last + size)
+            writer.add_columns(self._source, last)
+            yield writer.finish(last, count_text=not self._only_copies)
+
+    def _records(self, task: Task, indices: list[int], slots: np.ndarray) -> Iterator[Any]:
+        read = self._source.read_copies if self.plan.transforms else self._source.read
+        if not self._source.reads_batches:
+            return read(indices)
+        steps = (task.first + slots) // self.plan.slots_per_step
+        edges = [*np.unique(steps, return_index=True)[1].tolist(), len(indices)]
+        batches = (indices[start:stop] for start, stop in itertools.pairwise(edges))
+        return itertools.chain.from_iterable(map(read, batches))

@@ -1,11 +1,11 @@
-"""Which records a task wants."""
+"""Which records are in which slots."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Task
+from hybrid_loader._host.reading.task import Indices, Series
 from hybrid_loader._order.base import Order, Purpose
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
@@ -13,35 +13,10 @@ from hybrid_loader._order.words import split_seed
 _MOST_SLOTS = 2**16
 
 
-class Wanted(NamedTuple):
-    """Slots to fill, with each one's record index and its `RandomMap` counter."""
-
-    slots: np.ndarray
-    indices: np.ndarray
-    counters: tuple[np.ndarray, np.ndarray]
-
-    def cut(self, which: slice | np.ndarray) -> "Wanted":
-        first, second = self.counters
-        return Wanted(self.slots[which], self.indices[which], (first[which], second[which]))
-
-
-class Found(NamedTuple):
-    """The order for consecutive slots. Those that are masked name a real record too."""
-
-    indices: np.ndarray
-    counters: tuple[np.ndarray, np.ndarray]
-    mask: np.ndarray
-
-    def wanted(self, first_slot: int) -> Wanted:
-        slots = np.arange(first_slot, first_slot + len(self.mask))
-        wanted = Wanted(slots, self.indices, self.counters)
-        return wanted if self.mask.all() else wanted.cut(self.mask)
-
-
 class _Stretch(NamedTuple):
-    series: tuple[Purpose, int]
+    series: Series
     steps: range
-    found: Found
+    indices: Indices
 
 
 class Locator:
@@ -56,16 +31,12 @@ class Locator:
         self._counted = bool(plan.transforms.record)
         self._last: _Stretch | None = None
 
-    def find(self, task: Task) -> Found:
-        width = len(self._rows)
-        steps = range(task.step + task.first // width, task.step - (-task.last // width))
-        stretch = self._stretch((task.purpose, task.seed), steps)
-        offset = (task.step - stretch.steps.start) * width
-        cells = slice(offset + task.first, offset + task.last)
-        indices, (major, minor), mask = stretch.found
-        return Found(indices[cells], (major[cells], minor[cells]), mask[cells])
+    def find(self, series: Series, steps: range) -> Indices:
+        stretch, width = self._stretch(series, steps), len(self._rows)
+        first = (steps.start - stretch.steps.start) * width
+        return stretch.indices.cut(first, first + len(steps) * width)
 
-    def _stretch(self, series: tuple[Purpose, int], steps: range) -> _Stretch:
+    def _stretch(self, series: Series, steps: range) -> _Stretch:
         last, most = self._last, _MOST_SLOTS // len(self._rows)
         if last and last.series == series and steps.start >= last.steps.start:
             if steps.stop <= last.steps.stop:
@@ -73,15 +44,15 @@ class Locator:
             if steps.start <= last.steps.stop:
                 length = max(len(steps), min(2 * len(last.steps), most))
                 steps = range(steps.start, steps.start + length)
-        stretch = _Stretch(series, steps, self._locate(*series, steps))
+        stretch = _Stretch(series, steps, self._locate(series, steps))
         self._last = stretch if len(steps) <= most else None
         return stretch
 
-    def _locate(self, purpose: Purpose, seed: int, steps: range) -> Found:
-        order, rows = order_for(purpose, self._order), self._rows
+    def _locate(self, series: Series, steps: range) -> Indices:
+        order, rows = order_for(series.purpose, self._order), self._rows
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
-        index, mask, (major, minor) = order.locate(split_seed(seed), numbers, rows)
-        if purpose is Purpose.MAP:
+        index, mask, counter = order.locate(split_seed(series.seed), numbers, rows)
+        if series.purpose is Purpose.MAP:
             mask = (numbers < order.end)[:, None]  # Masked rows get copies of the last record.
 
         def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
@@ -89,8 +60,5 @@ class Locator:
             whole[...] = grid
             return whole.reshape(-1)
 
-        indices = flat(index, np.intp)
-        counters = indices, indices
-        if self._counted:
-            counters = flat(major, np.intp), flat(minor, np.intp)
-        return Found(indices, counters, flat(mask, bool))
+        counters = np.stack([flat(x, np.intp) for x in counter], 1) if self._counted else None
+        return Indices(flat(index, np.intp), flat(mask, bool), counters)

@@ -1,11 +1,12 @@
-"""What the constructor settles about how blocks are built."""
+"""What the constructor settles about how rows are made."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.prefetch.buffers import Buffers
+from hybrid_loader._host.reading.buffers import Buffers
 from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._host.schema.schema import Schema
 
@@ -15,49 +16,43 @@ class Schemas:
     """What the first record says about all the others."""
 
     stacked: Schema
-    """Stacked records, as the first `BatchMap` gets them. Else the same as `schema`."""
-    schema: Schema
+    """Stacked records, as the first `BatchMap` gets them. Else the same as `batch`."""
+    batch: Schema
     rows: int | None
     """The rows of a batch, if the source's elements are batches already."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadPlan:
-    """All that a reader needs, beside the source, to build parts."""
+    """All that a reader needs, beside the source."""
 
     transforms: HostTransforms
-    form: Schemas
+    schemas: Schemas
     pad_values: tuple[Any, ...]
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
     buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
-    @property
+    @functools.cached_property
     def slot_rows(self) -> np.ndarray:
         """The rows as the order sees them: one, if an element is a whole batch."""
-        return self.rows if self.form.rows is None else np.zeros(1, np.uint32)
+        return self.rows if self.schemas.rows is None else np.zeros(1, np.uint32)
 
-    @property
+    @functools.cached_property
     def slots_per_step(self) -> int:
         return len(self.slot_rows)
 
-    @property
+    @functools.cached_property
     def rows_per_slot(self) -> int:
         return len(self.rows) // self.slots_per_step
 
-    def empty_block(self, *axes: int) -> list[np.ndarray]:
-        """Leaves that are still to be filled, and a false mask, with `axes` before the rows."""
-        grid = *axes, len(self.rows)
-        leaves = [self.buffers.empty(grid + x.shape, x.dtype) for x in self.form.schema.leaves]
-        return [*leaves, np.zeros(grid, bool)]
+    @property
+    def step_bytes(self) -> int:
+        """The size of this process's share of a batch, less what its objects hold."""
+        return len(self.rows) * self.schemas.batch.row_bytes
 
-    def pad(self, leaves: list[np.ndarray], mask: np.ndarray) -> None:
-        """Writes the pad values into the masked rows."""
-        for leaf, value in zip(leaves, self.pad_values, strict=True):
-            leaf[~mask] = value
-
-    def padding(self, rows: int) -> list[np.ndarray]:
-        """Leaves of `rows` masked rows."""
-        pairs = zip(self.form.schema.leaves, self.pad_values, strict=True)
-        return [np.full((rows, *leaf.shape), value, leaf.dtype) for leaf, value in pairs]
+    def empty(self, *axes: int) -> list[np.ndarray]:
+        """Leaves that are still to be filled, and a false mask, whose first axes are these."""
+        leaves = [self.buffers.empty(axes + x.shape, x.dtype) for x in self.schemas.batch.leaves]
+        return [*leaves, np.zeros(axes, bool)]

@@ -1,213 +1,268 @@
-"""Turning records into the padded rows of a part, and finding the one that fails."""
+"""Turning records into the padded rows of a task, and finding the one that fails."""
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import bisect
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.errors import Failure, MismatchError, Raised
-from hybrid_loader._host.prefetch.buffers import Buffers, rows_at_once
-from hybrid_loader._host.reading.indices import Wanted
+from hybrid_loader._host.errors import Failure, MismatchError, Raised, ShapeError, pass_on_interrupt
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Part, Room, Task
-from hybrid_loader._host.reading.transforms import FILTERED, own_copy
+from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.sources.arrays import rows_at_once
+from hybrid_loader._host.sources.base import FILTERED, Source
+from hybrid_loader._host.sources.copies import copy_record
 from hybrid_loader._order.base import Purpose
 
 _RECORDS_AT_ONCE = 256
 """Bounds the memory of records that are loaded but not yet stacked."""
-
-Gather = Callable[[np.ndarray, Buffers, Room | None], Any]
-
-
-class PartBuilder:
-    """Builds the part of one task. It stops at the first failure that is not skipped."""
-
-    def __init__(self, plan: ReadPlan, task: Task, file_of: Callable[[int], str | None]) -> None:
-        self._plan = plan
-        self._task = task
-        self._file_of = file_of
-        self._size = (task.last - task.first) * plan.rows_per_slot
-        self._mask = np.zeros(self._size, bool)
-        self.part = Part(mask=self._mask)
-
-    def add_columns(self, wanted: Wanted, gather: Gather) -> None:
-        """Fills the slots with bulk reads: one, unless a `BatchMap` comes after."""
-        stacked, buffers = self._plan.form.stacked, self._plan.buffers
-
-        def build(indices: np.ndarray) -> list[np.ndarray]:
-            final = len(indices) == self._size and not self._plan.transforms.batch
-            batch = gather(indices, buffers, self._task.into if final else None)
-            return self._finish(stacked.conform(batch, len(indices)))
-
-        size = rows_at_once(stacked.row_bytes) if self._plan.transforms.batch else self._size
-        for start in range(0, len(wanted.slots), size):
-            slots, indices, _ = wanted.cut(slice(start, start + size))
-            self.part.records_read += len(slots)
-            self._place(slots, indices, indices, build)
-            if self.part.failure:
-                return
-
-    def add_records(self, wanted: Wanted, read: Callable[[list[int]], Iterable[Any]]) -> None:
-        """Fills the slots record by record. `read` may end early, as a stream does."""
-        for group in self._groups(wanted):
-            kept, records = self._load(group, read(group.indices.tolist()))
-            self._place(group.slots[kept], group.indices[kept], records, self._build)
-            if self.part.failure:
-                return
-
-    def end_at(self, slot: int) -> None:
-        """Marks the end of a stream, and masks every row from there on."""
-        self.part.end = slot
-        self._mask[(slot - self._task.first) * self._plan.rows_per_slot :] = False
-
-    def finish(self) -> Part:
-        """Pads the rows that got no record."""
-        part = self.part
-        if not part.leaves:
-            part.leaves = self._plan.padding(self._size)
-        elif not self._mask.all():
-            self._plan.pad(part.leaves, self._mask)
-        return part
-
-    def _groups(self, wanted: Wanted) -> Iterator[Wanted]:
-        plan, count = self._plan, len(wanted.slots)
-        if plan.transforms.collate or plan.form.rows is not None:
-            steps = wanted.slots // plan.slots_per_step
-            starts = np.unique(steps, return_index=True)[1].tolist()
-        else:
-            size = min(_RECORDS_AT_ONCE, rows_at_once(plan.form.stacked.row_bytes))
-            starts = list(range(0, count, size))
-        for start, stop in zip(starts, [*starts[1:], count], strict=False):
-            yield wanted.cut(slice(start, stop))
-
-    def _load(self, group: Wanted, loaded: Iterable[Any]) -> tuple[list[int], list[Any]]:
-        """The positions in `group` that yield a record, and those records."""
-        transforms, seed = self._plan.transforms, self._task.seed
-        indices = group.indices.tolist()
-        counters = list(zip(*(x.tolist() for x in group.counters), strict=True))
-        kept, records, position = [], [], -1
-        apply = transforms.apply if transforms.record else None
-        needs_all = self._task.purpose is Purpose.MAP
-        for position, record in enumerate(loaded):
-            if apply and record is not FILTERED and type(record) is not Raised:
-                try:
-                    record = apply(record, indices[position], seed, counters[position])
-                except BaseException as error:
-                    record = Raised(error)
-            if needs_all and record is FILTERED:
-                record = Raised(MismatchError(_MAP_NEEDS_ALL))
-            if type(record) is Raised:
-                self._blame(group.slots[position], indices[position], record.error)
-                if self.part.failure:
-                    break
-            elif record is not FILTERED:
-                kept.append(position)
-                records.append(record)
-        self.part.records_read += position + 1
-        return kept, records
-
-    def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
-        form, collate = self._plan.form, self._plan.transforms.collate
-        if collate:
-            # It may get these records again, and with "skip" that result is used.
-            copies = [own_copy(record, self._plan.skip) for record in records]
-            batch = self._plan.transforms.map_batch(collate(copies))
-            return form.schema.conform(batch, len(records))
-        if form.rows is None:
-            return self._finish(form.stacked.stack(records))
-        leaves = form.stacked.conform(records[0], None)
-        if len(leaves[0]) > form.rows:
-            raise MismatchError(
-                f"it has {len(leaves[0])} rows, but the first batch has {form.rows}. With "
-                "batch_size=None, no batch may be longer than the first."
-            )
-        rows = self._plan.rows[self._plan.rows < len(leaves[0])]
-        return self._finish([leaf[rows] for leaf in leaves]) if len(rows) else []
-
-    def _finish(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
-        form, transforms = self._plan.form, self._plan.transforms
-        if not transforms.batch:
-            return leaves
-        batch = transforms.map_batch(form.stacked.treedef.unflatten(leaves))
-        return form.schema.conform(batch, len(leaves[0]))
-
-    def _place(
-        self,
-        slots: np.ndarray,
-        indices: np.ndarray,
-        items: Any,
-        build: Callable[[Any], list[np.ndarray]],
-    ) -> None:
-        """Writes `build(items)` into the slots, less the items that make it raise."""
-        if self.part.failure:
-            # The step that failed is lost, and `collate` must not see half of it.
-            per_step = self._plan.slots_per_step
-            count = np.searchsorted(slots, self.part.failure[0] // per_step * per_step)
-            slots, indices, items = slots[:count], indices[:count], items[:count]
-        if not len(slots):
-            return
-        try:
-            return self._write(slots, build(items))
-        except BaseException as error:
-            _pass_on_interrupt(error)
-            whole = error
-        good = np.ones(len(slots), bool)
-        for position, cause in _culprits(items, build, 0, whole):
-            good[position] = False
-            self._blame(slots[position], indices[position], cause)
-            if self.part.failure and self.part.failure[0] <= slots[position]:
-                break
-        if good.all():
-            self.fail(slots[0], indices[0], whole)
-        positions = np.flatnonzero(good)
-        rest = items[positions] if isinstance(items, np.ndarray) else [items[i] for i in positions]
-        self._place(slots[good], indices[good], rest, build)
-
-    def _write(self, slots: np.ndarray, leaves: list[np.ndarray]) -> None:
-        if not leaves:
-            return
-        plan, count = self._plan, len(leaves[0])
-        first = (slots[0] - self._task.first) * plan.rows_per_slot
-        together = plan.form.rows is not None or slots[-1] - slots[0] == count - 1
-        rows = slice(first, first + count) if together else slots - self._task.first
-        self._mask[rows] = True
-        # What a user's function returns may be an array that it keeps.
-        if count == self._size and not (plan.transforms.collate or plan.transforms.batch):
-            self.part.leaves = [np.ascontiguousarray(leaf) for leaf in leaves]
-            return
-        if not self.part.leaves:
-            self.part.leaves = [
-                plan.buffers.empty((self._size, *x.shape[1:]), x.dtype) for x in leaves
-            ]
-        for target, leaf in zip(self.part.leaves, leaves, strict=True):
-            target[rows] = leaf
-
-    def _blame(self, slot: int, index: int, error: BaseException) -> None:
-        skippable = self._task.purpose is not Purpose.MAP and not isinstance(error, MismatchError)
-        if self._plan.skip and skippable:
-            self.part.skipped.append((int(slot), self._failure(index, error)))
-        else:
-            self.fail(slot, index, error)
-
-    def fail(self, slot: int, index: int, error: BaseException) -> None:
-        """Ends the part at this slot, unless an earlier one has failed."""
-        if not self.part.failure or slot < self.part.failure[0]:
-            self.part.failure = int(slot), self._failure(index, error)
-
-    def _failure(self, index: int, error: BaseException) -> Failure:
-        _pass_on_interrupt(error)
-        return Failure.of_record(error, int(index), self._file_of(int(index)))
-
-
 _MAP_NEEDS_ALL = (
     "it was filtered out, but loader.map gives one result for every record. Use "
     "loader.reduce, which has a mask."
 )
 
+_Build = Callable[[Any], list[np.ndarray]]
+
+
+class _CollateError(MismatchError):
+    """The batch as a whole is wrong, so there is no record to search for."""
+
+
+class RowWriter:
+    """Fills the rows of one task, part by part, up to the first failure that is not skipped.
+
+    Inside, a slot is counted from the task's first.
+    """
+
+    def __init__(
+        self,
+        plan: ReadPlan,
+        task: Task,
+        indices: Indices,
+        out: list[np.ndarray],
+        file_of: Callable[[int], str | None],
+    ) -> None:
+        self._plan, self._task, self._indices, self._file_of = plan, task, indices, file_of
+        *self._leaves, self._mask = out
+        self._part = Part(task.first, task.first)
+        self._written = 0
+        self.slots = np.flatnonzero(indices.mask)
+        """The slots that are to get a record."""
+
+    @property
+    def failed(self) -> bool:
+        return self._part.failure is not None
+
+    def part_ends(self, by_batch: bool) -> Iterator[int]:
+        """The slots at which to end parts: between batches, or at the task's end."""
+        task, width = self._task, self._plan.slots_per_step
+        size = width if by_batch else -(-_RECORDS_AT_ONCE // width) * width
+        while not self.failed and self._part.first < task.last:
+            yield min((self._part.first // size + 1) * size, task.last)
+
+    def add_columns(self, source: Source, last: int) -> None:
+        """Fills the slots up to `last` with one bulk read."""
+        plan, stacked = self._plan, self._plan.schemas.stacked
+        start, stop = self._part.first - self._task.first, last - self._task.first
+
+        def build(slots: np.ndarray) -> list[np.ndarray]:
+            def empty(number: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+                rows = None if plan.transforms.batch else self._leaves[number][start:stop]
+                fits = rows is not None and (rows.shape, rows.dtype) == (shape, dtype)
+                return rows if fits else plan.buffers.empty(shape, dtype)  # type: ignore[return-value]
+
+            batch = source.gather(self._indices.records[slots], empty)
+            return self._map_batch(stacked.conform(batch, len(slots)))
+
+        slots = self.slots[slice(*self.slots.searchsorted([start, stop]))]
+        self._part.records_read += len(slots)
+        if len(slots) < stop - start and source.in_memory and not plan.transforms:
+            # To gather the masked rows too is cheaper than to move the others apart.
+            try:
+                self._write(np.arange(start, stop), build(np.arange(start, stop)))
+                self._mask[start:stop], self._written = self._indices.mask[start:stop], len(slots)
+                return
+            except MismatchError:
+                pass
+        self._place(slots, slots, build)
+
+    def add_records(self, records: Iterator[Any], last: int) -> None:
+        """Fills the slots up to `last` from one record for each of `slots`, or fewer."""
+        plan, task, slots = self._plan, self._task, self._slot_list
+        first = bisect.bisect_left(slots, self._part.first - task.first)
+        stop = bisect.bisect_left(slots, last - task.first)
+        while first < stop and not self.failed and task.first + slots[first] < task.last:
+            end = min(stop, first + self._records_at_once)
+            if plan.transforms.collate:
+                width = plan.slots_per_step
+                next_step = ((task.first + slots[first]) // width + 1) * width
+                end = bisect.bisect_left(slots, next_step - task.first)
+            kept, loaded = self._load(slots[first:end], records)
+            if task.first + slots[end - 1] < task.last or not plan.transforms.collate:
+                self._place(kept, loaded, self._build)
+            first = end
+
+    def end_at(self, slot: int) -> None:
+        """Marks the end of a stream, and masks every row from there on."""
+        self._part.end = slot
+        self._mask[max(0, slot - self._task.first) * self._plan.rows_per_slot :] = False
+        self._written = 0
+
+    def fail(self, slot: int, index: int, error: BaseException) -> None:
+        """Ends the task at this slot, unless an earlier one has failed."""
+        if not self.failed or slot < self._part.last:
+            self._part.last, self._part.failure = slot, self._failure(index, error)
+
+    def finish(self, last: int, count_text: bool) -> Part:
+        """Pads the rows up to `last` that got no record, and starts the next part."""
+        part, plan, task = self._part, self._plan, self._task
+        if not part.failure:
+            part.last = max(part.first, min(last, task.last))
+            self._part = Part(part.last, part.last)
+        rows = slice(
+            *((slot - task.first) * plan.rows_per_slot for slot in (part.first, part.last))
+        )
+        if self._written != rows.stop - rows.start or part.last != last:
+            for leaf, value in zip(self._leaves, plan.pad_values, strict=True):
+                leaf[rows][~self._mask[rows]] = value
+        self._written = 0
+        for leaf in self._leaves if count_text else ():
+            if leaf.dtype.hasobject:
+                part.text_bytes += sum(map(operator.length_hint, leaf[rows].ravel().tolist()))
+        return part
+
+    @functools.cached_property
+    def _slot_list(self) -> list[int]:
+        return self.slots.tolist()
+
+    @functools.cached_property
+    def _keys(self) -> tuple[list[int], list[list[int]]]:
+        """Each slot's record index and counter, for the record transforms."""
+        assert self._indices.counters is not None
+        return self._indices.records.tolist(), self._indices.counters.tolist()
+
+    @functools.cached_property
+    def _records_at_once(self) -> int:
+        schemas = self._plan.schemas
+        return 1 if schemas.rows else min(_RECORDS_AT_ONCE, rows_at_once(schemas.stacked.row_bytes))
+
+    def _load(self, slots: list[int], records: Iterator[Any]) -> tuple[list[int], list[Any]]:
+        """The slots that get a record, and those records after their transforms."""
+        task, transforms, seed = self._task, self._plan.transforms, self._task.series.seed
+        apply = transforms.apply if transforms.record else None
+        indices, counters = self._keys if apply else ([], [])
+        needs_all = task.series.purpose is Purpose.MAP
+        kept, loaded, count, offset = [], [], 0, task.first
+        for count, (slot, record) in enumerate(zip(slots, records, strict=False), 1):  # noqa: B007
+            if apply and record is not FILTERED and type(record) is not Raised:
+                try:
+                    record = apply(record, indices[slot], seed, counters[slot])
+                except BaseException as error:
+                    record = Raised(error)
+            if record is FILTERED and needs_all:
+                record = Raised(MismatchError(_MAP_NEEDS_ALL))
+            if type(record) is Raised:
+                self._blame(slot, record.error)
+                if self.failed:
+                    break
+            elif record is not FILTERED:
+                kept.append(slot)
+                loaded.append(record)
+            if offset + slot + 1 >= task.last:
+                break
+        self._part.records_read += count
+        return kept, loaded
+
+    def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
+        plan, schemas = self._plan, self._plan.schemas
+        if plan.transforms.collate:
+            return self._collate(plan.transforms.collate, records)
+        if schemas.rows is None:
+            return self._map_batch(schemas.stacked.stack(records))
+        leaves = schemas.stacked.conform(records[0], None)
+        if len(leaves[0]) > schemas.rows:
+            raise MismatchError(
+                f"it has {len(leaves[0])} rows, but the first batch has {schemas.rows}. With "
+                "batch_size=None, no batch may be longer than the first."
+            )
+        rows = plan.rows[plan.rows < len(leaves[0])]
+        return self._map_batch([leaf[rows] for leaf in leaves]) if len(rows) else []
+
+    def _collate(self, collate: Callable[[list[Any]], Any], records: Any) -> list[np.ndarray]:
+        # It may get these records again, and with "skip" that result is used.
+        copies = [copy_record(record, np.inf if self._plan.skip else 0) for record in records]
+        batch = self._plan.transforms.map_batch(collate(copies))
+        try:
+            return self._plan.schemas.batch.conform(batch, len(records))
+        except ShapeError as error:
+            raise _CollateError(
+                f"collate gave another form to the batch that starts with it: {error.finding} "
+                "when collated alone. Have collate pad every batch to one fixed shape."
+            ) from None
+
+    def _map_batch(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
+        schemas, transforms = self._plan.schemas, self._plan.transforms
+        if not transforms.batch:
+            return leaves
+        batch = transforms.map_batch(schemas.stacked.treedef.unflatten(leaves))
+        return schemas.batch.conform(batch, len(leaves[0]))
+
+    def _place(self, slots: Any, items: Any, build: _Build) -> None:
+        """Writes `build(items)` into the slots, less the items that make it raise."""
+        if self.failed:
+            # `collate` must not see half of the step that failed.
+            unit = self._plan.slots_per_step if self._plan.transforms.collate else 1
+            count = bisect.bisect_left(slots, self._part.last // unit * unit - self._task.first)
+            slots, items = slots[:count], items[:count]
+        if not len(slots):
+            return
+        try:
+            return self._write(slots, build(items))
+        except BaseException as error:
+            pass_on_interrupt(error)
+            whole = error
+        good = np.ones(len(slots), bool)
+        culprits = () if isinstance(whole, _CollateError) else _culprits(items, build, 0, whole)
+        for position, cause in culprits:
+            good[position] = False
+            self._blame(int(slots[position]), cause)
+            if self.failed and self._part.last <= self._task.first + slots[position]:
+                break
+        if good.all():
+            first = int(slots[0])
+            self.fail(self._task.first + first, int(self._indices.records[first]), whole)
+        positions = np.flatnonzero(good)
+        rest = items[positions] if isinstance(items, np.ndarray) else [items[i] for i in positions]
+        self._place(np.asarray(slots)[good], rest, build)
+
+    def _write(self, slots: Any, leaves: list[np.ndarray]) -> None:
+        if not leaves:
+            return
+        count, first = len(leaves[0]), slots[0] * self._plan.rows_per_slot
+        together = self._plan.schemas.rows is not None or slots[-1] - slots[0] == count - 1
+        rows = slice(first, first + count) if together else slots
+        for target, leaf in zip(self._leaves, leaves, strict=True):
+            target[rows] = leaf  # Nothing to do, if it was gathered there.
+        self._mask[rows] = True
+        self._written += count
+
+    def _blame(self, slot: int, error: BaseException) -> None:
+        index, task = int(self._indices.records[slot]), self._task
+        skippable = task.series.purpose is not Purpose.MAP and not isinstance(error, MismatchError)
+        if self._plan.skip and skippable:
+            self._part.skipped.append((task.first + slot, self._failure(index, error)))
+        else:
+            self.fail(task.first + slot, index, error)
+
+    def _failure(self, index: int, error: BaseException) -> Failure:
+        pass_on_interrupt(error)
+        return Failure.of_record(error, index, self._file_of(index))
+
 
 def _culprits(
-    items: Any, build: Callable[[Any], Any], offset: int, error: BaseException
+    items: Any, build: _Build, offset: int, error: BaseException
 ) -> Iterator[tuple[int, BaseException]]:
     """Bisects items that raise together, for those that raise alone, in order."""
     if len(items) == 1:
@@ -218,14 +273,9 @@ def _culprits(
         try:
             build(half)
             continue
+        except _CollateError:
+            continue
         except BaseException as raised:
-            _pass_on_interrupt(raised)
+            pass_on_interrupt(raised)
             error = raised
         yield from _culprits(half, build, offset + start, error)
-
-
-def _pass_on_interrupt(error: BaseException) -> None:
-    """With `num_threads=0`, Ctrl-C lands inside a read, and is no fault of the record."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if isinstance(error, KeyboardInterrupt) and on_main_thread:
-        raise error

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-FILTERED: Any = object()
-"""Stands in the place of a record that a filter left out."""
+from hybrid_loader._host.sources.base import FILTERED
 
 GRAIN_TRANSFORMS = (
     grain.transforms.Map,
@@ -17,22 +16,6 @@ GRAIN_TRANSFORMS = (
     grain.transforms.MapWithIndex,
     grain.transforms.Filter,
 )
-
-
-def own_copy(record: Any, arrays: bool) -> Any:
-    """The record in new dicts and lists, for user code that assigns into what it gets."""
-    kind = type(record)
-    if kind is np.ndarray:
-        return record.copy() if arrays else record
-    if kind is dict:
-        return {key: own_copy(value, arrays) for key, value in record.items()}
-    if kind is list and record and isinstance(record[0], int | float | str):
-        return record.copy()
-    if kind is list or kind is tuple:
-        return kind(own_copy(item, arrays) for item in record)
-    if isinstance(record, tuple) and hasattr(record, "_make"):
-        return record._make(own_copy(item, arrays) for item in record)
-    return record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +43,11 @@ class HostTransforms:
         return bool(self.record or self.collate or self.batch)
 
     @property
+    def by_record(self) -> bool:
+        """True if some of the user's code needs each record by itself."""
+        return bool(self.record or self.collate)
+
+    @property
     def filters(self) -> bool:
         return any(isinstance(item, grain.transforms.Filter) for item in self.record)
 
@@ -71,7 +59,7 @@ class HostTransforms:
             for position, item in enumerate(self.record)
         ]
 
-    def apply(self, record: Any, index: int, seed: int, counter: tuple[int, int]) -> Any:
+    def apply(self, record: Any, index: int, seed: int, counter: Sequence[int]) -> Any:
         """Runs the record transforms. `counter` is (epoch, record), or (step, row)."""
         for position, kind, transform in self._kinds:
             if kind is None:

@@ -1,4 +1,4 @@
-"""What counts as one leaf of a record, and how it becomes an array of one dtype."""
+"""The shape and dtype of one leaf, and bringing values to them without changing any."""
 
 import dataclasses
 import functools
@@ -6,86 +6,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from hybrid_loader._host.errors import MismatchError
+from hybrid_loader._host import notices
+from hybrid_loader._host.errors import MismatchError, ShapeError
+from hybrid_loader._host.schema.values import (
+    NUMBERS,
+    OBJECT,
+    is_null,
+    is_python_number,
+    leaf_name,
+    to_array,
+)
 
-TEXT = np.dtype(object)
-"""The dtype of `str` and `bytes` leaves. NumPy's own would drop trailing NULs."""
-
-_NUMBERS = frozenset({bool, int, float, complex})
-_SCALARS = (*_NUMBERS, str, bytes, np.generic)
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
 }
-
-
-def is_leaf(node: Any) -> bool:
-    """True for a list of scalars, nested or not, and for None, which JAX would hide."""
-    if type(node) is list:
-        return all(isinstance(item, _SCALARS) for item in node) or all(
-            type(item) is list and is_leaf(item) for item in node
-        )
-    return node is None
-
-
-def is_python_number(value: Any) -> bool:
-    """True for numbers, and lists of them, that bring no dtype of their own."""
-    while type(value) is list and value:
-        value = value[0]
-    return type(value) in _NUMBERS
-
-
-def to_array(value: Any, name: str) -> np.ndarray:
-    """The leaf as an array of numbers or of `TEXT`, with no copy if it is one."""
-    if value is None:
-        raise MismatchError(
-            f"{name} is None. Fill it in or drop it in a record transform, and check "
-            "that each transform returns its result."
-        )
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise MismatchError(f"{name} has masked values. Give them one, with its .filled(value).")
-    if hasattr(value, "detach"):
-        value = _from_torch(value)
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise MismatchError(
-            f"{name} is a ragged list. Pad or crop it in a record transform."
-        ) from None
-    if array.dtype.kind in "OSUT":
-        return _to_text(np.array(value, TEXT), name)
-    if array.dtype.kind in "mM" or array.dtype.names:
-        raise MismatchError(
-            f"{name} has dtype {array.dtype}, which JAX does not have. Convert it to "
-            "plain numbers, with one leaf for each field."
-        )
-    return array
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    if str(tensor.dtype) == "torch.bfloat16":
-        return tensor.float().numpy().astype(jax.dtypes.bfloat16)
-    return tensor.numpy()
-
-
-def _to_text(array: np.ndarray, name: str) -> np.ndarray:
-    others = [item for item in array.flat if not isinstance(item, str | bytes)]
-    if not others:
-        return array
-    if huge := [item for item in others if type(item) is int and abs(item) >= 2**63]:
-        raise MismatchError(
-            f"{name} holds {huge[0]}, which does not fit 64 bits. Turn it into a float "
-            "or a string in a record transform."
-        )
-    kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
-    raise MismatchError(
-        f"{name} holds {kinds}, but a leaf is an array, a number or a string. Convert "
-        "it in a record transform, or put its fields in a dict."
-    )
 
 
 def jax_dtype(dtype: np.dtype, x64: bool) -> np.dtype:
@@ -103,6 +40,8 @@ class Leaf:
     dtype: np.dtype
     origin: int
     x64: bool
+    counts: bool = False
+    """Its floats stand for integers with nulls, so narrowing must not round a whole one."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -112,10 +51,17 @@ class Leaf:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def host_only(self) -> bool:
+        """True if JAX has no dtype for it."""
+        return self.dtype.kind in "OmM"
+
     def stack(self, values: Sequence[Any]) -> np.ndarray:
         """This leaf of several records, as one new array."""
         kinds = set(map(type, values))
-        if kinds <= _NUMBERS or kinds == {list}:
+        if self.dtype == OBJECT and kinds <= {str, bytes}:
+            return self.conform(np.fromiter(values, OBJECT, len(values)))
+        if kinds <= NUMBERS or kinds == {list}:
             return self.conform(list(values))
         plain = all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds)
         if plain and len({(value.dtype, value.shape) for value in values}) == 1:
@@ -127,29 +73,54 @@ class Leaf:
         return self._conform(rows, lead=1)
 
     def _conform(self, value: Any, lead: int) -> np.ndarray:
+        if value is None and self.dtype != OBJECT:
+            raise MismatchError(
+                f"{self.name} is None. Fill it in or drop it in a record transform, and check "
+                "that each transform returns its result."
+            )
         array = to_array(value, self.name)
         if array.ndim < lead or array.shape[lead:] != self.shape:
-            raise MismatchError(
+            raise ShapeError(
                 f"{self.name} has shape {array.shape[lead:]}, but record {self.origin} "
-                f"has {self.shape}. Pad or crop it in a record transform."
+                f"has {self.shape}",
+                "Pad or crop it in a record transform.",
             )
-        if array.dtype == self.dtype:
-            return array
-        if array.size and not self._accepts(array, is_python_number(value)):
+        if array.dtype != self.dtype:
+            return self._cast(array, is_python_number(value))
+        # Pillow stores true as the byte 255, which XLA would take for -1.
+        return np.asarray(array.view(np.uint8) != 0) if self.dtype.kind == "b" else array
+
+    def _cast(self, array: np.ndarray, untyped: bool) -> np.ndarray:
+        if self.dtype == OBJECT and all(map(is_null, array.flat)):
+            return np.full(array.shape, None)
+        if array.size and not self._accepts(array, untyped):
+            held = " (text, a time or None)" if self.dtype == OBJECT else ""
             raise MismatchError(
                 f"{self.name} has dtype {array.dtype}, but record {self.origin} made it "
-                f"{self.dtype}. Give it one dtype in a record transform, as in "
-                "np.float32(x)."
+                f"{self.dtype}{held}. Give it one dtype in a record transform"
+                + ("." if self.host_only else ", as in np.float32(x).")
             )
         if self.dtype.kind in "iu" and array.size:
             self._check_range(array)
-        with np.errstate(over="ignore"):
-            return array.astype(self.dtype)
+        overflows: list[Any] = []
+        with np.errstate(over="call", call=lambda *event: overflows.append(event)):
+            cast = array.astype(self.dtype)
+        if overflows:
+            notices.warn(
+                f"{self.name} holds a value too large for {self.dtype}, which has become inf. "
+                "Turn on jax_enable_x64, or scale it in a transform."
+            )
+        if self.counts:
+            self._check_whole_numbers(array, cast)
+        return cast
 
     def _accepts(self, array: np.ndarray, untyped: bool) -> bool:
         if jax_dtype(array.dtype, self.x64) == jax_dtype(self.dtype, self.x64):
             return True
-        if not untyped or self.dtype.kind in "bO":
+        if array.dtype.kind == self.dtype.kind and self.dtype.kind in "mM":  # Another unit.
+            back = array.astype(self.dtype).astype(array.dtype)
+            return bool(((back == array) | np.isnat(array)).all())
+        if not untyped or self.dtype.kind in "bOmM":
             return False
         if array.dtype.kind == "f" and self.dtype.kind in "iu":
             return bool((array == np.floor(array)).all())
@@ -164,7 +135,14 @@ class Leaf:
                     "on jax_enable_x64, or convert it in a transform."
                 )
 
+    def _check_whole_numbers(self, array: np.ndarray, cast: np.ndarray) -> None:
+        rounded = array[(array == np.floor(array)) & (array != cast)]
+        if rounded.size:
+            raise MismatchError(rounding_message(self.name, int(rounded[0]), self.dtype))
 
-def leaf_name(path: tuple[Any, ...]) -> str:
-    """How messages name the leaf at a pytree path."""
-    return f"leaf {jax.tree_util.keystr(path)}" if path else "the value"
+
+def rounding_message(name: str, value: int, dtype: np.dtype) -> str:
+    return (
+        f"{name} holds integers and nulls, which become floats, but {dtype} cannot hold {value} "
+        "exactly. Fill the nulls, as with pandas' fillna, or make the column a float yourself."
+    )

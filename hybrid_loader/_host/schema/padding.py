@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.schema.leaf import TEXT, Leaf
+from hybrid_loader._host.schema.leaf import Leaf
 from hybrid_loader._host.schema.schema import Schema
+from hybrid_loader._host.schema.values import OBJECT
 
 
 def resolve_pad_values(pad_value: Any, schema: Schema) -> tuple[Any, ...]:
@@ -46,8 +47,11 @@ def _plain_key(entry: Any) -> Any:
 
 
 def _fit(value: Any, leaf: Leaf) -> Any:
-    if leaf.dtype == TEXT:
+    if leaf.dtype == OBJECT:
         return value if isinstance(value, str | bytes) else ""
+    if leaf.host_only:
+        is_time = isinstance(value, np.datetime64 | np.timedelta64)
+        return np.array(value if is_time else "NaT", leaf.dtype)[()]
     wanted = np.asarray(value)
     if not wanted.ndim and wanted.dtype.kind in "biufV":
         with np.errstate(all="ignore"):

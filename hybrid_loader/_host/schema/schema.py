@@ -1,21 +1,16 @@
 """The structure, shapes and dtypes that all records share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from hybrid_loader._host.errors import MismatchError
-from hybrid_loader._host.schema.leaf import (
-    Leaf,
-    is_leaf,
-    is_python_number,
-    jax_dtype,
-    leaf_name,
-    to_array,
-)
+from hybrid_loader._host.errors import MismatchError, ShapeError
+from hybrid_loader._host.schema.leaf import Leaf, jax_dtype
+from hybrid_loader._host.schema.values import is_leaf, is_python_number, leaf_name, to_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +23,7 @@ class Schema:
     @classmethod
     def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
         """The schema of a record, or of a batch's rows, in the dtypes that it has."""
+        _refuse_none(tree)
         pairs, treedef = jax.tree.flatten_with_path(
             plain(tree), _is_batch_leaf if batched else is_leaf
         )
@@ -50,9 +46,21 @@ class Schema:
         """The size of one row, with its byte of the mask."""
         return sum(leaf.nbytes for leaf in self.leaves) + 1
 
+    @functools.cached_property
+    def _is_one_leaf(self) -> bool:
+        return self.treedef.node_data() is None
+
     def narrowed(self) -> "Schema":
         """The same schema in the dtypes that JAX would give."""
         return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
+
+    def with_counts(self, paths: Container[tuple[Any, ...]]) -> "Schema":
+        """Marks the float leaves at these paths as `counts`."""
+        leaves = (
+            dataclasses.replace(leaf, counts=leaf.path in paths and leaf.dtype.kind == "f")
+            for leaf in self.leaves
+        )
+        return Schema(self.treedef, tuple(leaves))
 
     def promoted(self, records: Sequence[Any]) -> "Schema":
         """Makes a float of each Python int leaf that is a float in any of `records`."""
@@ -80,6 +88,11 @@ class Schema:
 
     def stack(self, records: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of `records`, stacked into new arrays."""
+        if self._is_one_leaf:
+            if self.leaves[0].host_only:
+                for record in records:
+                    _refuse_none(record)
+            return [self.leaves[0].stack(records)]
         try:
             flat = list(map(self.treedef.flatten_up_to, records))
         except (ValueError, TypeError):
@@ -105,13 +118,14 @@ class Schema:
             return self.treedef.flatten_up_to(tree)
         except (ValueError, TypeError):
             pairs, treedef = jax.tree.flatten_with_path(plain(tree), is_leaf)
-        if treedef == self.treedef:
-            return [value for _, value in pairs]
-        if tree is None:
-            to_array(tree, "the value")
-        raise MismatchError(
+        by_path = dict(pairs)  # The order of an `OrderedDict`'s keys is part of its structure.
+        if by_path.keys() == {leaf.path for leaf in self.leaves}:
+            return [by_path[leaf.path] for leaf in self.leaves]
+        _refuse_none(tree)
+        raise ShapeError(
             f"it has the structure {treedef}, but record {self.leaves[0].origin} has "
-            f"{self.treedef}. Give every record the same keys in a record transform."
+            f"{self.treedef}",
+            "Give every record the same keys in a record transform.",
         )
 
 
@@ -122,6 +136,11 @@ def plain(tree: Any) -> Any:
         return plain(dict(node)) if isinstance(node, Mapping) else node
 
     return jax.tree.map(convert, tree, is_leaf=is_leaf)
+
+
+def _refuse_none(tree: Any) -> None:
+    if tree is None:
+        raise MismatchError("the value is None. Check that each transform returns its result.")
 
 
 def _is_batch_leaf(node: Any) -> bool:

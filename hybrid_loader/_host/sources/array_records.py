@@ -1,93 +1,109 @@
 """ArrayRecord files as one sequence of `bytes`."""
 
-import collections
+import functools
 import glob
-import operator
 import os
 import re
-import threading
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
 
-_OPEN_FILES = 256
-"""Stays well below the usual limit of 1,024 descriptors."""
-_BULK = 256
-"""A bulk read wakes a thread pool, which takes as long as this many single reads."""
+from hybrid_loader._host import notices
+from hybrid_loader._host.errors import Raised
+from hybrid_loader._host.sources import open_files
+from hybrid_loader._host.sources.base import Source
+
+_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
-class ArrayRecords:
+class File(NamedTuple):
+    path: str
+    records: int
+    size: int
+    group_size: int
+
+
+class ArrayRecords(Source):
     """The records of several files in turn. It opens each file when first read."""
 
-    def __init__(self, paths: Sequence[str], counts: Sequence[int], sizes: Sequence[int]) -> None:
-        self._paths, self._counts, self._sizes = paths, counts, sizes
-        self._starts = np.cumsum([0, *counts])
-        self._readers: dict[int, Any] = {}
-        self._lock = threading.Lock()
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = files
+        self._starts = np.cumsum([0, *(file.records for file in files)])
+        self.num_records = int(self._starts[-1])
+        self._readers = open_files.OpenFiles(functools.partial(_open_for_reads, files))
+        self._too_many = len(files) > open_files.most_open()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayRecords, (self._paths, self._counts, self._sizes)
+        return ArrayRecords, (self._files,)
 
     def __repr__(self) -> str:
-        return f"array_records({list(self._paths)!r})"
+        return f"array_records({[file.path for file in self._files]!r})"
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        """One by one, which is as fast as the reader's bulk call, and can stop anywhere."""
+        wanted = np.array(indices, np.int64)
+        numbers = self._starts.searchsorted(wanted, side="right") - 1
+        if self._too_many and (np.diff(numbers) < 0).sum() > 1:
+            notices.warn(self._too_many_message())
+        files, take, give_back = self._files, self._readers.take, self._readers.give_back
+        positions, previous = (wanted - self._starts[numbers]).tolist(), -2
+        for number, position in zip(numbers.tolist(), positions, strict=True):
+            path, count, size, group_size = files[number]
+            try:
+                reader = take(number)
+                # The cursor keeps its group decoded, which only reads in order make up for.
+                in_order = group_size > 1 and position == previous + 1
+                if in_order:
+                    reader.seek(position)
+                record = reader.read() if in_order else reader.read(position, position + 1)[0]
+                # The reader gives b"" for what was cut from a file after it was opened.
+                if not record and os.path.getsize(path) != size:
+                    raise _rewritten(path)
+                if not in_order or position + 1 < count:
+                    give_back(number, reader)
+            except RuntimeError as error:
+                record = Raised(OSError(f"{path} is damaged: {error}"))
+            except (OSError, ValueError) as error:
+                record = Raised(error)
+            previous = position
+            yield record
 
-    def __getitem__(self, index: int) -> bytes:
-        return self.__getitems__([range(len(self))[operator.index(index)]])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
-        wanted = np.asarray(indices, np.int64)
-        order = wanted.argsort()
-        wanted = wanted[order]
-        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < len(self):
-            raise IndexError(f"an index is outside the {len(self)} records.")
-        files = self._starts.searchsorted(wanted, side="right") - 1
-        positions = (wanted - self._starts[files]).tolist()
-        records: list[bytes] = []
-        for file, count in collections.Counter(files.tolist()).items():
-            records += self._read(file, positions[len(records) : len(records) + count])
-        return [records[place] for place in order.argsort().tolist()]
+    read_copies = read
 
     def file_of(self, index: int) -> str:
-        """The path of the file that holds a record."""
-        return self._paths[int(np.searchsorted(self._starts, index, side="right")) - 1]
+        return self._files[int(np.searchsorted(self._starts, index, side="right")) - 1].path
 
     def close(self) -> None:
-        """Lets go of the open files. A later read opens them again."""
-        with self._lock:
-            self._readers.clear()
+        self._readers.close()
 
-    def _read(self, file: int, positions: list[int]) -> list[bytes]:
-        path = self._paths[file]
-        with self._lock:
-            reader = self._readers.pop(file, None)
-        try:
-            reader = reader or _open(path)
-            if len(positions) < _BULK:
-                records = [reader.read(position, position + 1)[0] for position in positions]
-            else:
-                records = reader.read(positions)
-        except RuntimeError as error:
-            raise OSError(f"{path} is damaged: {error}") from error
-        # The reader gives b"" for what was cut from a file after it was opened.
-        shrunk = not all(records) and os.path.getsize(path) != self._sizes[file]
-        if shrunk or reader.num_records() != self._counts[file]:
-            raise OSError(f"{path} was truncated or rewritten after it was opened. Restore it.")
-        with self._lock:
-            self._readers[file] = reader
-            if len(self._readers) > _OPEN_FILES:
-                del self._readers[next(iter(self._readers))]
-        return records
+    def _too_many_message(self) -> str:
+        return (
+            f"shuffled reads of {len(self._files)} ArrayRecord files will be slow, since a limit "
+            f"of {open_files.descriptor_limit()} descriptors lets only {open_files.most_open()} "
+            "stay open. Raise it with `ulimit -n`, or write fewer, larger files."
+        )
 
 
-def _open(path: str) -> Any:
-    options = "readahead_buffer_size:0,max_parallelism:0"
-    reader = ArrayRecordReader(path, options, file_reader_buffer_size=4096)
+class _Reader(ArrayRecordReader):
+    """Unlike its base, it can have weak references."""
+
+
+def _open_for_reads(files: Sequence[File], number: int) -> Any:
+    reader = _open(files[number].path, _OPTIONS)
+    if reader.num_records() != files[number].records:
+        raise _rewritten(files[number].path)
+    return reader
+
+
+def _rewritten(path: str) -> OSError:
+    return OSError(f"{path} was truncated or rewritten after it was opened. Restore it.")
+
+
+def _open(path: str, options: str) -> Any:
+    reader = _Reader(path, options, file_reader_buffer_size=4096)
     # Opening never raises: a file that cannot be parsed has 0 records.
     if not reader.ok():
         raise ValueError(
@@ -107,23 +123,24 @@ def array_records(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str
     patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not patterns:
         raise ValueError("paths is an empty list. Give at least one ArrayRecord file.")
-    files = [file for pattern in patterns for file in _expand(os.fspath(pattern))]
-    counts, grouped = [], []
-    for file in files:
-        reader = _open(file)
-        counts.append(reader.num_records())
-        group = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
-        if group and int(group[1]) > 1 and counts[-1] > 1:
-            grouped.append((file, group[1]))
-        reader.close()
-    if grouped:
+    files = [_inspect(path) for pattern in patterns for path in _expand(os.fspath(pattern))]
+    if grouped := [file for file in files if file.group_size > 1 and file.records > 1]:
         warnings.warn(
-            f"{grouped[0][0]} was written with group_size:{grouped[0][1]}, so a random read "
-            f"decodes a whole group ({len(grouped)} of {len(files)} files are grouped). Write "
-            "with 'group_size:1' to shuffle fast.",
+            f"{grouped[0].path} was written with group_size:{grouped[0].group_size}, so a random "
+            f"read decodes a whole group ({len(grouped)} of {len(files)} files are grouped). "
+            "Write with 'group_size:1' to shuffle fast.",
             stacklevel=2,
         )
-    return ArrayRecords(files, counts, [os.path.getsize(file) for file in files])
+    return ArrayRecords(files)
+
+
+def _inspect(path: str) -> File:
+    # With its index left in the file, it opens in a fraction of the time.
+    reader = _open(path, _OPTIONS + ",index_storage_option:offloaded")
+    group = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
+    file = File(path, reader.num_records(), os.path.getsize(path), int(group[1]) if group else 1)
+    reader.close()
+    return file
 
 
 def _expand(pattern: str) -> list[str]:

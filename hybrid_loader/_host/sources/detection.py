@@ -8,15 +8,18 @@ import grain
 import jax
 
 from hybrid_loader._host.schema.schema import plain
-from hybrid_loader._host.sources.columns import Columns, is_array, is_sequence
+from hybrid_loader._host.sources.arrays import is_array, is_sequence
+from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.sources.columns import Columns
+from hybrid_loader._host.sources.frames import is_frame
 from hybrid_loader._host.sources.records import Records
 from hybrid_loader._host.sources.stream import Stream
 
-Source = Columns | Records | Stream
 
-
-def open_source(source: Any) -> Source:
-    """The source behind the interface of its kind."""
+def open_source(source: Any) -> Source | Stream:
+    """The user's object behind one of the two interfaces."""
+    if isinstance(source, Source):
+        return source
     if isinstance(source, grain.IterDataset):
         return Stream(source)
     if isinstance(source, str | bytes | os.PathLike):
@@ -24,8 +27,8 @@ def open_source(source: Any) -> Source:
             f"source is the path {source!r}. Open it first, with hl.array_records, "
             "hl.datasets.mnist or np.load(..., mmap_mode='r')."
         )
-    if hasattr(source, "columns") and hasattr(source, "to_numpy"):
-        source = {name: source[name] for name in source.columns}  # A data frame.
+    if is_frame(source):
+        source = {name: source[name] for name in source.columns}
     if isinstance(source, Mapping):
         return Columns(plain(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):

@@ -1,77 +1,81 @@
 """Anything with a length that gives one record for each index."""
 
 import itertools
-import sys
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grain
 
-from hybrid_loader._host.errors import Raised
-from hybrid_loader._host.reading.transforms import FILTERED, own_copy
-from hybrid_loader._host.sources.array_records import ArrayRecords
-
-_ENDLESS = 2**40
-"""Grain's endless length is `sys.maxsize`, which slicing and batching then divide.
-Below this, a slice of an endless dataset is taken to be meant as finite."""
+from hybrid_loader._host import internals
+from hybrid_loader._host.errors import Raised, pass_on_interrupt
+from hybrid_loader._host.sources import hugging_face
+from hybrid_loader._host.sources.base import FILTERED, Source
+from hybrid_loader._host.sources.copies import copy_record
 
 
-class Records:
+class Records(Source):
     """A list, or a PyTorch, Hugging Face or Grain dataset."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self._dataset = dataset
         self._is_grain = isinstance(dataset, grain.MapDataset)
+        endless = self._is_grain and internals.is_endless(dataset)
         # Unlike `len`, this does not overflow before the limit can be checked.
-        length = int(dataset.__len__())
-        endless = length >= _ENDLESS and any(x.__len__() == sys.maxsize for x in self._pipeline())
-        self.num_records = None if endless else length
+        self.num_records = None if endless else int(dataset.__len__())
+        self.in_memory = type(dataset) in (list, tuple)
+        self.filters = self._is_grain and internals.has_filter(dataset)
+        self.reads_batches = _has_sound_getitems(dataset)
+        self._gives_records = False
 
-    def _pipeline(self) -> list[Any]:
-        nodes = [self.dataset] if self._is_grain else []
-        for node in nodes:
-            nodes.extend(node.parents)
-        return nodes
+    def listed(self) -> Sequence[Any] | None:
+        return self._dataset if self.in_memory else None
 
-    @property
-    def in_memory(self) -> bool:
-        return type(self.dataset) in (list, tuple)
+    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
+        if self.in_memory:
+            return map(copy_record, self.read(indices), itertools.repeat(math.inf))
+        return super().read_copies(indices)
 
-    @property
-    def filters(self) -> bool:
-        """True for a Grain pipeline with a `filter` in it."""
-        return any(type(node).__name__ == "FilterMapDataset" for node in self._pipeline())
-
-    def read_copies(self, indices: list[int]) -> Iterator[Any]:
-        """Like `read`, for a transform. A dataset's arrays may be lazy, so they stay."""
-        records, arrays = self.read(indices), self.in_memory
-        if isinstance(self.dataset, ArrayRecords):
-            return records
-        return map(own_copy, records, itertools.repeat(arrays))
-
-    def read(self, indices: list[int]) -> Iterator[Any]:
-        """For each index its record, `FILTERED` or `Raised`, read no sooner than needed."""
-        if hasattr(self.dataset, "__getitems__"):
-            try:
-                records = self.dataset.__getitems__(indices)
-            except KeyboardInterrupt:
-                raise
-            except BaseException:
-                records = None  # Reading one by one finds the culprit.
-            # Some datasets give a collated batch here, which has no records to take.
-            if isinstance(records, list) and len(records) == len(indices):
-                yield from records
-                return
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        if self.reads_batches and not self._gives_records and len(indices) > 1:
+            # One index shows whether it collates. Two might pass for a pair of columns.
+            yield from self.read(indices[:1])
+            indices = indices[1:]
+        if self.reads_batches and (records := self._read_together(indices)) is not None:
+            yield from records
+            return
         for index in indices:
             try:
-                record = self.dataset[index]
+                record = self._dataset[index]
             except BaseException as error:
+                pass_on_interrupt(error)
                 record = Raised(error)
             yield FILTERED if record is None and self._is_grain else record
 
-    def file_of(self, index: int) -> str | None:
-        return self.dataset.file_of(index) if isinstance(self.dataset, ArrayRecords) else None
+    def _read_together(self, indices: Sequence[int]) -> Sequence[Any] | None:
+        try:
+            records = self._dataset.__getitems__(list(indices))
+        except BaseException as error:
+            pass_on_interrupt(error)
+            return None  # Reading one by one finds the culprit.
+        is_sequence = isinstance(records, list) or type(records) is tuple
+        if not is_sequence or len(records) != len(indices):
+            self.reads_batches = False  # It gives a collated batch.
+            return None
+        self._gives_records = True
+        # A collated tuple of one column looks just like one record.
+        unclear = type(records) is tuple and getattr(records[0], "shape", ())[:1] == (1,)
+        return None if unclear and len(records) == 1 else records
 
-    def close(self) -> None:
-        if isinstance(self.dataset, ArrayRecords):
-            self.dataset.close()
+
+def _has_sound_getitems(dataset: Any) -> bool:
+    """True if it has a `__getitems__` that was written to match its `__getitem__`.
+
+    A wrapper's `__getattr__`, or a base class, may offer one that passes its own by.
+    """
+    owners = getattr(dataset, "__dict__", {}), *map(vars, type(dataset).__mro__)
+    owner = next((x for x in owners if "__getitems__" in x or "__getitem__" in x), {})
+    if not owner.get("__getitems__") or hugging_face.mixes_records(dataset):
+        return False
+    inner = owners[0].get("dataset")  # PyTorch's `Subset` calls that of its dataset.
+    return not hasattr(inner, "__getitems__") or _has_sound_getitems(inner)

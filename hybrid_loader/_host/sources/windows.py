@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.sources.columns import is_array
+from hybrid_loader._host.sources.arrays import as_array, is_array
+from hybrid_loader._host.sources.pickling import by_path
 
 
 class Windows:
@@ -17,20 +18,29 @@ class Windows:
         self.dtype = array.dtype
         self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (by_path(self._array), self.shape[1], self._stride)
+
+    def __repr__(self) -> str:
+        """The same in every process, as Grain's checkpoints need."""
+        array = f"{self.dtype}{list(self._array.shape)}"
+        return f"windows({array}, {self.shape[1]}, stride={self._stride})"
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
         array, length = self._array, self.shape[1]
-        if isinstance(array, np.ndarray):
+        if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
             view = np.lib.stride_tricks.sliding_window_view(array, length, axis=0)
             taken = np.moveaxis(view[:: self._stride], -1, 1)[which]
             return taken if taken.flags.writeable else taken.copy()
         starts = range(0, len(self) * self._stride, self._stride)
         if isinstance(which, int | np.integer):
-            return np.asarray(array[starts[which] : starts[which] + length])
+            return as_array(array[starts[which] : starts[which] + length]).copy()
         numbers = range(len(self))[which] if isinstance(which, slice) else which
-        return np.stack([self[number] for number in numbers])
+        rows = [self[number] for number in numbers]
+        return (np.ma.stack if np.ma.isMaskedArray(rows[0]) else np.stack)(rows)
 
 
 def windows(array: Any, length: int, stride: int = 1) -> Windows:

@@ -17,6 +17,8 @@ _KEPT_BYTES = 31 * 2**20
 
 if __name__ == "__mp_main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.pop("JAX_PLATFORM_NAME", None)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or each worker would use every core.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Ctrl-C goes to the whole process group, but only the parent should answer it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -25,7 +27,7 @@ if __name__ == "__mp_main__":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     # Once it has freed this much in one piece, glibc keeps free memory. Else it gives back
-    # that of each part's records, and every page of the next part callback_errors.
+    # that of each part's records, and every page of the next part faults.
     bytes(_KEPT_BYTES)
 
     gc.disable()  # Imports make many objects, and little garbage.

@@ -1,66 +1,97 @@
-"""A part on its way from a worker, as one element of a Grain dataset."""
+"""What the parent and a worker send each other."""
 
 import contextlib
 import dataclasses
 import pickle
-import sys
 from multiprocessing.shared_memory import SharedMemory
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import cloudpickle
 import grain
 import numpy as np
 
+from hybrid_loader._host import internals
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.reading.task import Part
+from hybrid_loader._host.executors.processes.shared_pickles import Packed
+from hybrid_loader._host.reading.task import Indices, Part, Task
 
 _SMALL = 2048
-"""Goes through Grain's pipe in one atomic write. The pipe is faster for somewhat larger parts
-too, but a worker that dies halfway through a message would leave the reader stuck."""
-_COPIED = 2**18
-"""To copy this much out is quicker than to have Grain's threads unmap it later."""
+"""Goes through Grain's pipe, in one atomic write."""
+_IN_FLIGHT = 8
+"""More segments than a worker can have made that the parent has not received."""
 
 
-@dataclasses.dataclass
-class Envelope:
-    """One payload, and so one segment of shared memory, not one for each leaf.
+class WorkerConfig(NamedTuple):
+    """The first message to a worker. It answers None, or why it cannot start."""
 
-    Grain takes it for a leaf and leaves the segment to us. Its own cleanup waits for
-    the garbage collector, and would keep the last segment past `close`.
-    """
+    user_code: Packed
+    """The source and the host transforms."""
+    plan: Packed
+    threads: int
+    jax_config: dict[str, Any]
+
+
+class Start(NamedTuple):
+    number: int
+    task: Task
+    indices: Indices
+
+
+class Shorten(NamedTuple):
+    number: int
+    last: int
+
+
+class Result(NamedTuple):
+    """A part of the task with this number, and its rows."""
 
     number: int
-    sizes: list[int]
-    payload: bytes | grain.multiprocessing.SharedMemoryArrayMetadata
+    part: Part
+    rows: list[np.ndarray]
+    is_last: bool
 
 
-def seal(number: int, part: Part) -> Envelope:
-    """The part of job `number`, in a form that cannot fail to be pickled."""
-    if part.failure:
-        part.failure = part.failure[0], _portable(part.failure[1])
-    part.skipped = [(slot, dataclasses.replace(x, cause=None)) for slot, x in part.skipped]
+def encode(results: list[Result], prefix: str, count: int) -> dict[str, Any]:
+    """An element of a Grain dataset, with one segment of shared memory for all the leaves.
+
+    Segments are named by their prefix and count, so that a dead worker's can be found.
+    """
+    for result in results:
+        part = result.part
+        part.failure = part.failure and _portable(part.failure)
+        part.skipped = [(slot, dataclasses.replace(x, cause=None)) for slot, x in part.skipped]
     buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps(part, protocol=5, buffer_callback=buffers.append)
-    pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
-    sizes = [piece.nbytes for piece in pieces]
-    shared = _share(pieces, sum(sizes)) if sum(sizes) > _SMALL else None
-    return Envelope(number, sizes, shared or b"".join(pieces))
+    head = pickle.dumps(results, protocol=5, buffer_callback=buffers.append)
+    pieces = [np.frombuffer(x, np.uint8) for x in [memoryview(head), *(b.raw() for b in buffers)]]
+    sizes = np.array([len(piece) for piece in pieces], np.int64)
+    shared = _shared_array(f"{prefix}{count}", int(sizes.sum())) if sizes.sum() > _SMALL else None
+    joined = np.concatenate(pieces, out=shared)
+    return {"sizes": sizes.tobytes(), "payload": joined.tobytes() if shared is None else shared}
 
 
-def unseal(envelope: Envelope) -> tuple[int, Part]:
-    """The job's number and its part, whose arrays are borrowed from the envelope."""
-    payload, sizes = envelope.payload, envelope.sizes
+def decode(element: dict[str, Any]) -> list[Result]:
+    """The results, whose rows are valid for as long as the element lives."""
+    payload, sizes = element["payload"], np.frombuffer(element["sizes"], np.int64)
     if not isinstance(payload, bytes):
-        payload = _collect(payload, sum(sizes))
+        internals.unlink_now(payload)
     head, *buffers = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1]))
-    part = pickle.loads(head.data, buffers=buffers)
-    if part.failure and part.failure[1].cause:
-        slot, failure = part.failure
-        cause = None
-        with contextlib.suppress(Exception):
-            cause = pickle.loads(failure.cause)
-        part.failure = slot, dataclasses.replace(failure, cause=cause)
-    return envelope.number, part
+    results: list[Result] = pickle.loads(head.data, buffers=buffers)
+    for _, part, _, _ in results:
+        if part.failure and part.failure.cause:
+            cause = None
+            with contextlib.suppress(Exception):
+                cause = pickle.loads(part.failure.cause)  # type: ignore[arg-type]
+            part.failure = dataclasses.replace(part.failure, cause=cause)
+    return results
+
+
+def remove_segments(prefix: str, received: int) -> None:
+    """Unlinks what a worker that has ended was about to send."""
+    for count in range(received, received + _IN_FLIGHT):
+        with contextlib.suppress(OSError, ValueError):
+            memory = SharedMemory(f"{prefix}{count}")
+            memory.close()
+            memory.unlink()
 
 
 def _portable(failure: Failure) -> Failure:
@@ -71,31 +102,16 @@ def _portable(failure: Failure) -> Failure:
     return dataclasses.replace(failure, cause=cause)
 
 
-def _share(pieces: list[memoryview], size: int) -> Any:
-    """The name of a segment that holds the pieces, or None if there is no room for it."""
+def _shared_array(name: str, size: int) -> Any:
+    """None if `/dev/shm` is full, where Grain's own copy would end in a bus error."""
     try:
-        array = grain.multiprocessing.SharedMemoryArray((size,), np.uint8)
+        memory = SharedMemory(name, create=True, size=size)
     except OSError:
         return None
-    if sys.platform != "linux":
-        np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=array)
-        return array.metadata
-    # Through the mapping, each page would fault, and a full `/dev/shm` be a bus error.
     try:
-        with open(f"/dev/shm/{array.metadata.name}", "r+b") as file:
-            file.writelines(pieces)
+        internals.reserve(memory)
     except OSError:
-        array.unlink_on_del()
-        return None
-    return array.metadata
-
-
-def _collect(segment: Any, size: int) -> Any:
-    """The bytes of a segment, which it unlinks."""
-    if size > _COPIED:
-        array = grain.multiprocessing.SharedMemoryArray.from_metadata(segment)
-        segment.close_and_unlink_shm()  # The mapping stays until the arrays are dropped.
-        return array
-    with contextlib.closing(SharedMemory(segment.name)) as memory:
+        memory.close()
         memory.unlink()
-        return bytes(cast(memoryview, memory.buf)[:size])
+        return None
+    return grain.multiprocessing.SharedMemoryArray.from_shared_memory(memory, (size,), np.uint8)

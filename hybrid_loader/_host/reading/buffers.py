@@ -16,11 +16,6 @@ _ALIGNMENT = 64
 """JAX on a CPU takes an array with this alignment without a copy."""
 
 
-def rows_at_once(row_bytes: int) -> int:
-    """How many rows to hold in a form that a transform may yet shrink."""
-    return max(1, 2**23 // max(1, row_bytes))
-
-
 class Buffers:
     """Large arrays whose memory comes back once the last view of them is gone.
 

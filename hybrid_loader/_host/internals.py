@@ -1,0 +1,127 @@
+"""All that relies on what Grain and Python do not promise. `test_internals.py` has a test for
+each function, and `pyproject.toml` holds Grain to the minor release that they pass on."""
+
+import contextlib
+import ctypes
+import multiprocessing.process
+import multiprocessing.spawn
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import grain
+
+_ENDLESS = 2**40
+"""Grain's endless length is `sys.maxsize`, which slicing and batching then divide.
+Below this, a slice of an endless dataset is taken to be meant as finite."""
+
+_spawning = threading.Lock()
+_children: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def is_endless(dataset: grain.MapDataset[Any]) -> bool:
+    lengths = [int(node.__len__()) for node in _pipeline(dataset)]
+    return lengths[0] >= _ENDLESS and sys.maxsize in lengths
+
+
+def has_filter(dataset: grain.MapDataset[Any]) -> bool:
+    return any(type(node).__name__ == "FilterMapDataset" for node in _pipeline(dataset))
+
+
+def _pipeline(dataset: grain.MapDataset[Any]) -> list[Any]:
+    nodes = [dataset]
+    for node in nodes:
+        nodes.extend(node.parents)
+    return nodes
+
+
+def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator[Any], Any]:
+    """Has Grain run a dataset in a new process, which runs `script` in the place of `__main__`.
+
+    It returns Grain's iterator and the process. The iterator raises once the process has ended
+    for any reason. To end it is the caller's job, since Grain's way waits 25 s for a stuck
+    read, and for good on a lock that a killed worker held.
+    """
+    options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
+    # `mp_prefetch` hides the worker behind threads that Python would join at exit.
+    (single,) = dataset.mp_prefetch(options).parents[0]._datasets
+    iterator = iter(single)
+    iterator._stop_prefetch = lambda: None
+    with _spawning, _main_script(script):
+        iterator.start_prefetch()
+    process = iterator._prefetch_process
+    _children.add(process)
+    iterator._buffer._writer.close()  # So that half a message ends in EOFError.
+    iterator._process_failed = lambda: process.exitcode is not None  # Even with code 0.
+    return iterator, process
+
+
+@contextlib.contextmanager
+def _main_script(script: str) -> Iterator[None]:
+    """Changes what a process runs first, for those that this thread spawns and no others."""
+    original, thread = multiprocessing.spawn.get_preparation_data, threading.get_ident()
+
+    def prepare(name: str) -> dict[str, Any]:
+        data = original(name)
+        if threading.get_ident() == thread:
+            data.pop("init_main_from_name", None)
+            data["init_main_from_path"] = script
+        return data
+
+    multiprocessing.spawn.get_preparation_data = prepare
+    try:
+        yield
+    finally:
+        multiprocessing.spawn.get_preparation_data = original
+
+
+def release_worker(iterator: Any) -> None:
+    """Frees the pipes and semaphores of an ended worker, without the garbage collector."""
+    for name, value in list(vars(iterator).items()):
+        if type(value).__module__.startswith("multiprocessing.") or name == "_stats":
+            del vars(iterator)[name]
+
+
+def _disown_children() -> None:
+    """After `os.fork()`, the child would terminate its parent's workers when it exits."""
+    global _spawning
+    _spawning = threading.Lock()
+    multiprocessing.process._children.difference_update(_children)  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_disown_children)
+
+
+def unlink_now(array: Any) -> None:
+    """Removes the name of a segment that Grain has opened, which it would do on a thread, later."""
+    array._unlink_on_del = False
+    array.shm.unlink()
+
+
+def reserve(memory: SharedMemory) -> None:
+    """Raises OSError if `/dev/shm` lacks the room, where a write would be a bus error."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(memory._fd, 0, memory.size)  # type: ignore[attr-defined]
+
+
+def finalizer(owner: Any, close: Callable[[], None]) -> Callable[[], None]:
+    """Calls `close` once: when asked, when `owner` is freed, or at exit, and never in a fork.
+
+    At exit it runs before `multiprocessing` waits for its children, and before Grain's own
+    finalizers, which have priority 20. `weakref.finalize` has no such order.
+    """
+    return multiprocessing.util.Finalize(owner, close, exitpriority=30)
+
+
+def clear_in_main_thread(marker: set[Any]) -> None:
+    """Has the main thread empty a set, which must live on, as soon as it next runs Python.
+
+    A Python function in its place would itself take a pending KeyboardInterrupt.
+    """
+    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(marker)):
+        marker.clear()

@@ -1,0 +1,89 @@
+"""What every source with random access gives. A file format is one subclass."""
+
+import abc
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._host.errors import Raised
+from hybrid_loader._host.sources.copies import copy_record
+
+FILTERED: Any = object()
+"""Stands in the place of a record that a filter left out."""
+
+Empty = Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
+"""`empty(leaf number, shape, dtype)` gives an array that a gather may fill and return."""
+
+
+class Source(abc.ABC):
+    """Records by index. It pickles small, opens its files lazily, and is a Grain source."""
+
+    num_records: int | None
+    """None for an endless dataset."""
+    in_memory = False
+    """True if a read neither waits on a file nor runs the user's code."""
+    columnar = False
+    """True if record i is row i of some arrays."""
+    can_gather = False
+    """True if `gather` works."""
+    reads_batches = False
+    """True if each call of `read` should get the indices of exactly one batch."""
+    least_read = 1
+    """Fewer records than this in one `read` waste much of its cost."""
+    filters = False
+    """True if some records are known to come as `FILTERED`."""
+
+    @abc.abstractmethod
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        """For each index its record, `FILTERED` or `Raised`, read no sooner than needed."""
+
+    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
+        """Like `read`, for the user's code, which may change what it gets."""
+        return map(copy_record, self.read(indices))
+
+    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
+        """The records at once, as one pytree of new arrays."""
+        raise NotImplementedError
+
+    def blank(self) -> Any:
+        """A record of the right form that takes no memory, if real ones are huge. Else None."""
+        return None
+
+    def listed(self) -> Sequence[Any] | None:
+        """All the records, if to look at each costs next to nothing."""
+        return None
+
+    def nullable_integers(self) -> Sequence[tuple[Any, ...]]:
+        """The paths of leaves whose integers come as floats, because of their nulls."""
+        return ()
+
+    def check_plain(self, x64: bool) -> None:  # noqa: B027
+        """Raises if it holds what no batch can, short of a transform that mends it."""
+
+    def file_of(self, index: int) -> str | None:
+        """The path of the file that holds a record."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of open files. A later read opens them again."""
+
+    def __len__(self) -> int:
+        if self.num_records is None:
+            raise TypeError("an endless dataset has no len().")
+        return self.num_records
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([range(len(self))[operator.index(index)]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        indices = list(map(operator.index, indices))
+        if indices and not 0 <= min(indices) <= max(indices) < len(self):
+            raise IndexError(f"an index is outside the {len(self)} records.")
+        records = []
+        for record in self.read(indices):
+            if type(record) is Raised:
+                raise record.error
+            records.append(None if record is FILTERED else record)
+        return records

@@ -1,0 +1,60 @@
+"""The columns of pandas and Polars as NumPy arrays, with nothing rounded on the way."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_loader._host.schema.values import NullText, is_null
+
+_EXACT = 2**53
+
+
+class Converted(NamedTuple):
+    array: np.ndarray
+    integers: np.ndarray | None = None
+    """The values of a column of integers with nulls, which `array` cannot hold as integers."""
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def convert(column: Any) -> Converted:
+    """A series, or a frame as rows of numbers."""
+    if not is_frame(column):
+        return _convert_series(column)
+    series = [x for _, x in column.items()] if hasattr(column, "items") else column.get_columns()
+    # pandas would make objects of floats beside booleans.
+    converted = list(map(_convert_series, series))
+    if not converted or any(x.array.dtype.kind not in "biuf" for x in converted):
+        return Converted(np.asarray(column))
+    integers = [x.integers for x in converted if x.integers is not None]
+    rows = np.column_stack([x.array for x in converted])
+    return Converted(rows, np.concatenate(integers) if integers else None)
+
+
+def _convert_series(series: Any) -> Converted:
+    array = np.asarray(series)
+    dtype = getattr(series, "dtype", None)
+    categories = getattr(dtype, "categories", None) if array.dtype.kind == "f" else None
+    name = str(getattr(categories, "dtype", dtype)).lower()
+    if array.dtype.kind == "f" and name.startswith(("int", "uint")):
+        present = ~np.isnan(array)
+        if not (abs(array[present]) >= _EXACT).any():
+            return Converted(array, array[present].astype(np.int64))
+        values = np.array(series.to_list(), object)
+        values[~present] = None
+        return Converted(values, values[present])
+    if array.dtype == object and hasattr(series, "isna") and (null := series.isna()).any():
+        null = np.asarray(null)
+        if all(isinstance(item, str | bytes) for item in array[~null]):
+            array = array.copy()
+            array[null] = [NullText(x) if isinstance(x, float) else x for x in array[null]]
+    return Converted(array)
+
+
+def is_text(array: np.ndarray) -> bool:
+    """True for an array of objects that holds strings, and perhaps nulls."""
+    items = array.ravel().tolist()
+    others = set(map(type, items)) - {str, bytes, NullText, type(None)}
+    return not others or all(is_null(item) for item in items if type(item) in others)

@@ -1,0 +1,59 @@
+"""A loader's batches as a Grain dataset."""
+
+import operator
+import pickle
+import warnings
+from typing import Any
+
+import grain
+import numpy as np
+
+from hybrid_loader._host.reading.indexed import IndexedReader
+from hybrid_loader._host.reading.indices import Locator
+from hybrid_loader._host.reading.task import Series, Task
+from hybrid_loader._host.skips import skip_warning
+from hybrid_loader._host.sources import pickling
+from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
+
+
+class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
+    """Element s is the batch and mask of step s, read by whoever asks for it."""
+
+    def __init__(self, reader: IndexedReader, order: Order, seed: int) -> None:
+        super().__init__()
+        self._reader, self._order, self._series = reader, order, Series(Purpose.STEPS, seed)
+        self._locator = Locator(order, reader.plan)
+        self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Grain's own pickler would copy a memmap whole, and refuse an HDF5 file."""
+        return _unpickle, (pickling.dumps((self._reader, self._order, self._series.seed)),)
+
+    def __str__(self) -> str:
+        return "hybrid_loader.Loader.dataset()"
+
+    def __len__(self) -> int:
+        return self._order.steps_per_epoch or 0
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        step, plan = operator.index(index), self._reader.plan
+        step = step % len(self) if step < 0 else step
+        if step >= MAX_STEPS:
+            raise step_limit_error(step)
+        width = plan.slots_per_step
+        task = Task(self._series, step * width, (step + 1) * width, by_batch=True)
+        indices = self._locator.find(self._series, range(step, step + 1))
+        out = plan.empty(len(plan.rows))
+        for part in list(self._reader.read(task, indices, out)):
+            if part.failure:
+                raise part.failure.to_error()
+            if part.skipped and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(skip_warning(part.skipped[0][1]), stacklevel=2)
+        return plan.schemas.batch.treedef.unflatten(out[:-1]), out[-1]
+
+
+def _unpickle(data: bytes) -> StepDataset:
+    return StepDataset(*pickle.loads(data))

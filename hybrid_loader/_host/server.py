@@ -1,21 +1,22 @@
 """The one door of the host layer: give me the batches at this seed and step."""
 
 import functools
+import itertools
 import os
 import time
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from hybrid_loader._host import internals, interrupts
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.executors.base import Executor
+from hybrid_loader._host.prefetch.joint import JointBlocks, join
 from hybrid_loader._host.prefetch.read_ahead import ReadAhead, Request
 from hybrid_loader._host.prefetch.sizes import ReadSizes
-from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.prefetch.span import Piece, Span
 from hybrid_loader._host.reading.indices import Locator
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Series
@@ -28,19 +29,6 @@ _POLL_SECONDS = 0.05
 _STARTUP_SECONDS = 120.0
 
 _servers: weakref.WeakSet["BlockServer"] = weakref.WeakSet()
-
-
-class Piece(NamedTuple):
-    """Steps of a span that are whole."""
-
-    span: Span
-    start: int
-    stop: int
-
-    @property
-    def arrays(self) -> list[np.ndarray]:
-        steps = slice(self.start - self.span.start, self.stop - self.span.start)
-        return [array[steps] for array in self.span.arrays]
 
 
 def closed_error() -> ValueError:
@@ -66,7 +54,8 @@ class BlockServer:
         self.counters = counters
         self.lock = executor.lock
         """Guards every span."""
-        self.forked = False
+        self.closed = False
+        self._forked = False
         """This is a child's copy, whose locks may be held for good."""
         self._executor, self._plan, self._order, self._timeout = executor, plan, order, timeout
         self._skips = Skips(order, counters)
@@ -78,13 +67,14 @@ class BlockServer:
         executor.start()
 
     def check_open(self) -> None:
-        if self.forked:
+        if self._forked:
             raise RuntimeError("the loader was made before a fork. Make one in each process.")
         if self._executor.closed:
             raise closed_error()
 
     def close(self) -> None:
-        if not self.forked:
+        self.closed = True
+        if not self._forked:
             self._finalize()
             with self.lock:
                 self._ahead.forget()
@@ -108,7 +98,7 @@ class BlockServer:
 
     def abandon(self, span: Span) -> None:
         """The iterator that held this span wants neither the rest of it nor what follows."""
-        if not self.forked:
+        if not self._forked:
             with self.lock:
                 self._ahead.abandon(span)
 
@@ -120,15 +110,17 @@ class BlockServer:
         It returns their leaves and masks on a new first axis, and where each one stops.
         """
         end, blocks = order_for(purpose, self._order).end, {}
+        joint = JointBlocks(self._plan, len(positions), steps)
         # In the order of their steps, so that a stream passes each place once.
-        for seed, step, origin in sorted(set(positions), key=lambda position: position[1]):
-            request = Request(Series(purpose, seed, origin), step, end, steps, chains)
-            blocks[seed, step, origin] = self._block(request, min(step + steps, end))
-        for pieces in map(blocks.__getitem__, positions):
-            for piece in pieces:
-                self.delivered(*piece)
-        stops = [blocks[position][-1].stop for position in positions]
-        return self._joined([blocks[position] for position in positions], steps), stops
+        for chain in sorted(range(len(positions)), key=lambda chain: positions[chain][1]):
+            seed, step, origin = positions[chain]
+            place = functools.partial(joint.place, chain=chain) if len(positions) > 1 else None
+            request = Request(Series(purpose, seed, origin), step, end, steps, chains, place)
+            blocks[chain] = self._block(request, min(step + steps, end))
+        in_order = [blocks[chain] for chain in range(len(positions))]
+        for piece in itertools.chain.from_iterable(in_order):
+            self.delivered(*piece)
+        return join(in_order, steps, self._plan), [pieces[-1].stop for pieces in in_order]
 
     def delivered(self, span: Span, start: int, stop: int) -> None:
         """Counts and reports the skipped records of these steps, and gives any warnings."""
@@ -173,20 +165,6 @@ class BlockServer:
         if stop >= pieces[-1].stop or stop < end:
             return pieces
         return [x._replace(stop=min(x.stop, stop)) for x in pieces if x.start < stop]
-
-    def _joined(self, blocks: list[list[Piece]], steps: int) -> list[np.ndarray]:
-        first = blocks[0][0]
-        if len(blocks) == 1 and first.stop - first.start == steps:
-            return [array[None] for array in first.arrays]
-        joined = self._plan.empty(len(blocks), steps, len(self._plan.rows))
-        for chain, pieces in enumerate(blocks):
-            start = pieces[0].start
-            for piece in pieces:
-                for target, array in zip(joined, piece.arrays, strict=True):
-                    target[chain, piece.start - start : piece.stop - start] = array
-            for target in joined:
-                target[chain, pieces[-1].stop - start :] = 0
-        return joined
 
     def _good_span(self, request: Request, step: int, stop: int, held: Span | None = None) -> Span:
         if not 0 <= step < MAX_STEPS:
@@ -257,7 +235,7 @@ class BlockServer:
 
 def _mark_forked() -> None:
     for server in _servers:
-        server.forked = True
+        server.closed = server._forked = True
 
 
 os.register_at_fork(after_in_child=_mark_forked)

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.prefetch.span import Piece, Span
 from hybrid_loader._host.reading.task import Series
-from hybrid_loader._host.server import BlockServer, Piece
+from hybrid_loader._host.server import BlockServer
 from hybrid_loader._loader.components import Components
+
+_BUILT_STEPS = 128
 
 
 class Taken(NamedTuple):
@@ -25,6 +27,8 @@ class HostFeed:
     def __init__(self, components: Components, server: BlockServer) -> None:
         self._server, self._placement = server, components.placement
         self._on_device = components.on_device
+        self._treedef = components.schema.treedef
+        self._builds = not self._on_device and _is_built_in(self._treedef)
         self._span: Span | None = None
         self._sent: tuple[tuple[Series, int], Span, Taken] | None = None
 
@@ -44,6 +48,26 @@ class HostFeed:
             found = self._take(series, step + 1)
             self._sent = found and ((series, step + 1), *found)
         return taken
+
+    def build(self, step: int, stop: int, masks: bool) -> tuple[Span, dict[int, Any]] | None:
+        """The results of the full steps after `step`, which need only `Span.hand_over`.
+
+        Between two training steps the CPU's caches are cold, so to build each by itself makes
+        a loop of short steps take 1.2 times as long. `step`, which was just taken, must be
+        full too, for the host to know that not all records fail.
+        """
+        span = self._span
+        if span is None or span.lent or span.notices or not self._builds:
+            return None
+        stop = min(stop, span.ready, step + _BUILT_STEPS)
+        if stop <= step + 2:
+            return None
+        *leaves, mask = Piece(span, step, stop).arrays
+        hole = mask.tobytes().find(0)
+        count = len(mask) if hole < 0 else hole // mask.shape[1]
+        batches = map(self._treedef.unflatten, zip(*[x[1:count] for x in leaves], strict=True))
+        results = zip(batches, mask[1:count], strict=True) if masks else batches
+        return span, dict(enumerate(results, step + 1))
 
     def stack(self, series: Series, step: int, count: int) -> list[Any] | None:
         """The arrays of `count` steps, or of fewer at the end of a stream."""
@@ -75,14 +99,13 @@ class HostFeed:
                 if step < span.given:
                     continue  # Another iterator was quicker.
                 span.lent |= self._on_device
-                if not (lent := span.lent):
-                    span.given = step + 1
+                is_own = span.hand_over(step)
             arrays = [array[step - span.start] for array in span.arrays]
             mask = arrays[-1]
             holes = mask if 0 in mask.tobytes() else None
             if self._on_device:
                 return span, Taken(self._placement.put(arrays), holes)
-            return span, Taken([array.copy() for array in arrays] if lent else arrays, holes)
+            return span, Taken(arrays if is_own else [array.copy() for array in arrays], holes)
         return None
 
     def _load(self, series: Series, step: int) -> Span | None:
@@ -92,6 +115,14 @@ class HostFeed:
                 span = self._span = None  # Its memory may serve for what is read next.
             span = self._span = self._server.span(series, step, span)
         return None if span.end is not None and step >= span.end else span
+
+
+def _is_built_in(treedef: Any) -> bool:
+    """False if to build a batch runs the user's code, which must wait for its step."""
+    node = treedef.node_data()
+    return not node or (
+        node[0] in (dict, list, tuple) and all(map(_is_built_in, treedef.children()))
+    )
 
 
 class ResidentFeed:

@@ -8,6 +8,7 @@ import grain
 import numpy as np
 
 from hybrid_loader._device.state import State
+from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.task import Series
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Taken
@@ -20,6 +21,8 @@ _NO_END = 2**62
 class StepIterator(grain.DatasetIterator[Any]):
     """Gives `(batch, mask)` for each step up to `stop`. An error leaves it at that step."""
 
+    _masks = True
+
     def __init__(self, components: Components, series: Series, step: int, stop: int | None) -> None:
         super().__init__()
         self._components = components
@@ -31,9 +34,19 @@ class StepIterator(grain.DatasetIterator[Any]):
         self._unflatten = components.schema.treedef.unflatten
         self._lock = threading.Lock()
         self._restored = False
+        self._built: tuple[Span, dict[int, Any]] | None = None
 
     def __next__(self) -> Any:
         with self._lock:
+            if (built := self._built) and self._feed and (server := self._components.server):
+                step, (span, results) = self._step, built
+                if step in results and not server.closed:
+                    with server.lock:
+                        if span.hand_over(step):
+                            self._step = step + 1
+                            return results.pop(step)
+                del span, results  # Their memory may serve for what is read next.
+            self._built = built = None
             # Not in `set_state`, which Orbax may call beside collectives of its own.
             if self._restored:
                 self._components.agree_on_position(self._series.seed, self._step)
@@ -42,8 +55,14 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _advance(self) -> Any:
         result = self._finish(self._take())
-        self._step += 1
+        self._move_on()
         return result
+
+    def _move_on(self) -> None:
+        if isinstance(feed := self._feed, HostFeed):
+            # The last step is left to the feed, which then lets go of its span.
+            self._built = feed.build(self._step, self._stop - 1, self._masks)
+        self._step += 1
 
     def _open_feed(self) -> HostFeed | ResidentFeed:
         """The feed, if there is a step left to take from it."""
@@ -92,13 +111,13 @@ class StepIterator(grain.DatasetIterator[Any]):
             )
         with self._lock:
             self._series = Series(Purpose.STEPS, int(seed), origin)
-            self._step, self._restored = int(step), True
+            self._step, self._restored, self._built = int(step), True, None
             if feed := self._feed:
                 feed.seek(self._series, self._step)
 
     def close(self) -> None:
         """Stops what was being read ahead for it. The loader stays open."""
-        feed, self._feed = self._feed, None
+        feed, self._feed, self._built = self._feed, None, None
         if feed:
             feed.close()
 
@@ -137,6 +156,8 @@ class Epochs:
 class EpochIterator(StepIterator):
     """Gives the batches of one epoch, with the masked rows left out."""
 
+    _masks = False
+
     def __init__(self, components: Components, epochs: Epochs) -> None:
         super().__init__(components, Series(Purpose.STEPS, epochs.seed), 0, None)
         self._epochs = epochs
@@ -173,7 +194,7 @@ class EpochIterator(StepIterator):
         batch, _ = self._finish(taken)
         if rows is not None and self._on_device:
             batch = self._components.compiled.pick(batch, rows)
-        self._step += 1
+        self._move_on()
         return batch
 
     def _real_rows(self, taken: Taken) -> np.ndarray | None:

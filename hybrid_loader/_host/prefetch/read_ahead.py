@@ -25,6 +25,8 @@ class Request(NamedTuple):
     """The steps of a refill. None for an iterator, which takes them one by one."""
     chains: int = 1
     """How many chains run beside each other."""
+    place: Callable[[Span], None] | None = None
+    """Gives its arrays to the last span that this request adds to the read-ahead."""
 
 
 class ReadAhead:
@@ -62,10 +64,14 @@ class ReadAhead:
         if step == request.step:
             self._drop_before(span)
         # Many chains keep the executor busy among themselves.
-        for _ in range(0 if 2 * request.chains > max(most, 2) else -(-depth // request.chains)):
+        ahead = 0 if 2 * request.chains > max(most, 2) else -(-depth // request.chains)
+        for number in range(1, ahead + 1):
             if last.failure or last.stop >= request.end:
                 break
-            last = self.find(request.series, last.stop) or self._start(request, last.stop, steps)
+            found = self.find(request.series, last.stop)
+            last = found or self._start(request, last.stop, steps)
+            if request.place and number == ahead and not found:
+                request.place(last)
             self._touch(last, request)
 
         self._readers = max(self._readers + self._came_back, request.chains)

@@ -1,6 +1,7 @@
 """Consecutive steps that are being read, or have been."""
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,19 @@ from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.reading.indices import Locator
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Indices, Part, Series, Task
+
+
+class Piece(NamedTuple):
+    """Steps of a span that are whole."""
+
+    span: "Span"
+    start: int
+    stop: int
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        steps = slice(self.start - self.span.start, self.stop - self.span.start)
+        return [array[steps] for array in self.span.arrays]
 
 
 class Span:
@@ -27,6 +41,8 @@ class Span:
         """The steps before this one are whole."""
         self.arrays: list[np.ndarray] = []
         """The leaves and then the mask, each [steps, rows, ...]."""
+        self.joint: tuple[list[np.ndarray] | None, int] = None, 0
+        """The arrays of the `JointBlocks` that it lies in, and its chain there."""
         self.failure: Failure | None = None
         """Why step `stop` has no batch."""
         self.end: int | None = None
@@ -76,7 +92,7 @@ class Span:
         plan = self._plan
         with self._preparing:
             if self._indices is None:
-                self.arrays = plan.empty(len(self._steps), len(plan.rows))
+                self.arrays = self.arrays or plan.empty(len(self._steps), len(plan.rows))
                 self._indices = self._locator.find(self.series, self._steps)
         first, last = (slot - self.start * self._width for slot in (first, last))
         rows = slice(first * plan.rows_per_slot, last * plan.rows_per_slot)
@@ -99,6 +115,13 @@ class Span:
         while self._filled in self._early:
             self._filled = self._early.pop(self._filled)
         self.ready = min(self._filled // self._width, self.stop)
+
+    def hand_over(self, step: int) -> bool:
+        """True if the user may have this step's rows themselves, and not a copy."""
+        if self.lent or step < self.given:
+            return False
+        self.given = step + 1
+        return True
 
     def shorten(self, stop: int) -> None:
         """Gives up the steps from `stop` on."""

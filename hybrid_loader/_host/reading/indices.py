@@ -28,7 +28,7 @@ class Locator:
 
     def __init__(self, order: Order, plan: ReadPlan) -> None:
         self._order, self._rows = order, plan.slot_rows
-        self._counted = bool(plan.transforms.record)
+        self._counted = plan.transforms.is_random
         self._last: _Stretch | None = None
 
     def find(self, series: Series, steps: range) -> Indices:

@@ -138,10 +138,8 @@ class RowWriter:
         return self.slots.tolist()
 
     @functools.cached_property
-    def _keys(self) -> tuple[list[int], list[list[int]]]:
-        """Each slot's record index and counter, for the record transforms."""
-        assert self._indices.counters is not None
-        return self._indices.records.tolist(), self._indices.counters.tolist()
+    def _index_list(self) -> list[int]:
+        return self._indices.records.tolist()
 
     @functools.cached_property
     def _records_at_once(self) -> int:
@@ -152,13 +150,14 @@ class RowWriter:
         """The slots that get a record, and those records after their transforms."""
         task, transforms, seed = self._task, self._plan.transforms, self._task.series.seed
         apply = transforms.apply if transforms.record else None
-        indices, counters = self._keys if apply else ([], [])
+        indices, counters = self._index_list if apply else [], self._indices.counters
         needs_all = task.series.purpose is Purpose.MAP
         kept, loaded, count, offset = [], [], 0, task.first
         for count, (slot, record) in enumerate(zip(slots, records, strict=False), 1):  # noqa: B007
             if apply and record is not FILTERED and type(record) is not Raised:
                 try:
-                    record = apply(record, indices[slot], seed, counters[slot])
+                    counter = () if counters is None else counters[slot].tolist()
+                    record = apply(record, indices[slot], seed, counter)
                 except BaseException as error:
                     record = Raised(error)
             if record is FILTERED and needs_all:

@@ -51,6 +51,10 @@ class HostTransforms:
     def filters(self) -> bool:
         return any(isinstance(item, grain.transforms.Filter) for item in self.record)
 
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(item, grain.transforms.RandomMap) for item in self.record)
+
     @functools.cached_property
     def _kinds(self) -> list[tuple[int, type | None, Any]]:
         """Worked out once, since checks against Grain's abstract classes are slow."""

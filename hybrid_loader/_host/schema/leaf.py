@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from hybrid_loader._host.schema.values import (
     to_array,
 )
 
+_dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
@@ -64,7 +66,7 @@ class Leaf:
         if kinds <= NUMBERS or kinds == {list}:
             return self.conform(list(values))
         plain = all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds)
-        if plain and len({(value.dtype, value.shape) for value in values}) == 1:
+        if plain and len(set(map(_dtype, values))) == len(set(map(_shape, values))) == 1:
             return self.conform(np.array(values))
         return np.stack([self._conform(value, lead=0) for value in values])
 

@@ -1,7 +1,9 @@
 """ArrayRecord files as one sequence of `bytes`."""
 
+import collections
 import functools
 import glob
+import itertools
 import os
 import re
 import warnings
@@ -14,8 +16,10 @@ from array_record.python.array_record_module import ArrayRecordReader
 from hybrid_loader._host import notices
 from hybrid_loader._host.errors import Raised
 from hybrid_loader._host.sources import open_files
+from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import Source
 
+_RECORDS_AT_ONCE = 256
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
@@ -35,6 +39,8 @@ class ArrayRecords(Source):
         self.num_records = int(self._starts[-1])
         self._readers = open_files.OpenFiles(functools.partial(_open_for_reads, files))
         self._too_many = len(files) > open_files.most_open()
+        largest = max(file.size // max(1, file.records) for file in files)
+        self._at_once = min(_RECORDS_AT_ONCE, rows_at_once(largest))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrayRecords, (self._files,)
@@ -43,33 +49,9 @@ class ArrayRecords(Source):
         return f"array_records({[file.path for file in self._files]!r})"
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
-        """One by one, which is as fast as the reader's bulk call, and can stop anywhere."""
-        wanted = np.array(indices, np.int64)
-        numbers = self._starts.searchsorted(wanted, side="right") - 1
-        if self._too_many and (np.diff(numbers) < 0).sum() > 1:
-            notices.warn(self._too_many_message())
-        files, take, give_back = self._files, self._readers.take, self._readers.give_back
-        positions, previous = (wanted - self._starts[numbers]).tolist(), -2
-        for number, position in zip(numbers.tolist(), positions, strict=True):
-            path, count, size, group_size = files[number]
-            try:
-                reader = take(number)
-                # The cursor keeps its group decoded, which only reads in order make up for.
-                in_order = group_size > 1 and position == previous + 1
-                if in_order:
-                    reader.seek(position)
-                record = reader.read() if in_order else reader.read(position, position + 1)[0]
-                # The reader gives b"" for what was cut from a file after it was opened.
-                if not record and os.path.getsize(path) != size:
-                    raise _rewritten(path)
-                if not in_order or position + 1 < count:
-                    give_back(number, reader)
-            except RuntimeError as error:
-                record = Raised(OSError(f"{path} is damaged: {error}"))
-            except (OSError, ValueError) as error:
-                record = Raised(error)
-            previous = position
-            yield record
+        starts = range(0, len(indices), self._at_once)
+        runs = (self._read_together(indices[x : x + self._at_once]) for x in starts)
+        return itertools.chain.from_iterable(runs)
 
     read_copies = read
 
@@ -78,6 +60,38 @@ class ArrayRecords(Source):
 
     def close(self) -> None:
         self._readers.close()
+
+    def _read_together(self, indices: Sequence[int]) -> list[Any]:
+        wanted = np.array(indices, np.int64)
+        order = wanted.argsort()
+        wanted = wanted[order]
+        numbers = self._starts.searchsorted(wanted, side="right") - 1
+        positions = (wanted - self._starts[numbers]).tolist()
+        if self._too_many and numbers[0] != numbers[-1] and (np.diff(order) < 0).sum() > 1:
+            notices.warn(self._too_many_message())
+        records: list[Any] = []
+        for number, count in collections.Counter(numbers.tolist()).items():
+            records += self._read_file(number, positions[len(records) : len(records) + count])
+        return [records[place] for place in order.argsort().tolist()]
+
+    def _read_file(self, number: int, positions: list[int]) -> list[Any]:
+        path, _, size, group_size = self._files[number]
+        try:
+            reader = self._readers.take(number)
+            if group_size > 1 and len(positions) > 1:
+                records = reader.read(positions)  # It decodes each group once, but wakes a pool.
+            else:
+                records = [reader.read(position, position + 1)[0] for position in positions]
+            # The reader gives b"" for what was cut from a file after it was opened.
+            if not all(records) and os.path.getsize(path) != size:
+                raise _rewritten(path)
+        except (RuntimeError, OSError, ValueError) as error:
+            if len(positions) > 1:
+                return [self._read_file(number, [position])[0] for position in positions]
+            is_damaged = isinstance(error, RuntimeError)
+            return [Raised(OSError(f"{path} is damaged: {error}") if is_damaged else error)]
+        self._readers.give_back(number, reader)
+        return records
 
     def _too_many_message(self) -> str:
         return (

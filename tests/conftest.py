@@ -20,6 +20,6 @@ def view(request):
     return request.param
 
 
-@pytest.fixture(params=[0, 1], ids=["threads", "workers"])
+@pytest.fixture(params=[0, pytest.param(1, marks=pytest.mark.slow)], ids=["threads", "workers"])
 def workers(request):
     return request.param

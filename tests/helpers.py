@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import grain
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
@@ -117,3 +118,11 @@ def write_script(folder, body):
 
 def run_script(folder, body, **options):
     return finish(start_python(write_script(folder, body), **options))
+
+
+class Keep(grain.transforms.Filter):
+    def __init__(self, condition):
+        self.condition = condition
+
+    def filter(self, element):
+        return self.condition(element)

@@ -16,6 +16,7 @@ MEMBERS = {name: x for name, x in vars(hl.Loader).items() if not name.startswith
 PUBLIC = {name: getattr(hl, name) for name in hl.__all__} | {"mnist": hl.datasets.mnist}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(SNIPPETS[page]))

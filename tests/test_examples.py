@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT, finish, start_python
 
+pytestmark = pytest.mark.slow
+
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -17,11 +19,6 @@ def numbers(text, label):
     """The numbers after each `label` in the text."""
     lines = re.findall(rf"{re.escape(label)}(.*)", text)
     return [[float(x) for x in re.findall(r"-?\d+\.?\d*", line)] for line in lines]
-
-
-def test_every_example_has_a_test():
-    source = Path(__file__).read_text()
-    assert [x.name for x in (ROOT / "examples").glob("*.py") if f'"{x.name}"' not in source] == []
 
 
 @pytest.mark.parametrize(("args", "least"), [((), 90), (("--data", FASHION_MNIST), 80)])

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 
@@ -19,9 +20,9 @@ UNKNOWN_TO = {
 }
 
 
-def imports_of(path):
+def imports_of(text):
     names = set()
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -30,10 +31,11 @@ def imports_of(path):
     return names
 
 
-IMPORTS = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): imports_of(path)
+TEXTS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
     for path in (ROOT / "hybrid_loader").rglob("*.py")
 }
+IMPORTS = {name: imports_of(text) for name, text in TEXTS.items()}
 
 
 @pytest.mark.parametrize("layer", BELOW)
@@ -47,11 +49,36 @@ def test_a_layer_imports_only_what_is_below_it(layer):
                 assert rest and rest[0] in {layer, *BELOW[layer]}, module
 
 
-def test_there_is_no_cycle_and_no_private_api():
-    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > len(IMPORTS)
-    assert not [name for names in IMPORTS.values() for name in names if "._src" in name]
+def test_there_is_no_cycle():
+    order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
+    assert order.index("hybrid_loader._order.base") < order.index("hybrid_loader._loader.loader")
 
 
+PUBLIC_WITH_UNDERSCORE = {"_asdict", "_replace", "_exit"}
+UNDOCUMENTED = r"multiprocessing\.(util|spawn|process|reduction)\b"
+
+
+def private_uses(text):
+    """The private attributes that it uses and does not define, and its private imports."""
+    nodes = list(ast.walk(ast.parse(text)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if getattr(node.value, "id", None) == "self"}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    names = {node.attr for node in attributes if re.fullmatch(r"_[^_].*", node.attr)}
+    imports = {x for x in imports_of(text) if not x.startswith("hybrid_loader")}
+    private = {x for x in imports if re.search(rf"(^|\.)_[^_]|{UNDOCUMENTED}", x)}
+    return names - own - PUBLIC_WITH_UNDERSCORE | private
+
+
+def test_only_one_file_uses_what_is_private_to_others():
+    sample = "from jax._src import core\nimport multiprocessing.util\nprocess._popen.kill()"
+    assert private_uses(sample) >= {"jax._src", "multiprocessing.util", "_popen"}
+    assert [name for name, text in TEXTS.items() if private_uses(text)] == [
+        "hybrid_loader._host.internals"
+    ]
+
+
+@pytest.mark.slow
 def test_optional_libraries_are_not_imported(tmp_path):
     out, _ = run_script(
         tmp_path,

@@ -1,5 +1,6 @@
 """The default `cache_size` beside hand-picked ones, on very different work."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,19 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
         options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
         work, sizes = "small records, 2 workers", [8] if results.quick else [8, 16, 64]
         compare(results, work, checksum(rows), sizes, 16, source=source, **options)
+        if results.quick:
+            return
+
+        def from_new(cache_size: int | None) -> Any:
+            with hl.Loader(source, shuffle=True, cache_size=cache_size, **options) as loader:
+                return scanned(loader, steps=32 * len(loader))()
+
+        runs = {
+            str(size or "default"): functools.partial(from_new, size) for size in (None, 16, 64)
+        }
+        race = results.race(f"32 epochs from new: {work}", runs, 32 * checksum(rows), rounds=3)
+    ratio = max(race.ratio("default", size) for size in ("16", "64"))
+    results.at_most(f"default cache_size, time over the best, from new: {work}", ratio, 1.25)
 
 
 BENCHMARKS = default_cache, default_cache_with_workers

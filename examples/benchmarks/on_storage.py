@@ -1,7 +1,9 @@
 """Sources that take real work to read: small records, and reads that wait."""
 
 import contextlib
+import functools
 import itertools
+import shutil
 import tempfile
 import time
 import timeit
@@ -113,6 +115,60 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
     results.at_least("5 ms reads, speed over Grain", race.ratio("Grain", "hybrid-loader"), 0.9, 1)
 
 
+def from_new_loaders(results: Results, _: peers.Columns) -> None:
+    """Construction is on the clock, and nothing has been read ahead."""
+    source = Remote(128 if results.quick else 2048, 0.005)
+
+    def epoch() -> Any:
+        with hl.Loader(source, 32, shuffle=True, num_threads=16) as loader:
+            return loop(loader)
+
+    def with_grain() -> Any:
+        records = grain.MapDataset.source(source).shuffle(0)
+        return loop(records.to_iter_dataset(grain.ReadOptions(16)).batch(32))
+
+    work = f"{len(source):,} reads of 5 ms, 16 threads, from new"
+    runs = {"hybrid-loader": epoch, "Grain": with_grain}
+    race = results.race(work, runs, 16 * sum(range(len(source))))
+    ratio = race.ratio("Grain", "hybrid-loader")
+    results.at_least("5 ms reads from a new loader, speed over Grain", ratio, 0.9, 1)
+
+    def first_batch() -> Any:
+        with hl.Loader(source, 32) as loader:
+            return next(iter(loader)).sum()
+
+    runs = {
+        "first batch": first_batch,
+        "its reads": lambda: sum(source[i] for i in range(32)).sum(),
+    }
+    race = results.race("One batch of 5 ms reads, one thread", runs, 16 * sum(range(32)))
+    ratio = race.ratio("first batch", "its reads")
+    results.at_most("first batch of 5 ms reads, time over its reads", ratio, 2)
+
+
+def many_files(results: Results, _: peers.Columns) -> None:
+    """As many shuffled records from 512 files as from 32, with the files' opening."""
+    size, steps = (50, 10) if results.quick else (50_000, 12_500)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [str(Path(folder, str(number))) for number in range(512)]
+        writer = ArrayRecordWriter(paths[0], "group_size:1,uncompressed")
+        for _record in range(size):
+            writer.write(bytes([1]) * 64)
+        writer.close()
+        for path in paths[1:]:
+            shutil.copy(paths[0], path)
+
+        def read(count: int) -> Any:
+            source = hl.array_records(paths[:count])
+            with hl.Loader(source, 128, shuffle=True, transforms=[parse]) as loader:
+                return loop(batch for batch, _ in loader.iterate(steps=steps))
+
+        runs = {f"{count} files": functools.partial(read, count) for count in (32, 512)}
+        work = f"{128 * steps:,} records from files of {size:,}"
+        race = results.race(work, runs, 64 * 128 * steps, rounds=3)
+    results.at_most("512 ArrayRecord files, time over 32", race.ratio("512 files", "32 files"), 3)
+
+
 def costly_matrix() -> jax.Array:
     """Large enough that its square takes a millisecond, on whatever device there is."""
 
@@ -161,4 +217,4 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
     results.at_most("slow reads, time over compute alone", ratio, 1.15, 1.02)
 
 
-BENCHMARKS = slow_reads, small_records, remote_reads
+BENCHMARKS = slow_reads, small_records, remote_reads, from_new_loaders, many_files

@@ -10,7 +10,7 @@ import pytest
 from tests import reference
 from tests.helpers import finish, start_python
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.slow]
 SHUFFLED = reference.indices(21, 8, 6, shuffle=True)
 
 

@@ -39,6 +39,11 @@ def sharding(request):
     return SHARDINGS[request.param]()
 
 
+def some(*names):
+    """Runs a test on these shardings, where the others would take the same path."""
+    return pytest.mark.parametrize("sharding", names, indirect=True)
+
+
 def data_of(size):
     return {**columns(size), "image": columns(size)["image"].reshape(size, 2, 3)}
 
@@ -53,7 +58,14 @@ def assert_placed(tree, sharding, lead=0):
         assert leaf.committed
 
 
-@pytest.mark.parametrize("resident", [False, True])
+RESIDENT = "device", "data x model", "explicit data x auto model", "two explicit axes"
+
+
+@pytest.mark.parametrize(
+    ("sharding", "resident"),
+    [*((name, False) for name in SHARDINGS), *((name, True) for name in RESIDENT)],
+    indirect=["sharding"],
+)
 def test_both_views_give_the_global_batches_where_asked(sharding, resident):
     data = data_of(21)
     source = jax.device_put(data) if resident else data
@@ -75,6 +87,7 @@ def test_both_views_give_the_global_batches_where_asked(sharding, resident):
     assert_same(np.asarray(run(np.arange(3))), np.stack(wanted))
 
 
+@some("device", "two axes", "explicit data x auto model", "rows and features")
 def test_device_transforms_see_the_global_batch(sharding):
     def make(**options):
         seen = []
@@ -92,7 +105,14 @@ def test_device_transforms_see_the_global_batch(sharding):
     assert_placed(loader.next(loader.init_state())[:2], sharding)
 
 
-@pytest.mark.parametrize(("size", "resident"), [(3, False), (37, False), (21, True)])
+@pytest.mark.parametrize(
+    ("sharding", "size", "resident"),
+    [
+        *((name, [37, 3][number % 2], False) for number, name in enumerate(SHARDINGS)),
+        *((name, 21, True) for name in RESIDENT),
+    ],
+    indirect=["sharding"],
+)
 def test_map_and_reduce_are_exact(sharding, size, resident):
     data = data_of(size)
     loader = hl.Loader(
@@ -110,13 +130,14 @@ def test_map_and_reduce_are_exact(sharding, size, resident):
         assert jax.grad(total)(1.0) == size * (size + 1) / 2
 
 
+@some("device", "data x model", "rows and features")
 def test_a_training_loop_makes_no_implicit_transfer(sharding):
     scale = hl.DeviceMap(lambda batch, mask, key: batch["x"] * 2)
     step = jax.jit(lambda batch: batch.sum())
     for source in data_of(20), jax.device_put(data_of(20)):
         loader = hl.Loader(source, 8, sharding=sharding, transforms=[scale])
         with jax.transfer_guard("disallow"):
-            sums = [step(batch) for batch in loader]
+            sums = [step(batch) for batch in [loader.zeros(), *loader]]
             sums += [step(batch) for batch, _ in loader.iterate(steps=3)]
             sums += [step(batches) for batches, _ in loader.stacks(3, steps=3)]
             state = loader.load_state(loader.save_state(loader.init_state()))
@@ -168,6 +189,7 @@ def test_a_bad_record_stops_every_device_and_the_next_run_works():
     assert run(10) == sum(range(40))
 
 
+@some("device", "data x model", "two explicit axes")
 def test_the_progress_bar_works_when_sharded(sharding, capfd):
     loader = hl.Loader(np.arange(80), 8, sharding=sharding)
     jax.block_until_ready(loader.scan(views.emit, None, loader.init_state(), progress=True))

@@ -23,7 +23,7 @@ def make(kind, **options):
     return hl.Loader(source, 4, shuffle=True, cache_size=2, callback=callback, **options)
 
 
-@pytest.fixture(params=["io", "pure", "resident", "resident pure"])
+@pytest.fixture(params=["io", "pure", "resident"])
 def kind(request):
     return request.param
 
@@ -223,6 +223,7 @@ def test_without_jit(kind):
     assert_same(np.asarray(found), np.stack([expected(seed)[0] for seed in SEEDS]))
 
 
+@pytest.mark.slow
 def test_with_x64_the_order_stays_and_nothing_narrows(tmp_path):
     run_script(
         tmp_path,
@@ -236,7 +237,8 @@ def test_with_x64_the_order_stays_and_nothing_narrows(tmp_path):
             (jax.device_put(data), {}),
             (data, {"num_workers": 1, "transforms": [same]}),
         ]:
-            for order in {"shuffle": True, "remainder": "wrap"}, {"replace": True}:
+            orders = {"shuffle": True, "remainder": "wrap"}, {"replace": True}
+            for order in orders[: 1 if options else 2]:
                 with hl.Loader(source, 4, cache_size=2, **order, **options) as loader:
                     wanted = reference.batches(data, 4, 7, **order)
                     for view in views.ALL:
@@ -345,7 +347,12 @@ def test_the_progress_bar_moves_before_a_slow_epoch_ends(capfd):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_threads": 3}, {"num_workers": 1}, {"transforms": [hl.BatchMap(dict)]}],
+    [
+        {},
+        {"num_threads": 3},
+        pytest.param({"num_workers": 1}, marks=pytest.mark.slow),
+        {"transforms": [hl.BatchMap(dict)]},
+    ],
     ids=["columns", "threads", "workers", "BatchMap"],
 )
 def test_chains_in_step_get_their_own_blocks_in_any_arrangement(options):

@@ -89,6 +89,7 @@ def test_a_host_callback_must_return_the_same_form(view, result):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.slow
 def test_jax_inside_a_callback_or_a_record_transform_does_not_deadlock(tmp_path, devices):
     run_script(
         tmp_path,

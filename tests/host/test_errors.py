@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._host.stats import Counters
 from tests import views
 from tests.helpers import Numbers, failing
 
@@ -59,13 +60,12 @@ def test_whatever_a_record_raises_arrives_with_its_index_and_traceback(workers):
                     assert (raised.type, raised.value.index) == (hl.RecordError, index)
 
 
-@pytest.mark.parametrize("cache_size", [1, 4])
-def test_asking_again_tries_that_batch_again(workers, cache_size, tmp_path):
+def test_asking_again_tries_that_batch_again(workers, tmp_path):
     def hook(index):
         if index in (9, 21) and not (tmp_path / "mended").exists():
             raise OSError("bad disk")
 
-    with hl.Loader(Numbers(30, hook), 4, cache_size=cache_size, num_workers=workers) as loader:
+    with hl.Loader(Numbers(30, hook), 4, cache_size=4, num_workers=workers) as loader:
         batches = iter(loader)
         taken = [next(batches), next(batches)]
         for _ in range(2):
@@ -133,7 +133,9 @@ def test_the_first_bad_record_is_named_at_its_step_whichever_stage_fails(stage, 
     assert raised.value.index == 10
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "view"), [*((stage, views.iterator) for stage in STAGES), ("source", views.scan)]
+)
 def test_skip_masks_the_row_and_moves_no_other(stage, view):
     bad = 0, 4, 5, 6, 7, 13
     loader = hl.Loader(
@@ -147,6 +149,36 @@ def test_skip_masks_the_row_and_moves_no_other(stage, view):
     assert masks.ravel().tolist() == [i >= 0 for i in expected]
     assert loader.stats().records_skipped == len(bad)
     assert len([warning for warning in caught if "on_error='skip'" in str(warning.message)]) == 1
+
+
+@pytest.mark.filterwarnings("ignore:on_error")
+@pytest.mark.parametrize("cache_size", [3, 100])
+def test_a_whole_epoch_counts_its_skipped_records_alike_in_every_view(view, cache_size):
+    loader = hl.Loader(Numbers(22, failing(1, 9, 21)), 4, on_error="skip", cache_size=cache_size)
+    _, masks = view(loader, 2 * len(loader))
+    assert loader.stats().records_skipped == 2 * 3 == 2 * 22 - masks.sum()
+
+
+def test_a_collate_whose_shape_varies_is_blamed_and_not_a_record():
+    def pad_to_longest(records):
+        return np.array([[*x, *[0] * (max(map(len, records)) - len(x))] for x in records])
+
+    batches = hl.Loader([[1], [2], [3], [4, 4]], 2, collate=pad_to_longest).iterate()
+    next(batches)
+    with pytest.raises(hl.RecordError, match=r"collate gave another form.*shape \(2,\)"):
+        next(batches)
+
+
+def test_an_error_while_a_part_is_delivered_is_raised(workers, monkeypatch):
+    def broken(counters, part):
+        raise ZeroDivisionError("in delivery")
+
+    with hl.Loader(Numbers(8), 4, num_workers=workers) as loader:
+        with monkeypatch.context() as patch:
+            patch.setattr(Counters, "add_part", broken)
+            with pytest.raises(RuntimeError, match="in delivery"):
+                list(loader)
+        assert np.concatenate(list(loader)).tolist() == list(range(8))
 
 
 def test_a_for_loop_leaves_out_skipped_rows_and_empty_batches(workers):

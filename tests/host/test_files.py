@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import write_array_record
+from tests.helpers import run_script, write_array_record
 
 ITEMS = [bytes([i % 256]) * (i % 5) + b"\0" * (i % 2) for i in range(700)]
 
@@ -139,3 +139,24 @@ def test_a_bad_idx_file_is_named(folder, contents, cause):
     with pytest.raises((OSError, ValueError), match=cause) as raised:
         hl.datasets.mnist(folder, "train")
     assert "train-images-idx3-ubyte" in str(raised.value)
+
+
+@pytest.mark.slow
+def test_files_stay_open_up_to_the_descriptor_limit_with_one_warning_past_it(tmp_path):
+    for number in range(300):
+        write_array_record(tmp_path / f"{number:03}", [b"%d" % number] * 3)
+    out, err = run_script(
+        tmp_path,
+        f"""
+        import psutil, resource
+        for limit in 1024, 200:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 1024))
+            with hl.Loader(hl.array_records("{tmp_path}/[0-9]*"), 64, shuffle=True) as loader:
+                numbers = [int(x) for _ in range(2) for batch in loader for x in batch]
+                assert sorted(numbers) == sorted(6 * list(range(300)))
+                time.sleep(0.5)
+                print(len(psutil.Process().open_files()))
+        """,
+    )
+    assert out.split() == ["300", "100"]
+    assert err.count("ulimit -n") == 1 and "limit of 200" in err

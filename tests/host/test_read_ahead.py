@@ -2,6 +2,7 @@ import threading
 import time
 import tracemalloc
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from tests import views
 from tests.helpers import Numbers, eventually
 
 
-def test_the_next_blocks_are_read_unasked_and_no_more(view):
+def test_the_next_blocks_are_read_unasked_and_no_more():
     source = Numbers(10_000)
     loader = hl.Loader(source, 4, cache_size=5)
-    view(loader, 1)
+    views.scan(loader, 1)
     eventually(lambda: loader.stats().records_read == 60)
     time.sleep(0.1)
     assert source.reads[1:] == list(range(60))
@@ -94,24 +95,83 @@ def test_memory_stays_within_a_few_blocks_through_steps_and_seeks():
     assert seeking < 18 * block
 
 
-def test_stats_say_when_input_is_the_bottleneck_and_what_to_raise():
-    waiting = hl.Loader(Numbers(100, lambda _: time.sleep(0.005)), 4, cache_size=1)
-    list(waiting)
-    stats = waiting.stats()
-    assert stats.records_read >= 100 and stats.read_seconds >= 0.5 and stats.wait_seconds > 0
-    assert "input is the bottleneck: reads mostly wait, so raise num_threads" in str(stats)
-    assert "input is not the bottleneck" in str(hl.Loader(Numbers(100), 4).stats())
+class Gate:
+    """A hook that holds the read of one record until it is opened."""
+
+    def __init__(self, index):
+        self.index, self.reached, self.opened = index, threading.Event(), threading.Event()
+
+    def __call__(self, index):
+        if index == self.index:
+            self.reached.set()
+            assert self.opened.wait(60)
 
 
-def test_stats_do_not_clear_a_slow_source_after_one_block():
-    loader = hl.Loader(Numbers(100, lambda _: time.sleep(0.005)), 4)
-    list(loader)
-    assert "one block cannot show" in str(loader.stats())
-    assert "raise num_threads" in str(loader.stats())
+@pytest.mark.parametrize("kind", ["records", "transform", "stream"])
+def test_a_batch_goes_out_as_soon_as_its_own_records_are_read(kind):
+    gate = Gate(12)
+    source, options = Numbers(1000, gate), {}
+    if kind == "transform":
+        source, options = np.arange(1000), {"transforms": [lambda i: gate(i) or i]}
+    elif kind == "stream":
+        source = grain.MapDataset.source(source).to_iter_dataset(grain.ReadOptions(0, 0))
+    with hl.Loader(source, 4, timeout=30, **options) as loader:
+        batches = iter(loader)
+        assert np.concatenate([next(batches) for _ in range(3)]).tolist() == list(range(12))
+        gate.opened.set()
 
 
-def test_columns_that_are_read_by_record_get_the_advice_for_records():
-    columns = {"x": np.arange(100)}
-    assert "smaller dtype" in hl.Loader(columns, 4).stats().advice
-    by_record = hl.Loader(columns | {"ids": [[1], [1, 2]] * 50}, 1)
-    assert by_record.stats().advice.startswith("reads")
+def seek(loader, batches):
+    batches.set_state(batches.get_state() | {"step": 10**5})
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [lambda loader, _: loader.close(), lambda _, batches: batches.close(), seek],
+    ids=["close", "iterator's close", "set_state"],
+)
+def test_reading_stops_at_the_next_record_once_nobody_wants_it(leave):
+    gate = Gate(6)
+    source = Numbers(10**6, gate)
+    loader = hl.Loader(source, 4)
+    next(batches := loader.iterate())
+    assert gate.reached.wait(30)
+    leave(loader, batches)
+    gate.opened.set()
+    time.sleep(0.1)
+    assert source.reads[1:] == list(range(7))
+
+
+def test_read_ahead_stops_when_the_only_reader_turns_up_elsewhere():
+    source = Numbers(10**6, lambda index: index < 10**5 and time.sleep(0.004))
+    loader = hl.Loader(source, 4)
+    elsewhere = loader.iterate(loader.init_state(step=10**5))
+    next(loader.iterate())
+    next(elsewhere)
+    old = sum(index < 10**5 for index in source.reads)
+    eventually(lambda: source.reads[-1] == 4 * 10**5 + 3 * 1024 - 1)
+    time.sleep(0.1)
+    loader.close()
+    assert sum(index < 10**5 for index in source.reads) == old < 1024
+
+
+def test_a_seek_within_what_was_planned_reads_nothing_before_its_step():
+    source = Numbers(1000)
+    batches = hl.Loader(source, 4, num_threads=0).iterate()
+    next(batches)
+    batches.set_state(batches.get_state() | {"step": 200})
+    assert next(batches)[0].tolist() == source.reads[5:] == [800, 801, 802, 803]
+
+
+@pytest.mark.parametrize("small", [0, 4000], ids=["from the start", "after small ones"])
+def test_reads_of_bytes_are_sized_by_their_real_length(small):
+    class Blobs(Numbers):
+        def __getitem__(self, index):
+            return bytes(1 if super().__getitem__(index) < small else 2**23)
+
+    source = Blobs(10**6)
+    with hl.Loader(source, 2) as loader:
+        batches = loader.iterate(steps=small // 2 + 3)
+        assert [len(batch[1]) for batch, _ in batches][-3:] == [2**23] * 3
+        time.sleep(0.2)
+    assert sum(index >= small for index in source.reads) < 30

@@ -48,6 +48,7 @@ def test_ordinary_arrays_just_work_as_columns_and_as_records(array, dtype):
     assert_same(views.scan(loader, 3), expected)
 
 
+@pytest.mark.slow
 def test_odd_arrays_survive_the_trip_to_a_worker_and_back():
     big = np.arange(40_000).reshape(100, 400) % 100
     data = {
@@ -63,13 +64,13 @@ def test_odd_arrays_survive_the_trip_to_a_worker_and_back():
             np.testing.assert_array_equal(found, data[name])
 
 
-def test_records_keep_their_pytree(view):
+def test_records_keep_their_pytree():
     def record(i):
         picture = Image.fromarray(np.full((2, 3), i, np.uint8))
         inner = collections.UserDict(flag=i > 0, tokens=[i, i + 1], grid=[[0.5 * i], [1.0]])
         return {"pair": Pair(i, (picture,)), "inner": inner, "list": [np.ones(1, "i1"), 2.0]}
 
-    batch, _ = view(hl.Loader([record(0), record(1)], 2), 1)
+    batch, _ = views.scan(hl.Loader([record(0), record(1)], 2), 1)
     expected = {
         "pair": Pair(np.int32([[0, 1]]), (np.uint8([[[[0] * 3] * 2, [[1] * 3] * 2]]),)),
         "inner": {
@@ -209,27 +210,27 @@ def test_a_slice_of_a_grain_dataset_never_leaks():
     assert set(views.iterator(loader, 30)[0].ravel()) == {split[i] for i in range(10)}
 
 
-def test_a_filtered_record_is_a_masked_row(view):
+def test_a_filtered_record_is_a_masked_row():
     loader = hl.Loader(grain.MapDataset.range(7).filter(lambda i: i % 3), 4, pad_value=-1)
-    batches, masks = view(loader, 2)
+    batches, masks = views.iterator(loader, 2)
     assert batches.tolist() == [[-1, 1, 2, -1], [4, 5, -1, -1]]
     np.testing.assert_array_equal(masks, batches >= 0)
 
 
-def test_an_endless_dataset_is_read_in_order(view):
+def test_an_endless_dataset_is_read_in_order():
     dataset = grain.MapDataset.range(7).shuffle(1).repeat()
     loader = hl.Loader(dataset, 4, cache_size=2)
     for step in 0, 2**30:
-        batches, _ = view(loader, 5, loader.init_state(step=step))
+        batches, _ = views.iterator(loader, 5, loader.init_state(step=step))
         assert batches.ravel().tolist() == [dataset[4 * step + i] for i in range(20)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_elements_that_are_batches_already(view, stream):
+def test_elements_that_are_batches_already(stream):
     dataset = grain.MapDataset.range(10).map(lambda i: {"i": i}).batch(4)
     source = dataset.to_iter_dataset(grain.ReadOptions(0, 0)) if stream else dataset
     loader = hl.Loader(source, None, pad_value=-1, transforms=[hl.BatchMap(lambda b: 2 * b["i"])])
-    batches, masks = view(loader, 3)
+    batches, masks = views.scan(loader, 3)
     assert batches.ravel().tolist() == [*range(0, 20, 2), -1, -1]
     np.testing.assert_array_equal(masks, batches >= 0)
     assert (loader.batch_size, [len(batch) for batch in loader]) == (4, [4, 4, 2])
@@ -246,9 +247,11 @@ def test_a_dataset_whose_shape_describes_a_record_is_not_an_array():
     assert epoch(hl.Loader(source, 4)).tolist() == list(range(20))
 
 
-def test_a_sparse_matrix_gives_dense_rows(view):
+def test_a_sparse_matrix_gives_dense_rows():
     expected = reference.batches(GRID.astype(np.int32), 4, 3, shuffle=True)
-    assert_same(view(hl.Loader(scipy.sparse.csr_matrix(GRID), 4, shuffle=True), 3), expected)
+    assert_same(
+        views.iterator(hl.Loader(scipy.sparse.csr_matrix(GRID), 4, shuffle=True), 3), expected
+    )
 
 
 def test_an_endless_dataset_stays_endless_when_batched_but_not_when_cut():

@@ -92,7 +92,7 @@ def test_the_remembered_states_do_not_grow():
     assert 0 < sum(type(item) is Marker for item in gc.get_objects()) < 100
 
 
-@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize(("view", "on_error"), [(views.iterator, "skip"), (views.scan, "raise")])
 def test_a_stream_that_raises_loses_nothing(view, on_error):
     source = Numbers(30, failing(13))
     loader = hl.Loader(stream(source), 4, cache_size=2, on_error=on_error)
@@ -112,6 +112,7 @@ def test_a_transform_that_writes_in_place_sees_the_first_record_fresh():
     assert next(iter(hl.Loader(source, 3, transforms=[double]))).tolist() == [[2], [4], [6]]
 
 
+@pytest.mark.slow
 def test_a_stream_may_have_its_own_workers():
     source = stream(range(50)).mp_prefetch(grain.MultiprocessingOptions(1))
     with hl.Loader(source, 4, cache_size=2) as loader:
@@ -144,14 +145,59 @@ class ReshuffledIterator(grain.DatasetIterator):
         self.order, self.count = state["order"], state["count"]
 
 
-def test_a_stream_that_shuffles_in_each_iter_keeps_one_order_and_resumes_it():
-    loader = hl.Loader(Reshuffled(), 4, cache_size=2)
-    first, second = (np.concatenate(list(loader)).tolist() for _ in range(2))
-    assert first == second and sorted(first) == list(range(40))
-    saved = json.loads(json.dumps(loader.save_state(loader.init_state(step=5))))
-    resumed = hl.Loader(Reshuffled(), 4).iterate()
+def through_json(saved):
+    return json.loads(json.dumps(saved))
+
+
+def flat(batches):
+    return [i for batch, _ in batches for i in batch.tolist()]
+
+
+@pytest.mark.parametrize("step", [0, 1, 2, 5, 9])
+def test_a_stream_that_shuffles_in_each_iter_keeps_one_order_and_resumes_it(step):
+    loader, other = hl.Loader(Reshuffled(), 4, cache_size=2), hl.Loader(Reshuffled(), 4)
+    first, own = flat(loader.iterate()), flat(other.iterate())
+    assert first == flat(loader.iterate()) and sorted(first) == list(range(40))
+    saved = through_json(loader.save_state(loader.init_state(step=step)))
+    resumed = other.iterate()
     resumed.set_state(saved)
-    assert np.concatenate([batch for batch, _ in resumed]).tolist() == first[20:]
+    state = resumed.state
+    assert flat(resumed) == first[4 * step :]
+    _, (batches, _), state = other.scan(views.emit, None, state, steps=1)
+    assert batches.ravel().tolist() == first[4 * step : 4 * step + 4]
+    again = hl.Loader(Reshuffled(), 4)
+    rest = again.iterate(again.load_state(through_json(other.save_state(state))))
+    assert flat(rest) == first[4 * step + 4 :]
+    assert flat(other.iterate()) == own
+
+
+def test_a_wrong_position_is_refused_where_it_shows_and_never_affects_another_pass():
+    batches = hl.Loader(stream(range(100)), 4, cache_size=2).iterate()
+    for _ in range(11):
+        next(batches)
+    saved, loader = batches.get_state(), hl.Loader(stream(range(100)), 4, cache_size=2)
+    assert saved["stream"]["position"] == 40
+    for position in 8, 39:
+        with pytest.raises(ValueError, match="stream position"):
+            loader.load_state(saved | {"stream": saved["stream"] | {"position": position}})
+    unchecked = {"position": 8, "state": saved["stream"]["state"]}
+    views.scan(loader, 4, loader.load_state(saved | {"stream": unchecked}))
+    assert views.scan(loader, 25)[0].ravel().tolist() == flat(loader.iterate()) == list(range(100))
+
+
+def test_many_chains_at_different_steps_read_about_what_they_use():
+    source, steps = Numbers(10**6), 100 * np.random.default_rng(0).permutation(80)
+    loader = hl.Loader(stream(source), 2, cache_size=10)
+    chains = jax.vmap(lambda step: loader.init_state(step=step))(steps)
+    batches, _ = jax.vmap(lambda state: loader.scan(views.emit, None, state, steps=100)[1])(chains)
+    np.testing.assert_array_equal(batches.reshape(80, -1), 2 * steps[:, None] + np.arange(200))
+    assert len(source.reads) < 2.3 * batches.size
+
+
+def test_a_transform_leaves_the_records_behind_a_stream_alone():
+    records = [{"t": [1]} for _ in range(4)]
+    loader = hl.Loader(stream(records), 2, transforms=[lambda r: r["t"].append(2) or r])
+    assert len(list(loader)) == 2 and records == [{"t": [1]}] * 4
 
 
 def test_a_long_filtered_start_loses_nothing():

@@ -29,9 +29,9 @@ class Noise(grain.transforms.RandomMap):
         return {"id": element, "noise": rng.random()}
 
 
-def test_transforms_run_in_the_order_given(view):
+def test_transforms_run_in_the_order_given():
     transforms = [Double(), NotSix(), AddIndex(), lambda x: x + 1, hl.BatchMap(np.negative)]
-    batches, masks = view(hl.Loader(np.arange(1, 6), 3, transforms=transforms), 2)
+    batches, masks = views.iterator(hl.Loader(np.arange(1, 6), 3, transforms=transforms), 2)
     assert batches.tolist() == [[-3, -1005, 0], [-3009, -4011, 0]]
     np.testing.assert_array_equal(masks, batches != 0)
 
@@ -41,12 +41,13 @@ def noise_by_record(loader):
     return batch["noise"][np.argsort(batch["id"])]
 
 
+@pytest.mark.slow
 def test_random_map_is_keyed_on_seed_epoch_and_record():
     loader = hl.Loader(range(20), 20, transforms=[Noise()])
     first, second = noise_by_record(loader), noise_by_record(loader)
     other_seed = noise_by_record(hl.Loader(range(20), 20, seed=1, transforms=[Noise()]))
     assert len({*first, *second, *other_seed}) == 60
-    with hl.Loader(range(20), 20, shuffle=True, transforms=[Noise()], num_workers=3) as shuffled:
+    with hl.Loader(range(20), 20, shuffle=True, transforms=[Noise()], num_workers=2) as shuffled:
         assert_same([noise_by_record(shuffled), noise_by_record(shuffled)], [first, second])
     wrapped = hl.Loader(range(20), 8, remainder="wrap", transforms=[Noise()])
     assert_same(views.iterator(wrapped, 5)[0]["noise"].ravel(), np.concatenate([first, second]))

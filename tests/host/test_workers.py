@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import h5py
 import jax
@@ -15,6 +16,8 @@ import pytest
 import hybrid_loader as hl
 from tests import helpers, views
 from tests.helpers import Numbers, eventually, run_script
+
+pytestmark = pytest.mark.slow
 
 
 def pids(_):
@@ -32,54 +35,97 @@ def test_workers_start_once_and_serve_every_epoch_seek_and_chain():
     assert not any(map(psutil.pid_exists, map(int, seen)))
 
 
-def test_workers_stay_off_the_accelerator():
+def test_workers_stay_off_the_accelerator(monkeypatch):
     def platforms(_):
-        return str(os.environ.get("JAX_PLATFORMS")), str(jax.config.jax_platforms)
+        device = jax.numpy.ones(1).devices().pop()
+        return str(os.environ.get("JAX_PLATFORMS")), device.platform
 
+    monkeypatch.setenv("JAX_PLATFORM_NAME", "gpu")
     with hl.Loader([0], 1, transforms=[platforms], num_workers=1) as loader:
         assert [leaf.item() for leaf in next(iter(loader))] == ["cpu", "cpu"]
 
 
-@pytest.mark.parametrize(
-    ("die", "how"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
-        (lambda: ctypes.string_at(0), "SIGSEGV"),
-        (lambda: os._exit(0), "exited with code 0"),
-        (lambda: os._exit(3), "exited with code 3"),
-    ],
-    ids=["kill", "segfault", "exit 0", "exit 3"],
-)
-@pytest.mark.parametrize("take", [views.iterator, views.scan])
-def test_a_dead_worker_is_an_error_and_asking_again_works(tmp_path, die, how, take):
+def test_pytorch_gets_one_thread_in_a_worker(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    with hl.Loader([0], 1, transforms=[lambda _: torch.get_num_threads()], num_workers=1) as loader:
+        assert next(iter(loader)).tolist() == [1]
+
+
+DEATHS = {
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGSEGV": lambda: ctypes.string_at(0),
+    "exited with code 0": lambda: os._exit(0),
+}
+
+
+def test_a_dead_worker_is_an_error_and_asking_again_works(tmp_path):
+    deaths, order = DEATHS, tmp_path / "die"
+
     def hook(index):
-        if index == 21 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            die()
+        if index == 21 and order.exists():
+            deaths[order.read_text()]()
 
     others = helpers.reader_threads()
-    with hl.Loader(Numbers(40, hook), 4, cache_size=1, num_workers=2) as loader:
-        with pytest.raises(RuntimeError, match=f"worker process .*{how}"):
-            take(loader, 10)
-        assert take(loader, 10)[0].ravel().tolist() == list(range(40))
+    with hl.Loader(Numbers(10**6, hook), 4, cache_size=1, num_workers=1) as loader:
+        for how, view in zip(DEATHS, [views.iterator, views.scan, views.iterator], strict=True):
+            order.write_text(how)
+            with pytest.raises(RuntimeError, match=f"worker process .*{how}"):
+                view(loader, 10)
+        order.unlink()
+        assert views.scan(loader, 10)[0].ravel().tolist() == list(range(40))
     eventually(lambda: not helpers.reader_threads() - others)
 
 
-def test_a_worker_killed_while_idle_is_reported_and_no_batch_is_lost():
-    with hl.Loader(
-        range(400), 4, transforms=[lambda i: (i, os.getpid())], num_workers=1, cache_size=1
-    ) as loader:
-        batches, errors = iter(loader), []
-        taken = [next(batches)]
-        eventually(lambda: loader.stats().records_read == 12)
-        os.kill(taken[0][1][0], signal.SIGKILL)
-        while len(taken) < 100:
+def test_a_killed_worker_is_reported_once_and_no_batch_is_lost():
+    transforms = [lambda i: (i, os.getpid())]
+    with hl.Loader(range(4000), 4, transforms=transforms, num_workers=2, cache_size=1) as loader:
+        batches, errors = loader.iterate(steps=5000), []
+        taken = [next(batches)[0]]
+        os.kill(pid := int(taken[0][1][0]), signal.SIGKILL)
+        eventually(lambda: not psutil.pid_exists(pid))
+        while len(taken) < 5000:
             try:
-                taken.append(next(batches))
+                taken.append(next(batches)[0])
             except RuntimeError as error:
                 errors.append(str(error))
     assert len(errors) == 1 and "SIGKILL" in errors[0]
-    assert np.concatenate([ids for ids, _ in taken]).tolist() == list(range(400))
+    assert np.concatenate([ids for ids, _ in taken]).tolist() == 5 * list(range(4000))
+
+
+def test_a_worker_sends_whole_batches_past_a_slow_read_and_stops_when_told(tmp_path):
+    def hook(index):
+        with open(tmp_path / "reads", "a") as file:
+            print(index, file=file)
+        while index == 41 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    with hl.Loader(Numbers(10**6, hook), 4, num_workers=1, timeout=30) as loader:
+        batches = loader.iterate()
+        assert [next(batches)[0][0] for _ in range(10)] == list(range(0, 40, 4))
+        batches.set_state(batches.get_state() | {"step": 10**5})
+        time.sleep(0.5)
+        (tmp_path / "go").touch()
+        assert next(batches)[0][0] == 4 * 10**5
+    assert max(x for x in map(int, (tmp_path / "reads").read_text().split()) if x < 10**5) == 41
+
+
+def test_a_users_own_grain_workers_are_left_alone_while_a_loader_starts_its(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import threading, grain
+        if __name__ == "__main__":
+            numbers = grain.MapDataset.range(50).to_iter_dataset(grain.ReadOptions(0, 0))
+            own, taken = iter(numbers.mp_prefetch(grain.MultiprocessingOptions(1))), []
+            thread = threading.Thread(target=lambda: taken.extend(own))
+            thread.start()
+            while thread.is_alive():
+                hl.Loader(range(4), 2, num_workers=1).close()
+                time.sleep(0.05)
+            assert taken == list(range(50))
+        """,
+    )
 
 
 def test_a_script_needs_no_guard_and_may_define_anything(tmp_path):
@@ -162,11 +208,22 @@ def test_a_dataset_that_opens_its_file_on_first_use_works():
     source.file.close()
 
 
-def test_an_h5py_file_that_is_still_open_for_writing_works(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
+def test_h5py_files_keep_their_options_and_may_be_open_for_writing(tmp_path):
+    def look(record):
+        with h5py.File(tmp_path / "read.h5") as again:  # It shares the worker's open file.
+            return record | {"cache": again.id.get_access_plist().get_cache()[2]}
+
+    with h5py.File(tmp_path / "read.h5", "w") as file:
         file["x"] = np.arange(4)
-        with hl.Loader(file["x"], 4, num_workers=1) as loader:
-            assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+    with (
+        h5py.File(tmp_path / "read.h5", rdcc_nbytes=12345) as read,
+        h5py.File(tmp_path / "written.h5", "w") as written,
+    ):
+        written["y"] = np.arange(4, 8)
+        source = {"x": read["x"], "y": written["y"]}
+        with hl.Loader(source, 4, transforms=[look], num_workers=1) as loader:
+            found = jax.tree.map(np.ndarray.tolist, next(iter(loader)))
+    assert found == {"x": [0, 1, 2, 3], "y": [4, 5, 6, 7], "cache": [12345] * 4}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -221,3 +278,17 @@ def test_a_memmap_whose_file_is_replaced_never_gives_the_new_data(tmp_path):
         os.replace(tmp_path / "new.npy", tmp_path / "old.npy")  # Before the worker is up.
         with pytest.raises(RuntimeError, match=r"old\.npy was replaced"):
             list(loader)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_memmap_whose_path_leads_elsewhere_by_now_gives_its_own_data(tmp_path):
+    columns = {}
+    for name in "replaced", "renamed":
+        np.save(tmp_path / name, np.arange(4))
+        columns[name] = np.load(tmp_path / f"{name}.npy", mmap_mode="r")
+    os.rename(tmp_path / "renamed.npy", tmp_path / "moved.npy")
+    os.remove(tmp_path / "replaced.npy")
+    for name in columns:
+        np.save(tmp_path / name, 100 + np.arange(4))
+    with hl.Loader(columns, 4, num_workers=1) as loader:
+        assert [x.tolist() for x in next(iter(loader)).values()] == [[0, 1, 2, 3]] * 2

@@ -92,6 +92,7 @@ def test_a_run_resumes_from_every_step_in_either_view(kind, tmp_path):
             assert_same(jax.device_get(tuple(found)), jax.device_get(expected))
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_with_other_workers(tmp_path):
     loader = hl.Loader(np.arange(50), 4, shuffle=True, weights=np.ones(50), seed=3)
     saved = loader.save_state(loader.init_state(step=17))
@@ -214,6 +215,7 @@ def test_damage_and_later_formats_are_refused_with_the_cause():
             loader.load_state(damaged)
 
 
+@pytest.mark.slow
 def test_a_whole_state_from_another_process_never_brings_its_data_along(tmp_path):
     script = f"""
         import pickle, pathlib

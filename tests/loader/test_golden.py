@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from tests import views
 from tests.helpers import Numbers
 
 GOLDEN = Path(__file__).parent.parent / "data" / "checkpoints_v1.json"
@@ -45,7 +46,8 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_a_version_1_checkpoint_resumes_the_same_batches(name, view):
+def test_a_version_1_checkpoint_resumes_the_same_batches(name):
     case, loader = json.loads(GOLDEN.read_text())[name], LOADERS[name]()
-    batches, masks = view(loader, 4, loader.load_state(case["checkpoint"]))
-    assert (batches.tolist(), masks.tolist()) == (case["batches"], case["masks"])
+    for view in views.iterator, views.scan:
+        batches, masks = view(loader, 4, loader.load_state(case["checkpoint"]))
+        assert (batches.tolist(), masks.tolist()) == (case["batches"], case["masks"])

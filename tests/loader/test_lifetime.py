@@ -16,6 +16,8 @@ import hybrid_loader as hl
 from tests import helpers, views
 from tests.helpers import Numbers, eventually, finish, run_script, start_python, write_script
 
+pytestmark = pytest.mark.slow
+
 
 def test_nothing_remains_of_a_loader_that_is_closed_or_dropped(tmp_path):
     run_script(
@@ -103,6 +105,12 @@ def stuck_until(path, index):
     return hook
 
 
+SOME_WAITS = pytest.mark.parametrize(
+    ("view", "workers"), [(views.iterator, 0), (views.jit, 0), (views.scan, 0), (views.scan, 1)]
+)
+
+
+@SOME_WAITS
 def test_a_stuck_read_times_out_and_can_be_asked_for_again(view, workers, tmp_path):
     source = Numbers(40, stuck_until(tmp_path / "go", 9))
     with hl.Loader(source, 4, cache_size=1, timeout=1.5, num_workers=workers) as loader:
@@ -120,6 +128,7 @@ def test_the_constructor_times_out_too(tmp_path):
     (tmp_path / "go").touch()
 
 
+@SOME_WAITS
 def test_close_ends_a_wait_for_a_stuck_read(view, workers, tmp_path):
     loader = hl.Loader(
         Numbers(40, stuck_until(tmp_path / "go", 9)), 4, cache_size=1, num_workers=workers
@@ -200,7 +209,9 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize(
-    "run", ["list(loader)", f"jax.block_until_ready({SCAN})"], ids=["for", "scan"]
+    ("run", "workers"),
+    [("list(loader)", 1), (f"jax.block_until_ready({SCAN})", 0)],
+    ids=["for", "scan"],
 )
 def test_ctrl_c_ends_a_wait_for_a_stuck_read(tmp_path, workers, run):
     process, reader = start_stuck(tmp_path, workers, run)
@@ -211,22 +222,73 @@ def test_ctrl_c_ends_a_wait_for_a_stuck_read(tmp_path, workers, run):
 
 
 def test_a_ctrl_c_that_was_handled_does_not_strike_again(tmp_path):
-    run_script(
+    script = write_script(
         tmp_path,
         """
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         loader = hl.Loader(np.arange(100), 4, cache_size=1)
         state = loader.init_state()
         step = lambda w, batch, mask: (jax.numpy.tanh(w @ w + batch[0]), None)
         run = jax.jit(lambda w, state: loader.scan(step, w, state))
-        for _ in range(30):
+        for handler in 10 * [signal.default_int_handler, lambda *_: None]:
             jax.block_until_ready(run(np.eye(300, dtype="f4"), state))
+            previous = signal.signal(signal.SIGINT, handler)
             try:
                 signal.raise_signal(signal.SIGINT)
             except KeyboardInterrupt:
                 pass
+            signal.signal(signal.SIGINT, previous)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         """,
     )
+    assert "ResourceWarning" not in finish(start_python("-X", "dev", script))[1]
+
+
+@pytest.mark.parametrize("library", ["torch", "array_record"])
+def test_exit_is_clean_while_a_read_is_in_native_code(tmp_path, library):
+    pytest.importorskip(library)
+    setup = {
+        "torch": "import torch; x = torch.ones(900, 900); work = lambda: x @ x",
+        "array_record": f"x = hl.array_records('{tmp_path}/a'); work = lambda: list(x)",
+    }
+    helpers.write_array_record(tmp_path / "a", [b"x"] * 500)
+    _, err = run_script(
+        tmp_path,
+        f"""
+        from tests.helpers import Numbers
+        {setup[library]}
+        def hook(index):
+            while work() is not None and index > 4:
+                pass
+        next(iter(hl.Loader(Numbers(10**6, hook), 2, num_threads=2)))
+        time.sleep(0.2)
+        """,
+    )
+    assert err == ""
+
+
+def test_a_killed_worker_leaves_nothing_in_shared_memory(tmp_path):
+    _, err = run_script(
+        tmp_path,
+        """
+        import gc, multiprocessing, signal
+        from multiprocessing import resource_tracker
+
+        gc.disable()
+        names, register = [], resource_tracker.register
+        resource_tracker.register = lambda name, kind: (names.append(name), register(name, kind))
+        loader = hl.Loader(np.ones((10**4, 10**4), np.uint8), 8, num_workers=1, cache_size=1)
+        next(iter(loader))
+        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+        loader.close()
+        prefix = next(name for name in names if "psm" in name)[1:].rpartition("_")[0]
+        semaphores = {"sem." + name[1:] for name in names if "psm" not in name}
+        left = [x for x in os.listdir("/dev/shm") if x in semaphores or x.startswith(prefix)]
+        assert semaphores and not left, left
+        """,
+    )
+    assert err == ""
 
 
 def test_exit_does_not_wait_for_a_stuck_read(tmp_path, workers):
@@ -237,9 +299,8 @@ def test_exit_does_not_wait_for_a_stuck_read(tmp_path, workers):
     assert is_gone(reader)
 
 
-@pytest.mark.parametrize("stall", ["time.sleep(1000)", "sum(range(10**15))"], ids=["idle", "gil"])
-def test_workers_end_when_the_parent_is_killed(tmp_path, stall):
-    process, worker = start_stuck(tmp_path, 1, "list(loader)", stall)
+def test_workers_end_when_the_parent_is_killed_even_if_a_read_holds_the_gil(tmp_path):
+    process, worker = start_stuck(tmp_path, 1, "list(loader)", "sum(range(10**15))")
     process.kill()
     eventually(lambda: is_gone(worker), seconds=10)
     finish(process, -signal.SIGKILL)
@@ -265,3 +326,21 @@ def test_a_forked_child_is_told_to_make_its_own_loader(tmp_path):
         """,
     )
     assert out == "the loader was made before a fork. Make one in each process.\n4\n"
+
+
+def test_a_fork_may_close_its_copy_and_exit_and_the_parents_loader_stays_whole(tmp_path, workers):
+    run_script(
+        tmp_path,
+        f"""
+        from tests.helpers import Numbers
+        loader = hl.Loader(Numbers(10**6), 8, num_threads=3, num_workers={workers}, cache_size=2)
+        batches = iter(loader)
+        for step in range(2000):
+            assert next(batches)[0] == 8 * step
+            if step % 100 == 0:
+                if not (pid := os.fork()):
+                    batches.close(), loader.close()
+                    (os._exit if step else sys.exit)(0)
+                assert os.waitpid(pid, 0)[1] == 0
+        """,
+    )

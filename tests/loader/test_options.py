@@ -136,6 +136,7 @@ def test_the_default_cache_is_the_released_one_since_it_shapes_the_state(tmp_pat
             assert loader.cache_size * 8 == rows, options
 
 
+@pytest.mark.slow
 def test_limits_are_refused_before_allocating(tmp_path):
     out, _ = run_script(
         tmp_path,
@@ -165,6 +166,7 @@ def test_limits_are_refused_before_allocating(tmp_path):
     assert limits == ["2^48", "2^48", "4 GiB", "2^31", "4 GiB", "4 GiB", "4 GiB"]
 
 
+@pytest.mark.slow
 def test_a_block_that_memory_cannot_hold_says_what_to_lower(tmp_path):
     out, _ = run_script(
         tmp_path,

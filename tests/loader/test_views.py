@@ -23,16 +23,18 @@ def random_case(number):
 
 
 @pytest.mark.parametrize("number", range(15))
-def test_batches_depend_on_neither_view_nor_cache_nor_threads(view, number):
+def test_batches_depend_on_neither_view_nor_cache_nor_threads(number):
     size, batch_size, order, cache_size = random_case(number)
     data = columns(size)
     source = [data, records(data), jax.device_put(data), data, data][number % 5]
     loader = hl.Loader(source, batch_size, cache_size=cache_size, num_threads=number % 4, **order)
     steps = 2 * len(loader) + 1
-    assert_same(view(loader, steps), reference.batches(data, batch_size, steps, **order))
+    for view in views.ALL:
+        assert_same(view(loader, steps), reference.batches(data, batch_size, steps, **order))
 
 
-@pytest.mark.parametrize(("num_workers", "num_threads"), [(1, 0), (3, 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_workers", "num_threads"), [(1, 0), (2, 2)])
 def test_batches_do_not_depend_on_workers(num_workers, num_threads):
     data = columns(500)
     options = {"num_workers": num_workers, "num_threads": num_threads, "cache_size": 3}
@@ -148,7 +150,10 @@ def test_iterators_are_grain_iterators_of_numpy_arrays():
             next(batches)
 
 
-@pytest.mark.parametrize("kind", ["host", "resident"])
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [("host", 0), ("resident", 1), pytest.param("host", 1, marks=pytest.mark.slow)],
+)
 def test_several_threads_each_get_the_right_batches(kind, workers):
     data = columns(101)
     source = jax.device_put(data) if kind == "resident" else data

@@ -26,10 +26,10 @@ def convert(column: Any) -> Converted:
     series = [x for _, x in column.items()] if hasattr(column, "items") else column.get_columns()
     # pandas would make objects of floats beside booleans.
     converted = list(map(_convert_series, series))
-    if not converted or any(x.array.dtype.kind not in "biuf" for x in converted):
-        return Converted(np.asarray(column))
+    arrays = [x.array for x in converted]
+    is_numeric = arrays and all(array.dtype.kind in "biuf" for array in arrays)
+    rows = np.column_stack(arrays) if is_numeric else np.asarray(column)
     integers = [x.integers for x in converted if x.integers is not None]
-    rows = np.column_stack([x.array for x in converted])
     return Converted(rows, np.concatenate(integers) if integers else None)
 
 

@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 import time
-from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -111,8 +110,9 @@ def _serve(address: str, outbox: _Outbox) -> None:
     try:
         client = socket.socket(socket.AF_UNIX)
         client.connect(address)
+        _, (descriptor,), _, _ = socket.recv_fds(client, 1, 1)
         connection = Connection(client.detach())
-        descriptor, config = reduction.recv_handle(connection), connection.recv()
+        config = connection.recv()
         try:
             reader, plan = _load(descriptor, config)
         except BaseException as error:

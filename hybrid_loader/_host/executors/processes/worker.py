@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from multiprocessing import reduction
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Protocol
@@ -72,8 +71,10 @@ class Worker:
             with self._handshake:
                 if listener not in wait([listener, self._process.sentinel]):
                     return
-                connection = cleanup.enter_context(Connection(listener.accept()[0].detach()))
-                reduction.send_handle(connection, descriptor, self._process.pid)
+                with listener.accept()[0] as client:
+                    client.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+                    socket.send_fds(client, [b"."], [descriptor])
+                    connection = cleanup.enter_context(Connection(client.detach()))
             connection.send(config)
             self._fault = connection.recv()
             if self._fault is None:

@@ -1,0 +1,219 @@
+"""Data as users bring it loads with its own values, or the error names the cause."""
+
+import collections
+import copy
+import dataclasses
+import datetime
+import re
+import types
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import hybrid_loader as hl
+from tests import views
+from tests.helpers import Keep, Numbers
+
+
+def epoch(source, batch_size=2, **options):
+    with hl.Loader(source, batch_size, **options) as loader:
+        return jax.tree.map(lambda *batches: np.concatenate(batches).tolist(), *loader)
+
+
+def test_true_is_one_whatever_byte_stood_for_it():
+    image = Image.new("1", (4, 2))
+    for x in range(3):
+        image.putpixel((x, 0), 1)
+    for source in [image] * 4, np.tile(np.asarray(image), (4, 1, 1)):
+        loader = hl.Loader(source, 2)
+        assert loader.reduce(lambda total, batch, mask: total + batch.sum(), 0) == 12
+
+
+@pytest.mark.parametrize("large", [20_000_001, 2**53 + 1])
+@pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]"])
+def test_integers_with_nulls_are_never_rounded(large, dtype):
+    frame = pd.DataFrame({"n": pd.array([large, None, 3], dtype)})
+    for source in frame, (frame.assign(x=0.5), np.ones(3)):
+        with pytest.raises(ValueError, match=rf"column \[.*cannot hold {large} exactly.*fillna"):
+            hl.Loader(source, 2)
+    with pytest.raises(hl.RecordError, match=r"leaf \['n'\]"):
+        epoch(frame, transforms=[dict])
+    parity = epoch(frame, transforms=[lambda r: -1 if pd.isna(r["n"]) else int(r["n"]) % 2])
+    assert parity == [1, -1, 1]
+    np.testing.assert_array_equal(epoch(frame[1:])["n"], [np.nan, 3])
+
+
+class Variable:
+    """As netCDF's: it is stored as int16, and gives scaled floats with a mask."""
+
+    shape, dtype = (4, 2), np.dtype(np.int16)
+
+    def __getitem__(self, which):
+        return np.ma.masked_equal([[0.5, 1], [2, 3], [4, 9.97e36], [6, 7]], 9.97e36)[which]
+
+
+@pytest.mark.parametrize("source", [Variable(), Variable()[:]], ids=["in a file", "in memory"])
+def test_a_transform_sees_the_mask_and_a_batch_never_holds_a_masked_value(source):
+    fill = [lambda record: record.filled(-1)]
+    assert epoch(source, transforms=fill) == [[0.5, 1], [2, 3], [4, -1], [6, 7]]
+    assert epoch(hl.windows(source, 3), transforms=fill)[1] == [[2, 3], [4, -1], [6, 7]]
+    for masked in source, hl.windows(source, 2):
+        with pytest.raises((ValueError, hl.RecordError), match="has masked values"):
+            epoch(masked)
+
+
+def test_a_float_that_becomes_inf_is_warned_about_once(workers):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        data = {"x": np.array([1e300, 1, np.inf, -1e300]), "y": np.full(4, np.inf)}
+        found = epoch(data, cache_size=1, num_workers=workers)
+    assert found["x"] == [np.inf, 1, np.inf, -np.inf]
+    assert [str(x.message)[:33] for x in caught] == ["leaf ['x'] holds a value too larg"]
+
+
+class Bulk(Numbers):
+    def __init__(self, size, container=list):
+        super().__init__(size)
+        self.container, self.calls = container, []
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return self.container(map(np.int32, indices))
+
+    __getitem__ = Numbers.__getitem__
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+def test_getitems_gets_one_batch_at_a_time_and_nothing_is_read_twice(container):
+    source = Bulk(10, container)
+    assert epoch(source, 4, num_threads=0) == list(range(10))
+    assert (source.calls, source.reads) == ([[0], [0, 1, 2, 3], [4, 5, 6, 7], [8, 9]], [])
+
+
+class Forwarding:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return 10 * self.dataset[index]
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+
+class Overriding(Bulk):
+    def __getitem__(self, index):
+        return 10 * super().__getitem__(index)
+
+
+class Collating(Numbers):
+    def __getitem__(self, index):
+        return 10 * index, -index
+
+    def __getitems__(self, indices):
+        return [10 * np.array(indices), -np.array(indices)]
+
+
+def test_a_getitems_that_would_give_other_values_is_not_used():
+    assert epoch(Forwarding(Bulk(4))) == epoch(Overriding(4)) == [0, 10, 20, 30]
+    assert epoch(Collating(4)) == ([0, 10, 20, 30], [0, -1, -2, -3])
+
+
+def test_a_hugging_face_record_does_not_depend_on_its_neighbours():
+    datasets = pytest.importorskip("datasets")
+    labels = [2**24 + 1, 6, None, 8]
+    dataset = datasets.Dataset.from_dict({"label": labels})
+    keep = Keep(lambda record: not pd.isna(record["label"]))
+    assert epoch(dataset.with_format("numpy"), 4, transforms=[keep])["label"] == [2**24 + 1, 6, 8]
+    counted = dataset.with_transform(lambda rows: {"n": [len(rows["label"])] * len(rows["label"])})
+    assert epoch(counted, 4)["n"] == [1] * 4
+
+
+@dataclasses.dataclass
+class Fields:
+    t: list
+
+
+CONTAINERS = [
+    (lambda t: {"inner": ({"t": t},)}, lambda record: record["inner"][0]["t"]),
+    (lambda t: collections.OrderedDict(t=t), lambda record: record["t"]),
+    (lambda t: collections.UserDict(t=t), lambda record: record["t"]),
+    (lambda t: collections.deque([t]), lambda record: record[0]),
+    (lambda t: [1, t], lambda record: record[1]),
+    (collections.namedtuple("Named", "t"), lambda record: record.t),
+    (lambda t: types.SimpleNamespace(t=t), lambda record: record.t),
+    (Fields, lambda record: record.t),
+]
+
+
+@pytest.mark.parametrize(("wrap", "unwrap"), CONTAINERS)
+def test_a_transform_never_changes_the_source_whatever_its_containers(wrap, unwrap):
+    def pad(record):
+        unwrap(record).append(0)
+        return (unwrap(record) * 3)[:3]
+
+    records = [wrap([1, 2]), wrap([3])]
+    before, held = copy.deepcopy(records), np.fromiter(records, object)
+    for source in records, collections.UserList(records), held:
+        for _ in range(2):
+            assert epoch(source, transforms=[pad]) == [[1, 2, 0], [3, 0, 3]]
+    assert records == before
+
+
+def test_a_transform_never_changes_a_ragged_column_or_a_datasets_arrays():
+    column, arrays = [[1, 2], [3]], collections.UserList([np.ones(2), np.ones(2)])
+    epoch({"t": column}, transforms=[lambda record: record["t"].append(0) or 1])
+    epoch(arrays, transforms=[lambda record: record.fill(5) or record])
+    assert column == [[1, 2], [3]] and np.sum(arrays) == 4
+
+
+def test_a_frame_of_floats_and_booleans_in_a_tuple_gives_rows_of_numbers():
+    frame = pd.get_dummies(pd.DataFrame({"x": [0.5, 1.5], "kind": ["a", "b"]}))
+    assert epoch((frame, pd.Series([7, 8]))) == ([[0.5, 1, 0], [1.5, 0, 1]], [7, 8])
+
+
+DAYS = pd.to_datetime(["1970-01-02", "1970-01-04", "1970-01-08"])
+
+
+def test_times_reach_transforms_and_iterators_as_they_are():
+    frame = pd.DataFrame({"t": DAYS})
+    to_days = hl.BatchMap(lambda batch: batch["t"].astype("M8[D]").astype(np.int32))
+    assert views.scan(hl.Loader(frame, 3, transforms=[to_days]), 1)[0].tolist() == [[1, 3, 7]]
+    batch, _ = next(hl.Loader(frame, 4).iterate())
+    np.testing.assert_array_equal(batch["t"], [*DAYS.to_numpy(), np.datetime64("NaT")])
+    assert epoch(pd.DataFrame({"t": DAYS.tz_localize("UTC")}))["t"] == [*DAYS.tz_localize("UTC")]
+    assert epoch([datetime.date(2020, 1, 1)]) == [datetime.date(2020, 1, 1)]
+
+
+@pytest.mark.parametrize("dtype", [None, object, "string", "category"])
+@pytest.mark.parametrize("transforms", [(), [dict]])
+def test_missing_text_is_none(dtype, transforms):
+    for texts in ["a", None, "c"], [None, "b", "c"]:
+        frame = pd.DataFrame({"s": pd.Series(texts, dtype=dtype)})
+        assert list(next(iter(hl.Loader(frame, 3, transforms=transforms)))["s"]) == texts
+
+
+@pytest.mark.parametrize("value", ["a", None, np.datetime64("2020"), datetime.timedelta(1)])
+def test_the_in_jit_view_refuses_by_name_what_jax_has_no_dtype_for(value):
+    loader = hl.Loader([{"odd": value, "x": 1}], 1)
+    assert next(iter(loader))["odd"][0] == value
+    with pytest.raises(TypeError, match=re.escape("leaf ['odd'] holds")):
+        loader.init_state()
+
+
+def test_columns_of_text_are_gathered_in_bulk():
+    frame = pd.DataFrame({"x": range(4), "kind": pd.Categorical(list("abab"))})
+    assert "smaller dtype" in hl.Loader(frame, 2).stats().advice
+    assert epoch(frame) == {"x": [0, 1, 2, 3], "kind": list("abab")}
+
+
+def test_ordered_dicts_stack_by_key():
+    records = [collections.OrderedDict(b=1, a=2), collections.OrderedDict(a=4, b=3)]
+    assert epoch(records) == collections.OrderedDict(b=[1, 3], a=[2, 4])

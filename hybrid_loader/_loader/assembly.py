@@ -109,16 +109,6 @@ def array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
     return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
 
 
-def refuse_host_only(schema: Schema, where: str) -> None:
-    for leaf in schema.leaves:
-        if leaf.host_only:
-            held = "str or bytes, a time or None" if leaf.dtype.hasobject else leaf.dtype
-            raise TypeError(
-                f"{leaf.name} holds {held}, which {where} cannot put on a device. Decode, "
-                "tokenise, convert or drop it in a transform."
-            )
-
-
 def _plan(
     opened: Source | Stream, source: Source | None, order: Order, options: Options
 ) -> tuple[ReadPlan, Placement, int]:
@@ -137,7 +127,7 @@ def _plan(
     for leaf in schema.leaves:
         placement.check(leaf.name, (batch_size, *leaf.shape))
     if options.device or options.sharding is not None:
-        refuse_host_only(schema, "sharding or a device transform")
+        schema.refuse_host_only("sharding or a device transform")
     cost = sizing.cost_of(source, options)
     cache_size = sizing.cache_size(
         options, placement.most_rows, schema.row_bytes, order.steps_per_epoch, cost

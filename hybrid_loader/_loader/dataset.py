@@ -8,9 +8,11 @@ from typing import Any
 import grain
 import numpy as np
 
+from hybrid_loader._host import notices
 from hybrid_loader._host.reading.indexed import IndexedReader
 from hybrid_loader._host.reading.indices import Locator
 from hybrid_loader._host.reading.task import Series, Task
+from hybrid_loader._host.reading.transforms import jax_on_cpu
 from hybrid_loader._host.skips import skip_warning
 from hybrid_loader._host.sources import pickling
 from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
@@ -23,7 +25,8 @@ class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
         super().__init__()
         self._reader, self._order, self._series = reader, order, Series(Purpose.STEPS, seed)
         self._locator = Locator(order, reader.plan)
-        self._has_warned = False
+        self._has_skipped = False
+        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Grain's own pickler would copy a memmap whole, and refuse an HDF5 file."""
@@ -46,12 +49,17 @@ class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
         task = Task(self._series, step * width, (step + 1) * width, by_batch=True)
         indices = self._locator.find(self._series, range(step, step + 1))
         out = plan.empty(len(plan.rows))
-        for part in list(self._reader.read(task, indices, out)):
+        with jax_on_cpu(), notices.collected() as messages:
+            parts = list(self._reader.read(task, indices, out))
+        for part in parts:
             if part.failure:
                 raise part.failure.to_error()
-            if part.skipped and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(skip_warning(part.skipped[0][1]), stacklevel=2)
+            if part.skipped and not self._has_skipped:
+                self._has_skipped = True
+                messages.add(skip_warning(part.skipped[0][1]))
+        for message in messages - self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
         return plan.schemas.batch.treedef.unflatten(out[:-1]), out[-1]
 
 

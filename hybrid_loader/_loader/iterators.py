@@ -94,6 +94,7 @@ class StepIterator(grain.DatasetIterator[Any]):
     @property
     def state(self) -> State:
         """A state from which `loader.next` gives the batch that this would give next."""
+        self._components.schema.refuse_host_only("the in-jit view")
         _, seed, origin = self._series
         return self._components.compiled.init(split_seed(seed), np.int32(self._step), origin)
 

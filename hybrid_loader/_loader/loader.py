@@ -13,7 +13,7 @@ from hybrid_loader._host import interrupts
 from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
-from hybrid_loader._loader.assembly import array_specs, assemble, refuse_host_only
+from hybrid_loader._loader.assembly import array_specs, assemble
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
@@ -274,6 +274,7 @@ class Loader:
     def load_state(self, saved: dict[str, Any]) -> State:
         """The state of a checkpoint from either view. It takes the saved seed."""
         components = self._open()
+        components.schema.refuse_host_only("the in-jit view")
         seed, step, origin = components.checkpoints.load(saved)
         components.agree_on_position(seed.tolist(), step.tolist())
         return components.compiled.init(split_seed(seed), step, origin)
@@ -284,7 +285,7 @@ class Loader:
 
     def _open_in_jit(self) -> Components:
         components = self._open()
-        refuse_host_only(components.schema, "the in-jit view")
+        components.schema.refuse_host_only("the in-jit view")
         for leaf in components.schema.leaves:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(

@@ -77,6 +77,7 @@ def read_sizes(
         in_workers=options.num_workers > 0,
         whole_batches=source is None or source.reads_batches or bool(options.host.collate),
         least_slots=None if source is None or is_bulk else source.least_read,
+        gathers=source is not None and is_bulk and not only_copies,
         holds_text=not only_copies and any(x.dtype.hasobject for x in plan.schemas.batch.leaves),
         only_copies=only_copies,
     )

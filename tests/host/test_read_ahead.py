@@ -156,7 +156,7 @@ def test_read_ahead_stops_when_the_only_reader_turns_up_elsewhere():
 
 
 def test_a_seek_within_what_was_planned_reads_nothing_before_its_step():
-    source = Numbers(1000)
+    source = Numbers(1000, lambda _: time.sleep(0.002))
     batches = hl.Loader(source, 4, num_threads=0).iterate()
     next(batches)
     batches.set_state(batches.get_state() | {"step": 200})
@@ -175,3 +175,40 @@ def test_reads_of_bytes_are_sized_by_their_real_length(small):
         assert [len(batch[1]) for batch, _ in batches][-3:] == [2**23] * 3
         time.sleep(0.2)
     assert sum(index >= small for index in source.reads) < 30
+
+
+def test_slow_bulk_reads_stay_small_and_those_with_a_price_for_each_call_grow():
+    def sizes(seconds):
+        seen = []
+        wait = hl.BatchMap(lambda rows: time.sleep(seconds(rows)) or seen.append(len(rows)) or rows)
+        with hl.Loader(np.arange(10**5), 8, transforms=[wait]) as loader:
+            assert len(list(loader.iterate(steps=24))) == 24
+        return seen
+
+    assert max(sizes(lambda rows: 0.003 * len(rows))) <= 128 < max(sizes(lambda rows: 0.03))
+
+
+def test_short_loops_from_the_start_leave_nothing_behind():
+    loader = hl.Loader(Numbers(10**6, None), 4, transforms=[np.zeros(1000).__add__], num_threads=0)
+    tracemalloc.start()
+    for _ in range(30):
+        assert len(list(loader.iterate(steps=3))) == 3
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * 2**22
+
+
+def test_an_interrupt_while_a_thread_starts_never_leaves_two_reading(monkeypatch):
+    start, threads = threading.Thread.start, set()
+
+    def interrupted(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    source = Numbers(64, lambda _: time.sleep(0.002) or threads.add(threading.current_thread()))
+    loader = hl.Loader(source, 4, cache_size=2)
+    threads.clear()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        next(loader.iterate())
+    assert np.concatenate(list(loader)).tolist() == list(range(64)) and len(threads) == 1

@@ -40,8 +40,8 @@ def test_integers_with_nulls_are_never_rounded(large, dtype):
     for source in frame, (frame.assign(x=0.5), np.ones(3)):
         with pytest.raises(ValueError, match=rf"column \[.*cannot hold {large} exactly.*fillna"):
             hl.Loader(source, 2)
-    with pytest.raises(hl.RecordError, match=r"leaf \['n'\]"):
-        epoch(frame, transforms=[dict])
+    with pytest.raises(hl.RecordError, match=r"leaf \['renamed'\]"):
+        epoch(frame, transforms=[lambda record: {"renamed": record["n"]}])
     parity = epoch(frame, transforms=[lambda r: -1 if pd.isna(r["n"]) else int(r["n"]) % 2])
     assert parity == [1, -1, 1]
     np.testing.assert_array_equal(epoch(frame[1:])["n"], [np.nan, 3])
@@ -61,9 +61,9 @@ def test_a_transform_sees_the_mask_and_a_batch_never_holds_a_masked_value(source
     fill = [lambda record: record.filled(-1)]
     assert epoch(source, transforms=fill) == [[0.5, 1], [2, 3], [4, -1], [6, 7]]
     assert epoch(hl.windows(source, 3), transforms=fill)[1] == [[2, 3], [4, -1], [6, 7]]
-    for masked in source, hl.windows(source, 2):
+    for masked, collate in (source, None), (source, np.array), (hl.windows(source, 2), None):
         with pytest.raises((ValueError, hl.RecordError), match="has masked values"):
-            epoch(masked)
+            epoch(masked, collate=collate)
 
 
 def test_a_float_that_becomes_inf_is_warned_about_once(workers):
@@ -197,6 +197,7 @@ def test_times_reach_transforms_and_iterators_as_they_are():
 def test_missing_text_is_none(dtype, transforms):
     for texts in ["a", None, "c"], [None, "b", "c"]:
         frame = pd.DataFrame({"s": pd.Series(texts, dtype=dtype)})
+        assert list(next(iter(hl.Loader(frame.to_dict("records"), 3)))["s"]) == texts
         assert list(next(iter(hl.Loader(frame, 3, transforms=transforms)))["s"]) == texts
 
 
@@ -204,8 +205,9 @@ def test_missing_text_is_none(dtype, transforms):
 def test_the_in_jit_view_refuses_by_name_what_jax_has_no_dtype_for(value):
     loader = hl.Loader([{"odd": value, "x": 1}], 1)
     assert next(iter(loader))["odd"][0] == value
-    with pytest.raises(TypeError, match=re.escape("leaf ['odd'] holds")):
-        loader.init_state()
+    for call in loader.init_state, lambda: loader.iterate().state:
+        with pytest.raises(TypeError, match=re.escape("leaf ['odd'] holds")):
+            call()
 
 
 def test_columns_of_text_are_gathered_in_bulk():

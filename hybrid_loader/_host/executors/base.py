@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from hybrid_loader._host.errors import Failure, pass_on_interrupt
 from hybrid_loader._host.prefetch.sizes import TEXT_LIMIT, ReadSizes
 from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.task import Indices, Part, Reader, Task
+from hybrid_loader._host.reading.transforms import jax_on_cpu
 from hybrid_loader._host.stats import Counters
 
 CLOSE_SECONDS = 1.0
@@ -28,8 +30,9 @@ def run_task(
     """Delivers each part with its time. The last reports even what no record explains."""
     started, cpu_started = time.perf_counter(), time.thread_time()
     try:
-        with notices.collected() as messages:
-            for part in reader.read(task, *prepare()):
+        parts = reader.read(task, *prepare())
+        with notices.collected() as messages, jax_on_cpu(), contextlib.closing(parts):
+            for part in parts:
                 now, cpu_now = time.perf_counter(), time.thread_time()
                 part.seconds, part.cpu_seconds = now - started, cpu_now - cpu_started
                 started, cpu_started = now, cpu_now
@@ -62,6 +65,11 @@ class Executor(abc.ABC):
             self._queue[span] = None
             self._queue.move_to_end(span, last=not first)
             self._wake()
+
+    def withdraw(self, span: Span) -> None:
+        """Cuts no more tasks from it, until it is submitted again. Needs the lock."""
+        if not span.awaited:
+            self._queue.pop(span, None)
 
     def abort(self, span: Span, failure: Failure | None = None) -> None:
         with self.lock:
@@ -116,7 +124,7 @@ class Executor(abc.ABC):
         return None
 
     def _cut(self, span: Span) -> Task:
-        task = span.cut(self._sizes.task_slots(span))
+        task = span.cut(self._sizes.task_slots(span), self._sizes.is_concurrent)
         self._running[task] = span
         if not span.uncut:
             self._queue.pop(span, None)

@@ -43,6 +43,10 @@ class ThreadExecutor(Executor):
             self._threads.add(daemons.start("read", self._serve, self.stop))
 
     def _serve(self) -> None:
+        with self.lock:  # Ctrl-C may have come between this thread's start and its count.
+            if len(self._threads - {threading.current_thread()}) >= self._sizes.lanes:
+                return
+            self._threads.add(threading.current_thread())
         while self._serve_one():
             pass
 

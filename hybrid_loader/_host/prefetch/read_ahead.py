@@ -161,6 +161,7 @@ class ReadAhead:
             self._dropped.popitem(last=False)
 
     def _drop(self, span: Span) -> None:
+        self._executor.withdraw(span)
         self._current.pop(span, None)
         if self._kept.pop(span, False) is None:
             self._series[span.series].remove(span)

@@ -4,12 +4,15 @@ Unlike `cache_size`, these follow what reads turn out to cost. No batch depends 
 """
 
 import dataclasses
+import math
 
 from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.task import Part
 
 _TASK_SECONDS = 0.02
 """Long beside the price of a task, and short enough for all readers to finish together."""
+_CALLER_SECONDS = 0.002
+"""The caller reads past its batch only as much as makes up for the price of a task."""
 _SPAN_BYTES = 4 * 2**20
 TEXT_LIMIT = 4 * _SPAN_BYTES
 """A span whose text turns out larger than this is cut short."""
@@ -30,14 +33,22 @@ class ReadSizes:
     whole_batches: bool
     """A task must not split a batch."""
     least_slots: int | None
-    """The smallest task that is worth its price. None for bulk reads and streams, whose
-    time says little about a task of another size."""
+    """The smallest task that is worth its price, if records are read one by one."""
+    gathers: bool
+    """Rows come in bulk, perhaps at a high price for each call, as from compressed chunks."""
     holds_text: bool
     only_copies: bool
     """A whole span takes about a millisecond, so the first batch needs no task of its own."""
     _slots: float = 0.0
     _seconds: float = 0.0
     _text_bytes: float = 0.0
+    _gathered_batches: int = 1
+    _seconds_when_smaller: float = math.inf
+
+    @property
+    def is_concurrent(self) -> bool:
+        """False if the caller itself reads."""
+        return self.reads_ahead or self.in_workers
 
     def observe(self, part: Part) -> None:
         slots = part.last - part.first
@@ -45,6 +56,13 @@ class ReadSizes:
         self._slots = kept * self._slots + slots
         self._seconds = kept * self._seconds + part.seconds
         self._text_bytes = kept * self._text_bytes + part.text_bytes
+        if self.gathers and slots >= self._gathered_batches * self.slots_per_step:
+            self._grow_gathers(part.seconds, part.seconds / slots)
+
+    def _grow_gathers(self, seconds: float, each: float) -> None:
+        """Bulk reads grow for as long as they are quick, or growth makes a row cheaper."""
+        if seconds < _TASK_SECONDS or each < self._seconds_when_smaller / 2:
+            self._gathered_batches, self._seconds_when_smaller = 4 * self._gathered_batches, each
 
     @property
     def real_step_bytes(self) -> int:
@@ -70,15 +88,17 @@ class ReadSizes:
         slots = -(-span.slots // lanes)
         needed = min(span.awaited, default=0) * width - span.next_slot
         is_first = needed > 0 and span.next_slot < (span.start + 1) * width
-        if self.least_slots is not None and not (self.reads_ahead or self.in_workers):
-            slots = needed
+        if self.least_slots is not None and not self.is_concurrent:
+            slots = max(needed, self._timed_slots(_CALLER_SECONDS))
         elif is_first and span.by_batch and not self.only_copies:
             slots = min(needed, -(-width // lanes))  # All lanes share the first batch.
         elif self.least_slots is not None:
             timed = self._timed_slots() if self._slots else -(-width // lanes)
             slots = min(slots, max(self.least_slots, timed))
+        elif self.gathers:
+            slots = min(slots, self._gathered_batches * width)
         unit = width if self.whole_batches else 1
         return max(1, -(-slots // unit)) * unit
 
-    def _timed_slots(self) -> int:
-        return int(_TASK_SECONDS * self._slots / max(self._seconds, 1e-9))
+    def _timed_slots(self, seconds: float = _TASK_SECONDS) -> int:
+        return int(seconds * self._slots / max(self._seconds, 1e-9))

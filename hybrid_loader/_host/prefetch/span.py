@@ -82,9 +82,9 @@ class Span:
     def finished(self) -> bool:
         return self._filled >= self._last_slot
 
-    def cut(self, slots: int) -> Task:
+    def cut(self, slots: int, by_batch: bool) -> Task:
         first, self.next_slot = self.next_slot, self.next_slot + min(slots, self.uncut)
-        self._tasks.append(Task(self.series, first, self.next_slot, self.by_batch))
+        self._tasks.append(Task(self.series, first, self.next_slot, by_batch and self.by_batch))
         return self._tasks[-1]
 
     def prepare(self, first: int, last: int) -> tuple[Indices, list[np.ndarray]]:

@@ -14,7 +14,7 @@ import numpy as np
 from hybrid_loader._host import daemons, notices
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordError
 from hybrid_loader._host.reading.plan import Schemas
-from hybrid_loader._host.reading.transforms import HostTransforms
+from hybrid_loader._host.reading.transforms import HostTransforms, jax_on_cpu
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.sources.base import FILTERED, Source
 from hybrid_loader._host.sources.stream import Stream
@@ -77,8 +77,11 @@ class Search:
         for index in range(SEARCH_LIMIT, count or 0, max(1, (count or 0) // SEARCH_LIMIT)):
             yield index, next(read([index]))
 
-    @notices.collected()  # Each comes again when its record is read for a batch.
     def _search(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
+        with jax_on_cpu(), notices.collected():  # Each comes again when read for a batch.
+            return self._first_good(records, source)
+
+    def _first_good(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
         first_failure, tried, failed = None, 0, 0
         for tried, (index, record) in enumerate(records, 1):  # noqa: B007
             try:
@@ -105,7 +108,7 @@ class Search:
 
         def learn(tree: Any, batched: bool) -> Schema:
             schema = Schema.learn(tree, batched=batched, origin=index, x64=self.x64)
-            return schema if source is None else schema.with_counts(source.nullable_integers())
+            return schema if source is None else schema.with_unroundable(source.unroundable)
 
         if transforms.collate:
             batch = transforms.map_batch(transforms.collate([record]))

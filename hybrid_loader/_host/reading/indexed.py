@@ -1,7 +1,6 @@
 """Reading a task from a source with random access."""
 
 import itertools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.rows import RowWriter
-from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.reading.task import Indices, Part, Parts, Task
+from hybrid_loader._host.reading.turns import Turns
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import Source
 
@@ -26,14 +26,14 @@ class IndexedReader:
         self._source, self.plan = source, plan
         self._gathers = gathers(source, plan)
         self._only_copies = source.in_memory and not plan.transforms
-        self._threads, self._turns = threads, threading.Semaphore(threads)
+        self._turns = Turns(threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexedReader, (self._source, self.plan, self._threads)
+        return IndexedReader, (self._source, self.plan, self._turns.size)
 
-    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Iterator[Part]:
-        writer = RowWriter(self.plan, task, indices, out, self._source.file_of)
-        with self._turns:
+    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Parts:
+        writer = RowWriter(self.plan, task, indices, out, self._source)
+        with self._turns.take():
             if self._gathers:
                 yield from self._gather(task, writer)
                 return

@@ -6,11 +6,13 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, ShapeError, pass_on_interrupt
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.schema.values import leaf_name, refuse_masked
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import FILTERED, Source
 from hybrid_loader._host.sources.copies import copy_record
@@ -42,9 +44,9 @@ class RowWriter:
         task: Task,
         indices: Indices,
         out: list[np.ndarray],
-        file_of: Callable[[int], str | None],
+        source: Source | None,
     ) -> None:
-        self._plan, self._task, self._indices, self._file_of = plan, task, indices, file_of
+        self._plan, self._task, self._indices, self._source = plan, task, indices, source
         *self._leaves, self._mask = out
         self._part = Part(task.first, task.first)
         self._written = 0
@@ -190,8 +192,14 @@ class RowWriter:
         return self._map_batch([leaf[rows] for leaf in leaves]) if len(rows) else []
 
     def _collate(self, collate: Callable[[list[Any]], Any], records: Any) -> list[np.ndarray]:
+        if self._source is not None and self._source.may_mask:  # `np.stack` would drop the mask.
+            for path, value in jax.tree.leaves_with_path(list(records)):
+                refuse_masked(value, leaf_name(path[1:]))
         # It may get these records again, and with "skip" that result is used.
-        copies = [copy_record(record, np.inf if self._plan.skip else 0) for record in records]
+        if self._plan.skip:
+            copies = [copy_record(record, np.inf) for record in records]
+        else:
+            copies = [x.copy() if type(x) in (dict, list) else x for x in records]
         batch = self._plan.transforms.map_batch(collate(copies))
         try:
             return self._plan.schemas.batch.conform(batch, len(records))
@@ -257,7 +265,8 @@ class RowWriter:
 
     def _failure(self, index: int, error: BaseException) -> Failure:
         pass_on_interrupt(error)
-        return Failure.of_record(error, index, self._file_of(index))
+        file = None if self._source is None else self._source.file_of(index)
+        return Failure.of_record(error, index, file)
 
 
 def _culprits(

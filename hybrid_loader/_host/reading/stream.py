@@ -8,7 +8,7 @@ import numpy as np
 from hybrid_loader._host.errors import pass_on_interrupt
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.rows import RowWriter
-from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.reading.task import Indices, Parts, Task
 from hybrid_loader._host.sources.copies import copy_record
 from hybrid_loader._host.sources.stream import Stream
 
@@ -20,9 +20,9 @@ class StreamReader:
         self._stream, self._plan, self._batch_size, self._pads = stream, plan, batch_size, pads
         self._error: BaseException | None = None
 
-    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Iterator[Part]:
+    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Parts:
         stream = self._stream
-        writer = RowWriter(self._plan, task, indices, out, lambda index: None)
+        writer = RowWriter(self._plan, task, indices, out, None)
         self._error = None
         self._seek(task, self._position_of(task.first))
         records = self._records(task, indices.records[writer.slots].tolist())

@@ -5,8 +5,8 @@ by step, from step 0, or are one a step if the elements are batches.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Generator
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -75,8 +75,11 @@ class Part:
         self.cpu_seconds += following.cpu_seconds
 
 
+Parts: TypeAlias = Generator[Part, None, None]
+
+
 class Reader(Protocol):
-    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Iterator[Part]:
+    def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Parts:
         """Fills `out`, the task's rows of each leaf and of a false mask.
 
         It reports a bad record in a part, and does not raise.

@@ -1,11 +1,13 @@
 """The transforms that run on the host: on each record, and on rows in bulk."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grain
+import jax
 import numpy as np
 
 from hybrid_loader._host.sources.base import FILTERED
@@ -16,6 +18,13 @@ GRAIN_TRANSFORMS = (
     grain.transforms.MapWithIndex,
     grain.transforms.Filter,
 )
+
+
+def jax_on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """For the user's code. On an accelerator, its JAX calls would queue behind the very
+    program that waits for them."""
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    return jax.default_device("cpu") if "cpu" in platforms.split(",") else contextlib.nullcontext()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,8 +42,8 @@ class Leaf:
     dtype: np.dtype
     origin: int
     x64: bool
-    counts: bool = False
-    """Its floats stand for integers with nulls, so narrowing must not round a whole one."""
+    unroundable: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    """Integers of the source that come as floats because of nulls, and that float32 lacks."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class Leaf:
     @property
     def host_only(self) -> bool:
         """True if JAX has no dtype for it."""
-        return self.dtype.kind in "OmM"
+        return self.dtype.kind in "OmM" or self.dtype.type in (np.longdouble, np.clongdouble)
 
     def stack(self, values: Sequence[Any]) -> np.ndarray:
         """This leaf of several records, as one new array."""
@@ -97,10 +97,11 @@ class Leaf:
             return np.full(array.shape, None)
         if array.size and not self._accepts(array, untyped):
             held = " (text, a time or None)" if self.dtype == OBJECT else ""
+            is_numeric = not self.host_only and array.dtype != OBJECT
             raise MismatchError(
                 f"{self.name} has dtype {array.dtype}, but record {self.origin} made it "
                 f"{self.dtype}{held}. Give it one dtype in a record transform"
-                + ("." if self.host_only else ", as in np.float32(x).")
+                + (", as in np.float32(x)." if is_numeric else ", and fill in any nulls.")
             )
         if self.dtype.kind in "iu" and array.size:
             self._check_range(array)
@@ -112,8 +113,10 @@ class Leaf:
                 f"{self.name} holds a value too large for {self.dtype}, which has become inf. "
                 "Turn on jax_enable_x64, or scale it in a transform."
             )
-        if self.counts:
-            self._check_whole_numbers(array, cast)
+        if self.unroundable is not None and self.dtype.kind == "f":
+            changed = array[(array != cast) & ~np.isnan(cast)]
+            if (rounded := changed[np.isin(changed, self.unroundable)]).size:
+                raise MismatchError(rounding_message(self.name, int(rounded[0]), self.dtype))
         return cast
 
     def _accepts(self, array: np.ndarray, untyped: bool) -> bool:
@@ -136,11 +139,6 @@ class Leaf:
                     f"{self.name} holds {value}, which does not fit {self.dtype}. Turn "
                     "on jax_enable_x64, or convert it in a transform."
                 )
-
-    def _check_whole_numbers(self, array: np.ndarray, cast: np.ndarray) -> None:
-        rounded = array[(array == np.floor(array)) & (array != cast)]
-        if rounded.size:
-            raise MismatchError(rounding_message(self.name, int(rounded[0]), self.dtype))
 
 
 def rounding_message(name: str, value: int, dtype: np.dtype) -> str:

@@ -49,7 +49,7 @@ def _plain_key(entry: Any) -> Any:
 def _fit(value: Any, leaf: Leaf) -> Any:
     if leaf.dtype == OBJECT:
         return value if isinstance(value, str | bytes) else ""
-    if leaf.host_only:
+    if leaf.dtype.kind in "mM":
         is_time = isinstance(value, np.datetime64 | np.timedelta64)
         return np.array(value if is_time else "NaT", leaf.dtype)[()]
     wanted = np.asarray(value)

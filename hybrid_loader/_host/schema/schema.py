@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_loader._host.errors import MismatchError, ShapeError
 from hybrid_loader._host.schema.leaf import Leaf, jax_dtype
-from hybrid_loader._host.schema.values import is_leaf, is_python_number, leaf_name, to_array
+from hybrid_loader._host.schema.values import OBJECT, is_leaf, is_python_number, leaf_name, to_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Schema:
         leaves = []
         for path, value in pairs:
             array = to_array(value, leaf_name(path))
+            if batched and value is None:
+                raise MismatchError(f"{leaf_name(path)} is None, but a batch needs a row there.")
             if batched and not array.ndim:
                 raise MismatchError(
                     f"{leaf_name(path)} is a scalar, but every leaf of a batch needs a "
@@ -50,20 +52,27 @@ class Schema:
     def _is_one_leaf(self) -> bool:
         return self.treedef.node_data() is None
 
+    def refuse_host_only(self, where: str) -> None:
+        for leaf in self.leaves:
+            if leaf.host_only:
+                held = "str or bytes, a time or None" if leaf.dtype == OBJECT else leaf.dtype
+                raise TypeError(
+                    f"{leaf.name} holds {held}, which {where} cannot put on a device. Decode, "
+                    "tokenise, convert or drop it in a transform."
+                )
+
     def narrowed(self) -> "Schema":
         """The same schema in the dtypes that JAX would give."""
         return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
 
-    def with_counts(self, paths: Container[tuple[Any, ...]]) -> "Schema":
-        """Marks the float leaves at these paths as `counts`."""
-        leaves = (
-            dataclasses.replace(leaf, counts=leaf.path in paths and leaf.dtype.kind == "f")
-            for leaf in self.leaves
-        )
+    def with_unroundable(self, values: np.ndarray | None) -> "Schema":
+        """Gives them to every leaf, since a transform may move them to any."""
+        leaves = (dataclasses.replace(leaf, unroundable=values) for leaf in self.leaves)
         return Schema(self.treedef, tuple(leaves))
 
     def promoted(self, records: Sequence[Any]) -> "Schema":
-        """Makes a float of each Python int leaf that is a float in any of `records`."""
+        """Makes a float of each Python int leaf that is a float in any of `records`, and
+        text of a NaN that is text in any."""
         dtypes = [leaf.dtype for leaf in self.leaves]
         origin = self._flatten(records[self.leaves[0].origin])
         whole = [
@@ -71,7 +80,8 @@ class Schema:
             for number, value in enumerate(origin)
             if is_python_number(value) and dtypes[number].kind in "ib"
         ]
-        for record in records if whole else ():
+        null = [number for number, x in enumerate(origin) if type(x) is float and x != x]
+        for record in records if whole or null else ():
             try:
                 values = self.treedef.flatten_up_to(record)
             except (ValueError, TypeError):
@@ -79,6 +89,9 @@ class Schema:
             for number in whole:
                 if _holds_float(values[number]):
                     dtypes[number] = np.dtype(float)
+            for number in null:
+                if isinstance(values[number], str | bytes):
+                    dtypes[number] = OBJECT
         return self._with_dtypes(dtypes)
 
     def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Schema":

@@ -48,13 +48,17 @@ def holds_only_text(array: np.ndarray) -> bool:
     return all(issubclass(kind, _OBJECTS) for kind in set(map(type, array.ravel().tolist())))
 
 
-def to_array(value: Any, name: str) -> np.ndarray:
-    """The leaf as an array of numbers, times or `OBJECT`s, with no copy if it is one."""
+def refuse_masked(value: Any, name: str) -> None:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise MismatchError(
             f"{name} has masked values. Give them one in a record transform, with "
             "np.ma.filled(x, value)."
         )
+
+
+def to_array(value: Any, name: str) -> np.ndarray:
+    """The leaf as an array of numbers, times or `OBJECT`s, with no copy if it is one."""
+    refuse_masked(value, name)
     if hasattr(value, "detach"):
         value = _from_torch(value)
     try:
@@ -65,7 +69,7 @@ def to_array(value: Any, name: str) -> np.ndarray:
         ) from None
     if array.dtype.kind in "OSUT":
         return _to_objects(np.asarray(value, OBJECT), name)
-    if array.dtype.names:
+    if array.dtype.type is np.void or array.dtype.names:
         raise MismatchError(
             f"{name} has dtype {array.dtype}, which JAX does not have. Convert it to "
             "plain numbers, with one leaf for each field."
@@ -93,6 +97,11 @@ def _to_objects(array: np.ndarray, name: str) -> np.ndarray:
             "or a string in a record transform."
         )
     kinds = ", ".join(sorted({type(item).__name__ for item in items}))
+    if len(others) < len(items) and all(isinstance(x, (*NUMBERS, np.generic)) for x in others):
+        raise MismatchError(
+            f"{name} holds {kinds}: numbers beside nulls or text. Fill in the nulls, or give "
+            "all one type, in a record transform."
+        )
     raise MismatchError(
         f"{name} holds {kinds}, but a leaf is an array, a number or a string. Convert "
         "it in a record transform, or put its fields in a dict."

@@ -34,6 +34,10 @@ class Source(abc.ABC):
     """Fewer records than this in one `read` waste much of its cost."""
     filters = False
     """True if some records are known to come as `FILTERED`."""
+    may_mask = False
+    """True if its own arrays may come masked, which the user's code may not expect."""
+    unroundable: np.ndarray | None = None
+    """Integers that come as floats because of nulls, and that float32 would round."""
 
     @abc.abstractmethod
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
@@ -54,10 +58,6 @@ class Source(abc.ABC):
     def listed(self) -> Sequence[Any] | None:
         """All the records, if to look at each costs next to nothing."""
         return None
-
-    def nullable_integers(self) -> Sequence[tuple[Any, ...]]:
-        """The paths of leaves whose integers come as floats, because of their nulls."""
-        return ()
 
     def check_plain(self, x64: bool) -> None:  # noqa: B027
         """Raises if it holds what no batch can, short of a transform that mends it."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_loader._host.errors import Raised, pass_on_interrupt
 from hybrid_loader._host.schema.leaf import rounding_message
-from hybrid_loader._host.schema.values import is_leaf, leaf_name, to_array
+from hybrid_loader._host.schema.values import is_leaf, leaf_name, refuse_masked, to_array
 from hybrid_loader._host.sources import frames
 from hybrid_loader._host.sources.arrays import (
     is_array,
@@ -41,13 +41,16 @@ class Columns(Source):
         prepared = [_prepare(column, leaf_name(path, "column")) for path, column in pairs]
         self._columns = columns = [column for column, _ in prepared]
         self._rounded = {
-            path: _first_rounded(integers)
+            path: rounded
             for path, (_, integers) in zip(self._paths, prepared, strict=True)
-            if integers is not None
+            if integers is not None and len(rounded := _rounded(integers, np.dtype(np.float32)))
         }
+        if self._rounded:
+            self.unroundable = np.unique(np.concatenate([*self._rounded.values()]).astype(float))
         self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in columns)
         in_numpy = all(isinstance(column, np.ndarray) for column in columns)
         self.in_memory = in_numpy and all(mapped_file(column) is None for column in columns)
+        self.may_mask = not in_numpy or any(map(np.ma.isMaskedArray, columns))
         self.least_read = 1 if in_numpy else _RECORDS_AT_ONCE
         # Other objects, such as lists of any length, must be stacked one by one.
         self.can_gather = all(
@@ -68,7 +71,7 @@ class Columns(Source):
         try:
             taken = [take(column, np.array(indices)) for column in self._columns]
             if copy_objects:
-                taken = [copy_record(x, math.inf) if x.dtype == object else x for x in taken]
+                taken = [copy_record(x) if x.dtype == object else x for x in taken]
         except BaseException as error:
             pass_on_interrupt(error)
             if len(indices) == 1:
@@ -95,17 +98,13 @@ class Columns(Source):
             for x in self._columns
         )
 
-    def nullable_integers(self) -> Sequence[tuple[Any, ...]]:
-        return list(self._rounded)
-
     def check_plain(self, x64: bool) -> None:
         dtype = np.dtype(np.float64 if x64 else np.float32)
         for path, column in zip(self._paths, self._columns, strict=True):
             name = leaf_name(path, "column")
-            if isinstance(column, np.ma.MaskedArray):
-                to_array(column, name)
-            if (value := self._rounded.get(path, {}).get(dtype)) is not None:
-                raise ValueError(rounding_message(name, value, dtype))
+            refuse_masked(column, name)
+            if path in self._rounded and len(rounded := _rounded(self._rounded[path], dtype)):
+                raise ValueError(rounding_message(name, int(rounded[0]), dtype))
 
 
 def _is_column(node: Any) -> bool:
@@ -146,11 +145,6 @@ def _prepare(column: Any, name: str) -> frames.Converted:
     return frames.Converted(column)
 
 
-def _first_rounded(integers: np.ndarray) -> dict[np.dtype, int]:
-    """For each dtype of floats that would change some of the integers, the first of those."""
-    found = {}
-    for dtype in np.dtype(np.float32), np.dtype(np.float64):
-        changed = integers[integers.astype(dtype).astype(integers.dtype) != integers]
-        if len(changed):
-            found[dtype] = int(changed[0])
-    return found
+def _rounded(integers: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Those that this dtype of floats would change."""
+    return integers[integers.astype(dtype).astype(integers.dtype) != integers]

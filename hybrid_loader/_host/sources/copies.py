@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_LARGE = 2**20
-"""A dataset's larger arrays may be lazy, with a transform that reads a small piece."""
+_LARGE = 2**22
+"""A larger array is likely to be a recording or a file, of which a transform cuts a piece."""
 
 
 def copy_record(record: Any, most_bytes: float = _LARGE) -> Any:
@@ -31,6 +31,7 @@ def copy_record(record: Any, most_bytes: float = _LARGE) -> Any:
             return record[:]
         return kind([copy_record(item, most_bytes) for item in record])
     if isinstance(record, np.ndarray) and record.dtype != object:
+        most_bytes = min(most_bytes, _LARGE) if kind is np.memmap else most_bytes
         return record.copy("K") if record.nbytes <= most_bytes else record
     return record if isinstance(record, np.generic) else _copy_other(record, most_bytes)
 
@@ -67,8 +68,17 @@ def _copy_fields(record: Any, inner: Any, most_bytes: float) -> Any:
         return new
     if (torch := sys.modules.get("torch")) and isinstance(record, torch.Tensor):
         return record.clone() if record.numel() * record.element_size() <= most_bytes else record
-    # An image from a file is a subclass, and a copy would decode it and lose its `format`.
-    if (image := sys.modules.get("PIL.Image")) and type(record) is image.Image:
+    if (image := sys.modules.get("PIL.Image")) and isinstance(record, image.Image):
+        is_animated = getattr(record, "is_animated", False)  # A copy has only one frame.
+        # A dataset opens a file anew each time, and a copy would decode it too soon.
+        if type(record) is not image.Image and (most_bytes < np.inf or is_animated):
+            return record
+        new = record.copy()
+        new.format, new.filename = record.format, getattr(record, "filename", "")
+        return new
+    if (pandas := sys.modules.get("pandas")) and isinstance(
+        record, pandas.Series | pandas.DataFrame
+    ):
         return record.copy()
     if jax.tree_util.all_leaves([record]):
         return record

@@ -28,6 +28,11 @@ def open_source(source: Any) -> Source | Stream:
             "hl.datasets.mnist or np.load(..., mmap_mode='r')."
         )
     if is_frame(source):
+        if len({isinstance(name, str) for name in source.columns}) > 1:
+            raise TypeError(
+                "some of the frame's column names are strings and some are not, so JAX cannot "
+                "sort them. Pass frame.rename(columns=str)."
+            )
         source = {name: source[name] for name in source.columns}
     if isinstance(source, Mapping):
         return Columns(plain(source))

@@ -1,5 +1,6 @@
 """The columns of pandas and Polars as NumPy arrays, with nothing rounded on the way."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +39,10 @@ def _convert_series(series: Any) -> Converted:
     dtype = getattr(series, "dtype", None)
     categories = getattr(dtype, "categories", None) if array.dtype.kind == "f" else None
     name = str(getattr(categories, "dtype", dtype)).lower()
-    if array.dtype.kind == "f" and name.startswith(("int", "uint")):
-        present = ~np.isnan(array)
-        if not (abs(array[present]) >= _EXACT).any():
-            return Converted(array, array[present].astype(np.int64))
+    if array.dtype.kind == "f" and re.search(r"\bu?int\d", name) and np.isnan(array).any():
+        present = array == np.floor(array)
+        if array.ndim > 1 or not (abs(array[present]) >= _EXACT).any():
+            return Converted(array, array[present])
         values = np.array(series.to_list(), object)
         values[~present] = None
         return Converted(values, values[present])

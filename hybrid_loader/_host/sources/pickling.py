@@ -142,7 +142,10 @@ def _reduce_hdf5(node: Any) -> _Reduced:
         raise ValueError("an HDF5 file that lies in memory or in a file object has no path")
     file.flush()
     path, access = os.path.abspath(file.filename), file.id.get_access_plist()
-    inode = os.stat(file.id.get_vfd_handle() if file.driver == "sec2" else path).st_ino
+    descriptor = file.id.get_vfd_handle() if file.driver == "sec2" else None
+    if os.path.isfile(actual := os.path.realpath(f"/proc/self/fd/{descriptor}")):
+        path = actual  # A relative one may date from before a `chdir`.
+    inode = os.stat(path if descriptor is None else descriptor).st_ino
     _, slots, nbytes, w0 = access.get_cache()
     locks, lenient = access.get_file_locking()
     # A file that is open for writing here would refuse another process's lock.

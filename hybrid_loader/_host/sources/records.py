@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -12,6 +12,8 @@ from hybrid_loader._host.errors import Raised, pass_on_interrupt
 from hybrid_loader._host.sources import hugging_face
 from hybrid_loader._host.sources.base import FILTERED, Source
 from hybrid_loader._host.sources.copies import copy_record
+
+_RECORDS_AT_ONCE = 256
 
 
 class Records(Source):
@@ -25,7 +27,11 @@ class Records(Source):
         self.num_records = None if endless else int(dataset.__len__())
         self.in_memory = type(dataset) in (list, tuple)
         self.filters = self._is_grain and internals.has_filter(dataset)
-        self.reads_batches = _has_sound_getitems(dataset)
+        self._has_getitems = _has_sound_getitems(dataset)
+        # Hugging Face's own takes any number, and each call costs as much as 20 records.
+        self.reads_batches = (
+            self._has_getitems and type(dataset) is not hugging_face.dataset_class()
+        )
         self._gives_records = False
 
     def listed(self) -> Sequence[Any] | None:
@@ -37,11 +43,15 @@ class Records(Source):
         return super().read_copies(indices)
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
-        if self.reads_batches and not self._gives_records and len(indices) > 1:
+        if self._has_getitems and not self.reads_batches and len(indices) > _RECORDS_AT_ONCE:
+            for start in range(0, len(indices), _RECORDS_AT_ONCE):
+                yield from self.read(indices[start : start + _RECORDS_AT_ONCE])
+            return
+        if self._has_getitems and not self._gives_records and len(indices) > 1:
             # One index shows whether it collates. Two might pass for a pair of columns.
             yield from self.read(indices[:1])
             indices = indices[1:]
-        if self.reads_batches and (records := self._read_together(indices)) is not None:
+        if self._has_getitems and (records := self._read_together(indices)) is not None:
             yield from records
             return
         for index in indices:
@@ -60,7 +70,7 @@ class Records(Source):
             return None  # Reading one by one finds the culprit.
         is_sequence = isinstance(records, list) or type(records) is tuple
         if not is_sequence or len(records) != len(indices):
-            self.reads_batches = False  # It gives a collated batch.
+            self._has_getitems = False  # It gives a collated batch.
             return None
         self._gives_records = True
         # A collated tuple of one column looks just like one record.
@@ -77,5 +87,8 @@ def _has_sound_getitems(dataset: Any) -> bool:
     owner = next((x for x in owners if "__getitems__" in x or "__getitem__" in x), {})
     if not owner.get("__getitems__") or hugging_face.mixes_records(dataset):
         return False
-    inner = owners[0].get("dataset")  # PyTorch's `Subset` calls that of its dataset.
-    return not hasattr(inner, "__getitems__") or _has_sound_getitems(inner)
+    # PyTorch's `Subset` and `StackDataset` call those of their datasets.
+    inner = owners[0].get("datasets", [owners[0].get("dataset")])
+    inner = inner.values() if isinstance(inner, dict) else inner
+    inner = inner if isinstance(inner, Collection) else ()
+    return all(_has_sound_getitems(x) for x in inner if hasattr(x, "__getitems__"))

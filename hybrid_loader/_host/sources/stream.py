@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import grain
+import numpy as np
 
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.sources.bookmarks import Bookmarks
@@ -54,7 +56,9 @@ class Stream:
         self._origin, self.position = origin, start
         self._iterator = iter(self._dataset)
         # A dataset may shuffle anew in each `iter`, but all steps must be of one order.
-        if start or repr(self._iterator.get_state()) != repr(state):
+        with np.printoptions(threshold=sys.maxsize):
+            differs = start or repr(self._iterator.get_state()) != repr(state)
+        if differs:
             self._iterator.set_state(copy.deepcopy(state))
 
     def is_at(self, origin: int, position: int) -> bool:

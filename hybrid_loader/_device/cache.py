@@ -1,4 +1,4 @@
-"""Batches from the host: the cache, and the one callback that refills it."""
+"""Batches from the host: the cache, and the one callback that brings blocks."""
 
 import functools
 import math
@@ -10,44 +10,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hybrid_loader._device import refill
 from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
-from hybrid_loader._device.refill import make_request, refilled
 from hybrid_loader._device.shared_call import SharedCall
-from hybrid_loader._device.state import Cache, State
+from hybrid_loader._device.state import Cache, State, has_failed, vary_like
 from hybrid_loader._order.base import Purpose
+from hybrid_loader._order.blocks import BlockRequest, Position
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]
-Fetch = Callable[[Purpose, Sequence[tuple[int, int, int]], int, int], Fetched]
-"""The blocks at some (seed, step, origin)s, out of so many chains, of so many steps: this
-process's rows of the leaves and the mask as [blocks, steps, rows, ...], and the first step
-that each block lacks. A block has at least its first step, or the call raises."""
+Fetch = Callable[[BlockRequest, Sequence[Position]], Fetched]
+"""This process's rows of the leaves and the mask as [blocks, steps, rows, ...], and the first
+step that each block lacks. A block has the steps that are needed, or the call raises."""
 
 
 class HostSupply:
-    """Takes batches from a state's cache, which it refills when the step is not in it."""
+    """Brings blocks from the host: into a state's cache, or straight to a loop."""
 
     def __init__(
         self,
         fetch: Fetch,
         specs: Sequence[jax.ShapeDtypeStruct],
         placement: Placement,
-        callback_errors: CallbackErrors,
+        errors: CallbackErrors,
         *,
         cache_size: int,
         pure: bool,
-        identities: range,
+        identities: Callable[[], range],
     ) -> None:
-        """`identities` mark the caches that it fills: one for each origin of a stream."""
+        """`identities()` mark the caches that it fills: one for each origin of a stream."""
         self.cache_size = cache_size
-        self._fetch, self._specs, self._placement, self._callback_errors = (
-            fetch,
-            specs,
-            placement,
-            callback_errors,
-        )
+        self._fetch, self._specs, self._placement, self._errors = fetch, specs, placement, errors
         self._pure, self._identities = pure, identities
         self._shared = SharedCall(placement.local_devices)
         self._leads = Cache(REPLICATED, (1,) * len(specs))
@@ -60,18 +55,6 @@ class HostSupply:
         arrays = tuple(map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in self._specs)))
         return Cache(jax.ShapeDtypeStruct((3,), jnp.int32), arrays)
 
-    def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A batch's shape in the cache. XLA copies one long axis faster than many short."""
-        kept = self._placement.named_axes
-        return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
-
-    def origin_of(self, span: Any) -> Any:
-        """The origin of a state, from its cache's span. 0 if that is another loader's."""
-        if len(self._identities) == 1:
-            return np.zeros(span.shape[:-1], np.uint32)
-        origin = (span[..., 0] - np.int32(self._identities.start)).astype(np.uint32)
-        return origin * (origin < np.uint32(len(self._identities))).astype(np.uint32)
-
     def empty_cache(self, steps: int | None = None, origin: Any = None) -> Cache:
         def zeros(spec: jax.ShapeDtypeStruct, lead: int) -> jax.Array:
             return self._placement.constrain(jnp.zeros(spec.shape, spec.dtype), lead)
@@ -79,76 +62,114 @@ class HostSupply:
         cache = jax.tree.map(zeros, self.cache_spec(steps), self._leads)
         if origin is None:
             return cache
-        span = jnp.pad((self._identities.start + origin)[None], (0, 2))
+        span = jnp.pad((self._identities().start + origin)[None], (0, 2))
         return cache._replace(span=self._placement.constrain(span, REPLICATED))
 
-    def take(self, operands: None, state: State) -> tuple[list[jax.Array], Cache]:
-        """The leaves and the mask at the state's step, and the cache that holds them."""
+    def origin_of(self, span: Any) -> Any:
+        """The origin of a state, from its cache's span. 0 if that is another loader's."""
+        return self._offset(span) * self._is_own(span).astype(np.int32)
 
-        def refill(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
-            read = functools.partial(self._read, Purpose.STEPS, self.cache_size, self._pure)
-            request = make_request(seed, step, device, self.origin_of(cache.span))
-            return refilled(read, self._identities.start, request, cache)
+    def take(self, operands: None, state: State, steps: int) -> tuple[list[jax.Array], Cache]:
+        """The leaves and the mask of at most a block's steps, and the cache that holds them."""
+        usable = self.cache_size // steps * steps
+        request = BlockRequest(Purpose.STEPS, self.cache_size, steps, usable)
+
+        def is_stale(words: jax.Array, span: jax.Array) -> jax.Array:
+            step = refill.step_of(words)
+            return ~self._is_own(span) | (step < span[..., 1]) | (step > span[..., 2] - steps)
+
+        def update(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
+            words = refill.make_request(seed, step, device, np.uint32(0))
+            return refill.refilled(functools.partial(self._read, request), is_stale, words, cache)
 
         leads = (REPLICATED, REPLICATED, self._leads)
         cache = lax.stop_gradient(state.cache)
-        cache = self._placement.on_each_device(refill, leads, state.seed, state.step, cache)
+        cache = self._placement.on_each_device(update, leads, state.seed, state.step, cache)
         # Outside the `cond`, so that XLA passes the cache through it without a copy.
         offset = (state.step - cache.span[1]).astype(jnp.uint32)
-        taken = (lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in cache.arrays)
-        return [x.reshape(spec.shape) for x, spec in zip(taken, self._specs, strict=True)], cache
+        return [lax.dynamic_slice_in_dim(x, offset, steps) for x in cache.arrays], cache
 
     def read(
-        self, operands: None, purpose: Purpose, seed: Any, step: Any, steps: int
-    ) -> tuple[list[jax.Array], jax.Array]:
-        """The leaves and the mask of at most a block of a pass, and the step after them.
+        self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, span: Any
+    ) -> tuple[list[jax.Array], Any]:
+        """The leaves and the mask of a block that passes by the cache, and the cache's span.
 
-        That step comes from the callback, or XLA might read a later block first.
+        That span notes a failure, and so comes from the callback. XLA thus cannot read a later
+        block first.
+        """
+        empty = self.empty_cache(request.steps)
+        nbytes = sum(x.size * x.dtype.itemsize for x in empty.arrays)
+
+        def read(device: Any, seed: Any, step: Any, taken: Any, span: Any, _: Cache) -> Cache:
+            words = refill.make_request(seed, step, device, taken)
+            return refill.fresh(functools.partial(self._read, request), nbytes, words, span)
+
+        leads = (*[REPLICATED] * 4, self._leads)
+        block = self._placement.on_each_device(read, leads, seed, step, taken, span, empty)
+        return list(block.arrays), jnp.where(has_failed(block.span), block.span, span)
+
+    def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays
+
+    def feed(self, request: BlockRequest, position: Position) -> list[list[jax.Array]]:
+        """Starts a block's transfer, outside any trace. One that is short comes step by step."""
+        arrays, (stop,) = self._fetch(request, [position])
+        flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
+        if stop - position.step == request.steps:
+            return [self._placement.put(flat, 1)]
+        steps = range(stop - position.step)
+        return [self._placement.put([x[step : step + 1] for x in flat], 1) for step in steps]
+
+    def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A batch's shape in a block. XLA copies one long axis faster than many short."""
+        kept = self._placement.named_axes
+        return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
+
+    def _offset(self, span: Any) -> Any:
+        return span[..., 0] - np.int32(self._identities().start)
+
+    def _is_own(self, span: Any) -> Any:
+        return self._offset(span).astype(np.uint32) < np.uint32(len(self._identities()))
+
+    def _read(self, request: BlockRequest, chains: int, words: Any, span: Any) -> Cache:
+        """One callback, for one block or for those of the words' leading axes.
+
+        If what comes back is not that block, the callback has raised and the runtime has
+        carried on. Then the mask is false, and the span says so from there on.
         """
 
-        def read(device: Any, seed: Any, step: Any, _: Cache) -> Cache:
-            return self._read(
-                purpose, steps, True, 1, make_request(seed, step, device, np.uint32(0))
-            )
-
-        leads = (REPLICATED, REPLICATED, self._leads)
-        block = self._placement.on_each_device(read, leads, seed, step, self.empty_cache(steps))
-        pairs = zip(block.arrays, self._specs, strict=True)
-        arrays = [array.reshape(steps, *spec.shape) for array, spec in pairs]
-        return arrays, jnp.minimum(step + steps, block.span[2])
-
-    def _read(self, purpose: Purpose, steps: int, pure: bool, chains: int, request: Any) -> Cache:
-        """One callback, for one block or for those of the request's leading axes."""
-
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:
-            shape = request.shape[:-1] + self._placement.shard_shape(spec.shape, lead)
+            shape = words.shape[:-1] + self._placement.shard_shape(spec.shape, lead)
             return jax.ShapeDtypeStruct(shape, spec.dtype)
 
-        result = jax.tree.map(shard, self.cache_spec(steps), self._leads)
-        callback = functools.partial(self._on_host, purpose, steps, chains)
-        return call_host(callback, result, request, pure=pure)
+        result = jax.tree.map(shard, self.cache_spec(request.steps), self._leads)
+        callback = functools.partial(self._on_host, request._replace(chains=chains))
+        argument = jnp.concatenate([words, span.astype(jnp.uint32)], -1)
+        pure = self._pure or request.purpose is not Purpose.STEPS
+        found, (*leaves, mask) = call_host(callback, result, argument, pure=pure)
 
-    def _on_host(self, purpose: Purpose, steps: int, chains: int, request: np.ndarray) -> Cache:
-        words = request.reshape(-1, 5)
-        starts, device = words[:, 2].astype(np.int32).tolist(), int(words[0, 3])
-        origins = words[:, 4].tolist()
-        positions = tuple(zip(join_seed(words).tolist(), starts, origins, strict=True))
+        identity, step = self._identities().start + self.origin_of(span), refill.step_of(words)
+        is_block = (found[..., 0] == identity) & (found[..., 1] == step) & (found[..., 2] > step)
+        failed = jnp.stack([identity, *[jnp.full_like(identity, -1)] * 2], -1)
+        found = jnp.where(is_block[..., None], found, failed)
+        return vary_like(Cache(found, (*leaves, mask & is_block[..., None, None])), argument)
 
-        def fetch() -> Fetched:
-            arrays, stops = self._fetch(purpose, positions, chains, steps)
-            if purpose is not Purpose.STEPS and stops[0] < starts[0] + steps:
-                # A pass cannot use half a block. Asking for the bad step raises its error.
-                self._fetch(purpose, [(positions[0][0], stops[0], 0)], chains, 1)
-                return fetch()
-            return arrays, stops
+    def _on_host(self, request: BlockRequest, argument: np.ndarray) -> Cache:
+        words, chains = argument.reshape(-1, 8), argument.shape[:-1]
+        device, spans = int(words[0, 3]), words[:, 5:].astype(np.int32)
+        origins, starts = self.origin_of(spans), refill.step_of(words)
+        columns = join_seed(words), starts, origins, words[:, 4]
+        positions = tuple(map(Position, *(column.tolist() for column in columns)))
 
         def shard(array: np.ndarray) -> np.ndarray:
-            flat = array.reshape(len(words), steps, *self._flat(array.shape[2:]))
+            flat = array.reshape(len(words), request.steps, *self._flat(array.shape[2:]))
             own = self._placement.shard(flat, 2, device)
-            return own.reshape(request.shape[:-1] + own.shape[1:])
+            return own.reshape(chains + own.shape[1:])
 
-        with self._callback_errors.reporting():
-            arrays, stops = self._shared((purpose, positions), device, fetch)
-        identities = [self._identities[origin] for origin in origins]
-        spans = np.array([*zip(identities, starts, stops, strict=True)], np.int32)
-        return Cache(spans.reshape(*request.shape[:-1], 3), tuple(map(shard, arrays)))
+        if has_failed(spans).any():
+            raise self._errors.carried_on()
+        with self._errors.reporting():
+            fetch = functools.partial(self._fetch, request, positions)
+            arrays, stops = self._shared((request, positions), device, fetch)
+        spans = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
+        return Cache(spans.reshape(*chains, 3), tuple(map(shard, arrays)))

@@ -13,6 +13,13 @@ from hybrid_loader._device.state import vary_like
 
 def call_host(fn: Callable[[Any], Any], result: Any, argument: Any, *, pure: bool = False) -> Any:
     """`fn(argument)`, where `result` gives the shapes and dtypes of what it returns."""
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        raise RuntimeError(
+            f"this needs a callback to the host, which JAX runs on its CPU backend, but "
+            f"JAX_PLATFORMS is {platforms!r}. Set it to '{platforms},cpu', or use an iterator "
+            "or loader.scan outside jit, which need none."
+        )
     if any(map(_is_wide, jax.tree.leaves((result, argument)))) and not _x64_everywhere():
         return _call_in_words(fn, result, argument, pure)
 

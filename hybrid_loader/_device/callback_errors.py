@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from hybrid_loader._device.state import is_concrete
+from hybrid_loader._device.state import State, has_failed, is_concrete
 
 
 class CallbackErrors:
@@ -14,6 +14,7 @@ class CallbackErrors:
 
     def __init__(self) -> None:
         self._listeners: dict[int, list[BaseException]] = {}
+        self._last = "it was in another process."
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -21,9 +22,17 @@ class CallbackErrors:
         try:
             yield
         except BaseException as error:
+            self._last = f"{type(error).__name__}: {error}"
             for errors in list(self._listeners.values()):
                 errors.append(error)
             raise
+
+    def carried_on(self) -> RuntimeError:
+        """For a state from a program that went on after a callback had raised, as a TPU may."""
+        return RuntimeError(
+            "a refill failed in the program that made this state, and the device carried on with "
+            f"masked batches. Go back to an earlier state. The last failure: {self._last}"
+        )
 
     def call(self, compiled: Callable[..., Any], *args: Any, wait: bool) -> Any:
         """Runs a compiled function. Unless it is to `wait`, a late error is JAX's."""
@@ -33,6 +42,8 @@ class CallbackErrors:
             result = compiled(*args)
             if (wait or errors) and is_concrete(*jax.tree.leaves(result)):
                 jax.block_until_ready(result)
+                if errors and _holds_failure(result[-1]):
+                    raise errors[0]
             return result
         except Exception as wrapper:
             # The text tells this call's error from that of another thread's.
@@ -42,3 +53,8 @@ class CallbackErrors:
         finally:
             del self._listeners[id(errors)]
         raise own[0]
+
+
+def _holds_failure(state: Any) -> bool:
+    cache = state.cache if isinstance(state, State) else None
+    return bool(cache and has_failed(jax.device_get(cache.span)).any())

@@ -24,16 +24,35 @@ class Placement:
     spans_processes = False
 
     def __init__(self, sharding: jax.sharding.Sharding | None, batch_size: int) -> None:
-        self.sharding = sharding
+        self._given = sharding
+        self.sharding = sharding and sharding.with_memory_kind(_default_kind(sharding))
+        """For all but the batches that are delivered, since JAX computes in only one memory."""
         self.batch_size = batch_size
         self.row_ranges = [range(batch_size)]
         """The rows that this process's devices hold."""
         self.most_rows = batch_size
         """The most rows that any one process holds."""
 
-    def sharding_of(self, ndim: int, lead: int = 0) -> Any:
+    def sharding_of(self, ndim: int, lead: int = 0, *, delivered: bool = False) -> Any:
         """The sharding of an array that has `lead` axes before its rows."""
-        return self.sharding
+        return self._given if delivered else self.sharding
+
+    def deliver(self, tree: Any, lead: int = 0) -> Any:
+        """Moves a batch to the memory that the user's sharding names, in a trace or outside."""
+        if (
+            self._given is None
+            or self.sharding is None
+            or self._given.memory_kind == self.sharding.memory_kind
+        ):
+            return tree
+        shardings = jax.tree.map(lambda x: self.sharding_of(x.ndim, lead, delivered=True), tree)
+        return jax.device_put(tree, shardings)
+
+    def copies(self, leaves: Sequence[Any]) -> list[jax.Array]:
+        """New arrays, which are on these devices unless they had a place of their own."""
+        everywhere = None if self.spans_processes else self.sharding_of(0, REPLICATED)
+        places = [x.sharding if getattr(x, "committed", False) else everywhere for x in leaves]
+        return jax.device_put(list(leaves), places, may_alias=False)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuses a leaf of a batch that the sharding cannot split."""
@@ -103,11 +122,10 @@ class MeshPlacement(Placement):
         names = _axis_names(spec[axis]) if axis < len(spec) else ()
         return math.prod(self.mesh.shape[name] for name in names)
 
-    def sharding_of(self, ndim: int, lead: int = 0) -> NamedSharding:
+    def sharding_of(self, ndim: int, lead: int = 0, *, delivered: bool = False) -> NamedSharding:
         spec = () if lead == REPLICATED else (None,) * lead + tuple(self._named.spec)
-        return NamedSharding(
-            self.mesh, PartitionSpec(*spec[:ndim]), memory_kind=self._named.memory_kind
-        )
+        kind = super().sharding_of(ndim, delivered=delivered).memory_kind
+        return NamedSharding(self.mesh, PartitionSpec(*spec[:ndim]), memory_kind=kind)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         for axis, size in enumerate(shape):
@@ -181,6 +199,11 @@ class MeshPlacement(Placement):
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+
+def _default_kind(sharding: jax.sharding.Sharding) -> Any:
+    device = next(iter(sharding.addressable_devices), None)
+    return device.default_memory().kind if device else sharding.memory_kind
 
 
 def _axis_names(entry: Any) -> tuple[Any, ...]:

@@ -15,15 +15,23 @@ _GROWTH = 32
 """Bounds a guess made from the first few steps, which a full cache makes too fast."""
 
 
+def open_bar(steps: int) -> Any:
+    return _tqdm()(total=steps, unit="step")
+
+
+def _tqdm() -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from error
+    return tqdm
+
+
 class Progress:
-    """Each report answers with the step of the next, so there are a few a second."""
+    """For a trace. Each report answers with the step of the next, so there are a few a second."""
 
     def __init__(self, steps: int) -> None:
-        try:
-            from tqdm.auto import tqdm
-        except ImportError as error:
-            raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from error
-        self._tqdm = tqdm
+        _tqdm()
         self._steps = steps
         self._bar: Any = None
         self._time = 0.0
@@ -32,17 +40,17 @@ class Progress:
         """The part of a loop's carry that the bar needs: steps done, and when to report."""
         return jnp.int32(0), jnp.int32(1)
 
-    def advance(self, carry: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
-        done, due = carry[0] + 1, carry[1]
+    def advance(self, carry: tuple[Any, Any], count: int) -> tuple[jax.Array, jax.Array]:
+        done, due = carry[0] + count, carry[1]
         spec = jax.ShapeDtypeStruct((), jnp.int32)
         return done, lax.cond(done >= due, lambda: call_host(self._report, spec, done), lambda: due)
 
     def _report(self, array: Any) -> np.int32:
         done, now = int(array), time.monotonic()
-        if done == 1 or self._bar is None:
+        if self._bar is None or done <= self._bar.n:
             if self._bar is not None:
                 self._bar.close()  # Its run ended in an error.
-            self._bar, self._time = self._tqdm(total=self._steps, unit="step"), now
+            self._bar, self._time = open_bar(self._steps), now
         bar, elapsed, self._time = self._bar, now - self._time, now
         advanced = done - bar.n
         bar.update(advanced)

@@ -1,5 +1,10 @@
-"""When to refill a cache, for one chain and under `vmap`."""
+"""When to call the host for a block, for one chain and under `vmap`.
 
+Any leading axes of a request are chains. No loop here ends on what a callback returns, since
+after an error a TPU may carry on with garbage.
+"""
+
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,65 +13,107 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from hybrid_loader._device.state import Cache
 
 _JOINT_BYTES = 2**28
 """Chains that all need a block share one callback, unless the host would need more than this."""
 
-_Read = Callable[[int, jax.Array], Cache]
+Read = Callable[[int, jax.Array, jax.Array], Cache]
+"""The blocks for a request and the spans before them, out of so many chains."""
+IsStale = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def make_request(seed: Any, step: Any, device: Any, origin: Any) -> jax.Array:
+def make_request(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
     """One array, since JAX spends tens of microseconds on each argument of a callback."""
-    return jnp.stack([seed[0], seed[1], step.astype(jnp.uint32), device, origin])
+    return jnp.stack([seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)])
 
 
-def _is_stale(identity: int, request: jax.Array, span: jax.Array) -> jax.Array:
-    step, origin = request[..., 2].astype(jnp.int32), request[..., 4].astype(jnp.int32)
-    return (span[..., 0] != identity + origin) | (step < span[..., 1]) | (step >= span[..., 2])
+def step_of(request: Any) -> Any:
+    return request[..., 2].astype(np.int32)
 
 
-def refilled(read: _Read, identity: int, request: jax.Array, cache: Cache) -> Cache:
-    """The cache, refilled where it is stale. Any leading axes of `request` are chains.
+def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) -> Cache:
+    """The cache, refilled where it is stale.
 
     A plain `cond` would fail under `vmap`, or else read for every chain on every step.
     """
 
-    @jax.custom_batching.custom_vmap
     def refill(request: jax.Array, cache: Cache) -> Cache:
-        stale = _is_stale(identity, request, cache.span)
-        if request.ndim > 1 and sum(x.size * x.dtype.itemsize for x in cache.arrays) > _JOINT_BYTES:
-            return _refill_one_by_one(read, identity, request, cache)
-        cache = lax.cond(stale.all(), lambda: read(stale.size, request), lambda: cache)
-        return _refill_one_by_one(read, identity, request, cache) if stale.size > 1 else cache
+        stale = is_stale(request, cache.span)
+        if not stale.ndim or sum(x.size * x.dtype.itemsize for x in cache.arrays) <= _JOINT_BYTES:
+            together = stale.all()
+            cache = lax.cond(together, lambda: read(stale.size, request, cache.span), lambda: cache)
+            if stale.size == 1:
+                return cache
+            stale &= ~together
+        return _refill_one_by_one(read, stale, request, cache)
 
-    @refill.def_vmap
+    return _for_chains(refill)(request, cache)
+
+
+def fresh(read: Read, nbytes: int, request: jax.Array, span: jax.Array) -> Cache:
+    """A new block of `nbytes` for every chain."""
+
+    def read_all(request: jax.Array, span: jax.Array) -> Cache:
+        chains = request.shape[:-1]
+        count = math.prod(chains)
+        if count == 1 or count * nbytes <= _JOINT_BYTES:
+            return read(count, request, span)
+        flat = request.reshape(count, -1), span.reshape(count, -1)
+        blocks = lax.map(lambda chain: read(count, *chain), flat)
+        return jax.tree.map(lambda x: x.reshape(chains + x.shape[1:]), blocks)
+
+    return _for_chains(read_all)(request, span)
+
+
+def _for_chains(fn: Callable[..., Cache]) -> Callable[..., Cache]:
+    """Under `vmap`, `fn` gets the chains' axis on all of its arguments."""
+    wrapped = jax.custom_batching.custom_vmap(fn)
+
+    @wrapped.def_vmap
     def _(size: int, batched: Any, *args: Any) -> tuple[Cache, Any]:
+        pairs = zip(jax.tree.leaves(args), jax.tree.leaves(batched), strict=True)
+        shardings = [jax.typeof(array).sharding for array, is_batched in pairs if is_batched]
+        split = next((x for x in shardings if x.spec and x.spec[0]), None)
+
         def broadcast(array: jax.Array, is_batched: bool) -> jax.Array:
             return array if is_batched else lax.broadcast(array, (size,))
 
-        cache = refilled(read, identity, *jax.tree.map(broadcast, list(args), list(batched)))
+        whole = jax.tree.map(broadcast, list(args), list(batched))
+        cache = (functools.partial(_on_own_chains, split) if split else _call)(fn, *whole)
         return cache, jax.tree.map(lambda _: True, cache)
 
-    return refill(request, cache)
+    return wrapped
 
 
-def _refill_one_by_one(read: _Read, identity: int, request: jax.Array, cache: Cache) -> Cache:
+def _call(fn: Callable[..., Cache], *args: Any) -> Cache:
+    return _for_chains(fn)(*args)
+
+
+def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
+    """Chains on an Explicit axis: each device calls the host for its own."""
+    chains = split.update(spec=PartitionSpec(split.spec[0]))
+    with jax.sharding.use_abstract_mesh(split.mesh):
+        mapped = jax.shard_map(_for_chains(fn), out_specs=chains.spec, check_vma=False)
+        return mapped(*jax.sharding.reshard(args, chains))
+
+
+def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: Cache) -> Cache:
     """Writes each stale chain's block in place, and leaves the others' untouched."""
-    chains = request.shape[:-1]
+    chains = stale.shape
 
-    def stale(cache: Cache) -> jax.Array:
-        return _is_stale(identity, request, cache.span)
-
-    def refill_one(cache: Cache) -> Cache:
-        first = lax.argmax(stale(cache).reshape(-1), 0, jnp.int32)
+    def refill_one(carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        left, cache = carry
+        first = lax.argmax(left, 0, jnp.int32)
         chain = [first // math.prod(chains[axis + 1 :]) % size for axis, size in enumerate(chains)]
 
         def write(whole: jax.Array, block: jax.Array) -> jax.Array:
             start: list[Any] = [*chain, *[np.int32(0)] * block.ndim]
             return lax.dynamic_update_slice(whole, block[(None,) * len(chains)], start)
 
-        return jax.tree.map(write, cache, read(math.prod(chains), request[tuple(chain)]))
+        block = read(stale.size, request[tuple(chain)], cache.span[tuple(chain)])
+        return left.at[first].set(False), jax.tree.map(write, cache, block)
 
-    return lax.while_loop(lambda cache: stale(cache).any(), refill_one, cache)
+    return lax.while_loop(lambda carry: carry[0].any(), refill_one, (stale.reshape(-1), cache))[1]

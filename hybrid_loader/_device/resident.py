@@ -13,6 +13,7 @@ from jax import lax
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging
 from hybrid_loader._order.base import Order, Purpose
+from hybrid_loader._order.blocks import BlockRequest
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.permutation import RoundKeys, Scramble
 from hybrid_loader._order.words import Array
@@ -72,18 +73,19 @@ class ResidentSupply:
     def cache_spec(self) -> None:
         return None
 
-    def empty_cache(self, origin: None = None) -> None:
+    def empty_cache(self, steps: int | None = None, origin: None = None) -> None:
         return None
 
-    def take(self, operands: Any, state: State) -> tuple[list[jax.Array], None]:
-        arrays, _ = self.read(operands, Purpose.STEPS, state.seed, state.step, 1)
-        return [array[0] for array in arrays], None
+    def take(self, operands: Any, state: State, steps: int) -> tuple[list[jax.Array], None]:
+        request = BlockRequest(Purpose.STEPS, steps, steps, steps)
+        return self.read(operands, request, state.seed, state.step, None, None)
 
     def read(
-        self, operands: Any, purpose: Purpose, seed: Any, step: Any, steps: int
-    ) -> tuple[list[jax.Array], jax.Array]:
-        """The leaves and the mask of `steps` steps, and the step after them."""
-        columns, tables = operands
+        self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, span: None
+    ) -> tuple[list[jax.Array], None]:
+        """A block is only the indices and the mask, or each chain would hold a copy of rows."""
+        purpose, steps = request.purpose, request.steps
+        _, tables = operands
         # Nothing else here names the mesh's devices, which a caller's `jit` may not know.
         step = self._placement.on_each_device(lambda _, step: step, (REPLICATED,), step)
         order = order_for(purpose, self._order.with_tables(tables))
@@ -92,14 +94,20 @@ class ResidentSupply:
         located = order.locate(seed, numbers, lax.iota(jnp.uint32, grid[1]), walk_in_jax)
         index, mask = jnp.broadcast_to(located.indices, grid), jnp.broadcast_to(located.mask, grid)
         # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
-        index = lax.optimization_barrier(index)
-        padded = purpose is not Purpose.MAP and order.pads
+        return self._placement.constrain([lax.optimization_barrier(index), mask], 1), None
+
+    def rows(self, operands: Any, purpose: Purpose, located: Sequence[Any]) -> list[jax.Array]:
+        """The leaves and the mask, for one step of a block or for all of it."""
+        (columns, _), (index, mask) = operands, located
+        padded = purpose is not Purpose.MAP and order_for(purpose, self._order).pads
 
         def gather(column: jax.Array, pad_value: Any) -> jax.Array:
             flat = column.reshape(len(column), math.prod(column.shape[1:]))
-            rows = flat.at[index].get(mode="promise_in_bounds")
+            rows = flat.at[index].get(mode="promise_in_bounds", out_sharding=split)
             rows = jnp.where(mask[..., None], rows, pad_value) if padded else rows
-            return rows.reshape(grid + column.shape[1:])
+            return rows.reshape(index.shape + column.shape[1:])
 
+        sharding = jax.typeof(index).sharding
+        split = sharding if any(sharding.spec) else None  # On an Explicit axis.
         arrays = [*map(gather, columns, self._pad_values), mask]
-        return self._placement.constrain(arrays, 1), step + steps
+        return self._placement.constrain(arrays, index.ndim - 1)

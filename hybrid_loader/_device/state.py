@@ -4,15 +4,31 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend
+import numpy as np
+
+from hybrid_loader._order.base import MAX_STEPS
 
 
 class Cache(NamedTuple):
     """The block on the device."""
 
     span: Any
-    """int32[3]: whose it is (loader and origin), its first step, and the first that it lacks."""
+    """int32[3]: whose it is (loader and origin), its first step, and the first that it lacks.
+
+    The steps are -1 once a refill has failed.
+    """
     arrays: tuple[Any, ...]
     """The batch's leaves and then the mask, each [cache_size, batch_size, values]."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled cache counts as empty, since another process's loader may have other data."""
+        span = self.span
+        if isinstance(span, np.ndarray | jax.Array) and is_concrete(span):
+            span = span.clip(
+                None, np.broadcast_to(np.array([MAX_STEPS, 0, 0], np.int32), span.shape)
+            )
+        return Cache, (span, self.arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +46,22 @@ class State:
     step: jax.Array
     seed: jax.Array
     cache: Cache | None = dataclasses.field(repr=False)
+
+
+def has_failed(span: Any) -> Any:
+    return span[..., 2] < 0
+
+
+def advanced(step: Any, count: Any) -> Any:
+    """The counter stops at the limit, where the host raises and a mask is all false."""
+    return step + jax.numpy.minimum(count, np.int32(MAX_STEPS) - jax.numpy.maximum(step, 0))
+
+
+def is_tracing() -> bool:
+    """True under any transformation, `grad` and `vmap` outside `jit` included."""
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != jax.extend.core.get_opaque_trace_state())
 
 
 def is_staging() -> bool:

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
-from hybrid_loader._device.state import State, vary_like
+from hybrid_loader._device.state import State, advanced, vary_like
 from hybrid_loader._device.transforms import CallbackStage, MapStage
-from hybrid_loader._order.base import MAX_STEPS, Purpose
+from hybrid_loader._order.base import Purpose
+from hybrid_loader._order.blocks import BlockRequest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,8 +28,15 @@ class Stepper:
 
     supply: HostSupply | ResidentSupply
     treedef: Any
+    specs: Sequence[jax.ShapeDtypeStruct]
+    """The leaves of a batch before the device transforms, and then its mask."""
     stages: Sequence[MapStage | CallbackStage]
     placement: Placement
+
+    @property
+    def calls_user(self) -> bool:
+        """True if there is a `HostCallback`."""
+        return any(isinstance(stage, CallbackStage) for stage in self.stages)
 
     def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():
@@ -38,15 +47,19 @@ class Stepper:
 
     def next(self, operands: Any, state: State) -> tuple[Any, jax.Array, State]:
         with self.placement.context():
-            arrays, cache = self.supply.take(operands, state)
-            batch, mask, step = self.finish(arrays, state.seed, state.step)
-            # The counter stops at the limit, where the host raises and a mask is all false.
-            step = step + (step < MAX_STEPS).astype(jnp.int32)
-            return batch, mask, State(step, state.seed, cache)
+            arrays, cache = self.supply.take(operands, state, 1)
+            rows = self.supply.rows(operands, Purpose.STEPS, [x[0] for x in arrays])
+            batch, mask, step = self.finish(rows, state.seed, state.step)
+            return batch, mask, State(advanced(step, np.int32(1)), state.seed, cache)
 
     def finish(self, arrays: Sequence[Any], seed: Any, step: Any) -> tuple[Any, jax.Array, Any]:
-        """The batch after the device transforms, its mask, and the step."""
-        *leaves, mask = self.placement.constrain(list(arrays))
+        """The batch and its mask as the user gets them, and the step."""
+        batch, mask, step = self._transform(arrays, seed, step)
+        return *self.placement.deliver((batch, mask)), step
+
+    def _transform(self, arrays: Sequence[Any], seed: Any, step: Any) -> tuple[Any, jax.Array, Any]:
+        shaped = [x.reshape(spec.shape) for x, spec in zip(arrays, self.specs, strict=True)]
+        *leaves, mask = self.placement.constrain(shaped)
         batch = self.treedef.unflatten(leaves)
         for stage in self.stages:
             batch, step = stage.traced(batch, mask, seed, step)
@@ -56,11 +69,13 @@ class Stepper:
         """`finish` for consecutive steps, stacked on the first axis."""
         with self.placement.context():
             steps = step + jnp.arange(len(arrays[-1]), dtype=jnp.int32)
-            stacked = jax.lax.map(lambda x: self.finish(x[0], seed, x[1])[:2], (arrays, steps))
+            stacked = jax.lax.map(lambda x: self._transform(x[0], seed, x[1])[:2], (arrays, steps))
             return self.placement.constrain(stacked, 1)
 
     def gather(self, operands: Any, seed: Any, step: Any, steps: int | None) -> list[jax.Array]:
         """Resident arrays before the transforms: of one step, or of a stack of them."""
         with self.placement.context():
-            arrays, _ = self.supply.read(operands, Purpose.STEPS, seed, step, steps or 1)
-            return arrays if steps else self.placement.constrain([x[0] for x in arrays])
+            request = BlockRequest(Purpose.STEPS, steps or 1, steps or 1, steps or 1)
+            arrays, _ = self.supply.read(operands, request, seed, step, None, None)
+            located = arrays if steps else [x[0] for x in arrays]
+            return list(self.supply.rows(operands, Purpose.STEPS, located))

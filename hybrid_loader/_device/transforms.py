@@ -108,8 +108,9 @@ class CallbackStage:
 
         args = mask, seed, (batch, step)
         leads = jax.tree.map(lambda _: REPLICATED, args)
-        batch, step = self._placement.on_each_device(call, leads, *args)
-        return self._placement.constrain(batch), step
+        batch, passed = self._placement.on_each_device(call, leads, *args)
+        # Not `passed` itself, which is garbage if the runtime has carried on after an error.
+        return self._placement.constrain(batch), jnp.clip(passed, step, step)
 
     def _on_host(self, argument: Any) -> tuple[Any, Any]:
         device, mask, seed, (batch, step) = argument

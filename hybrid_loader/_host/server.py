@@ -22,7 +22,8 @@ from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.skips import Skips
 from hybrid_loader._host.stats import Counters
-from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
+from hybrid_loader._order.base import MAX_STEPS, Order, step_limit_error
+from hybrid_loader._order.blocks import BlockRequest, Position
 from hybrid_loader._order.epochs import order_for
 
 _POLL_SECONDS = 0.05
@@ -103,24 +104,27 @@ class BlockServer:
                 self._ahead.abandon(span)
 
     def fetch(
-        self, purpose: Purpose, positions: Sequence[tuple[int, int, int]], chains: int, steps: int
+        self, block: BlockRequest, positions: Sequence[Position]
     ) -> tuple[list[np.ndarray], list[int]]:
-        """The blocks of `steps` steps at each (seed, step, origin), whatever was read before.
+        """The block at each position, whatever was read before.
 
         It returns their leaves and masks on a new first axis, and where each one stops.
         """
-        end, blocks = order_for(purpose, self._order).end, {}
-        joint = JointBlocks(self._plan, len(positions), steps)
+        end, blocks = order_for(block.purpose, self._order).end, {}
+        joint = JointBlocks(self._plan, len(positions))
         # In the order of their steps, so that a stream passes each place once.
-        for chain in sorted(range(len(positions)), key=lambda chain: positions[chain][1]):
-            seed, step, origin = positions[chain]
+        for chain in sorted(range(len(positions)), key=lambda chain: positions[chain].step):
+            seed, step, origin, taken = positions[chain]
             place = functools.partial(joint.place, chain=chain) if len(positions) > 1 else None
-            request = Request(Series(purpose, seed, origin), step, end, steps, chains, place)
-            blocks[chain] = self._block(request, min(step + steps, end))
+            run = range(step - taken, step - taken + block.run)
+            request = Request(
+                Series(block.purpose, seed, origin), step, end, run, block.chains, place
+            )
+            blocks[chain] = self._block(request, block)
         in_order = [blocks[chain] for chain in range(len(positions))]
         for piece in itertools.chain.from_iterable(in_order):
             self.delivered(*piece)
-        return join(in_order, steps, self._plan), [pieces[-1].stop for pieces in in_order]
+        return join(in_order, block.steps, self._plan), [pieces[-1].stop for pieces in in_order]
 
     def delivered(self, span: Span, start: int, stop: int) -> None:
         """Counts and reports the skipped records of these steps, and gives any warnings."""
@@ -135,35 +139,20 @@ class BlockServer:
                 self._ahead.forget()
             raise failure.to_error()
 
-    def _block(self, request: Request, stop: int) -> list[Piece]:
-        """The steps up to `stop`, or up to the first that fails, unless that is the first."""
+    def _block(self, request: Request, block: BlockRequest) -> list[Piece]:
+        """The block's steps, up to the first that fails, unless that one is needed."""
         started, step = time.perf_counter(), request.step
+        stop = min(step + block.steps // block.needed * block.needed, request.end)
+        least = step + (1 if block.may_be_short else block.needed)
         pieces: list[Piece] = []
         interrupts.check()
-        while not pieces or step < stop:
-            span = self._span_of(request, step, stop) if pieces else None
-            span = span or self._good_span(request, step, stop)
+        while step < max(least, stop):
+            span = (self._good_span if step < least else self._span_of)(request, step, stop)
             if span.ready <= step:
                 break
             pieces.append(Piece(span, step, step := min(stop, span.ready)))
         self.counters.add_wait(started, new_block=True)
-        return self._within_epoch(pieces) if self._plan.skip else pieces
-
-    def _within_epoch(self, pieces: list[Piece]) -> list[Piece]:
-        """Leaves out a later epoch that has skipped records, which would count too soon."""
-        length, start = self._order.steps_per_epoch, pieces[0].start
-        if not length or pieces[0].span.series.purpose is not Purpose.STEPS:
-            return pieces
-        end = (start // length + 1) * length
-        later = (
-            step
-            for x in pieces
-            for step in range(max(end, x.start), x.stop)
-            if step in x.span.skipped
-        )
-        stop = next(later, MAX_STEPS) // length * length
-        if stop >= pieces[-1].stop or stop < end:
-            return pieces
+        stop = self._skips.cache_stop(pieces, block.needed)
         return [x._replace(stop=min(x.stop, stop)) for x in pieces if x.start < stop]
 
     def _good_span(self, request: Request, step: int, stop: int, held: Span | None = None) -> Span:
@@ -186,10 +175,10 @@ class BlockServer:
                     self._executor.submit(span, first=True)
                 else:
                     span = self._ahead.claim(request, step)
-                span.lent |= request.block is not None
+                span.lent |= request.run is not None
                 span.awaited.append(stop)
             try:
-                self._wait(span, step, stop, is_refill=request.block is not None)
+                self._wait(span, step, stop, is_refill=request.run is not None)
             finally:
                 with self.lock:
                     span.awaited.remove(stop)

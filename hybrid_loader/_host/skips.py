@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from hybrid_loader._host.errors import Failure
-from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.prefetch.span import Piece, Span
 from hybrid_loader._host.reading.first_record import SEARCH_LIMIT
 from hybrid_loader._host.stats import Counters
 from hybrid_loader._order.base import Order
@@ -24,12 +24,23 @@ class Skips:
     """Counts skipped records, warns of the first, and notices when nothing else comes."""
 
     def __init__(self, order: Order, counters: Counters) -> None:
-        self._counters = counters
+        self._counters, self._steps_per_epoch = counters, order.steps_per_epoch
         epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
         self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
         self._most_draws = max(self._most_records, _DRAWS) if order.repeats else None
         self._records: set[int | None] = set()
         self._rows = 0
+
+    def cache_stop(self, pieces: list[Piece], needed: int) -> int:
+        """Where a block must end, so that a later epoch's skipped records do not count yet."""
+        length, start, stop = self._steps_per_epoch, pieces[0].start, pieces[-1].stop
+        if not length or not any(piece.span.skipped for piece in pieces):
+            return stop
+        end = -(-(start + needed) // length) * length
+        later = (
+            x for span, first, last in pieces for x in span.skipped if max(end, first) <= x < last
+        )
+        return min((step // length * length for step in later), default=stop)
 
     def note(self, span: Span, start: int, stop: int) -> Failure | None:
         """Notes that these steps were delivered. A failure means that all records fail."""

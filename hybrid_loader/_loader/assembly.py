@@ -1,8 +1,6 @@
 """Joining the order, the host and the device into the components of one loader."""
 
 import contextlib
-import secrets
-import threading
 from typing import Any
 
 import jax
@@ -23,7 +21,7 @@ from hybrid_loader._host.executors.processes.shared_pickles import Packed, Share
 from hybrid_loader._host.executors.threads import ThreadExecutor
 from hybrid_loader._host.reading.first_record import Search
 from hybrid_loader._host.reading.indexed import IndexedReader
-from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.plan import ReadPlan, Schemas
 from hybrid_loader._host.reading.stream import StreamReader
 from hybrid_loader._host.reading.task import Reader
 from hybrid_loader._host.schema.padding import resolve_pad_values
@@ -37,12 +35,9 @@ from hybrid_loader._loader import sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.components import Components
+from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_ORIGINS, Order
-
-_identity_lock = threading.Lock()
-_next_identity = secrets.randbits(30)
-"""From a random start, since a user may carry a whole state to another process."""
+from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
 
 
 def assemble(given: Any, options: Options) -> Components:
@@ -62,8 +57,11 @@ def assemble(given: Any, options: Options) -> Components:
             # At once, before the first read can open files in the source.
             pickles = on_error.enter_context(contextlib.closing(SharedPickles()))
             for_workers = pickles, pickles.pack((source, options.host), "the source or a transform")
-        plan, placement, cache_size = _plan(opened, source, order, options)
-        schema, errors = plan.schemas.batch, CallbackErrors()
+        search = _search(options)
+        schemas = search.run(opened, on_thread=options.num_threads > 0)
+        plan, placement, cache_size = _plan(schemas, source, order, options)
+        schema, errors = schemas.batch, CallbackErrors()
+        specs = _array_specs(schema, placement.batch_size)
 
         server, indexed = None, None
         supply: HostSupply | ResidentSupply
@@ -83,15 +81,15 @@ def assemble(given: Any, options: Options) -> Components:
             on_error.callback(server.close)
             supply = HostSupply(
                 server.fetch,
-                array_specs(schema, placement.batch_size),
+                specs,
                 placement,
                 errors,
                 cache_size=cache_size,
                 pure=options.pure,
-                identities=_identities(placement, MAX_ORIGINS if stream else 1),
+                identities=_identities(options, order, plan, search.digest, stream is not None),
             )
         stages = make_stages(options.device, placement, errors)
-        compiled = Compiled(Stepper(supply, schema.treedef, stages, placement), errors)
+        compiled = Compiled(Stepper(supply, schema.treedef, specs, stages, placement), errors)
         on_error.pop_all()
 
     description = sampling.describe_order(options, order)
@@ -103,20 +101,22 @@ def assemble(given: Any, options: Options) -> Components:
     return Components(options, order, schema, server, indexed, compiled, checkpoints, has_holes)
 
 
-def array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
+def _array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
     """The leaves of a batch before the device transforms, and then its mask."""
     leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in schema.leaves]
     return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
 
 
-def _plan(
-    opened: Source | Stream, source: Source | None, order: Order, options: Options
-) -> tuple[ReadPlan, Placement, int]:
-    """Reads the first record, and settles this process's rows and the `cache_size`."""
+def _search(options: Options) -> Search:
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
     prebatched = options.batch_size is None
-    search = Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout)
-    schemas = search.run(opened, on_thread=options.num_threads > 0)
+    return Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout)
+
+
+def _plan(
+    schemas: Schemas, source: Source | None, order: Order, options: Options
+) -> tuple[ReadPlan, Placement, int]:
+    """Settles this process's rows and the `cache_size`."""
     schema, batch_size = schemas.batch, schemas.rows or order.batch_size
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in schema.leaves]
     shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
@@ -185,13 +185,16 @@ def _stand_in(column: jax.Array) -> np.ndarray:
     return np.broadcast_to(np.zeros((), column.dtype), column.shape)
 
 
-def _identities(placement: Placement, count: int) -> range:
-    """Marks for the caches that this loader fills, so that it never uses another's."""
-    global _next_identity
-    with _identity_lock:
-        first = 1 + _next_identity % (2**31 - 2 * MAX_ORIGINS)
-        _next_identity += count
-    if placement.spans_processes:  # All must compile the same program.
-        by_process = agreement.gather(placement.sharding, {"identity": first})["identity"]
-        first = -int(by_process[min(by_process)]) - count
-    return range(first, first + count)
+def _identities(
+    options: Options, order: Order, plan: ReadPlan, first_record: str, is_stream: bool
+) -> Identities:
+    host = options.host
+    settings = (
+        sampling.describe_order(options, order),
+        [(leaf.name, leaf.shape, leaf.dtype.name) for leaf in plan.schemas.batch.leaves],
+        [name_of(x) for x in (*host.record, host.collate, *host.batch)],
+        (str(plan.pad_values), options.skip, options.cache_size),
+        # Loaders that all processes make count apart from those that only some may.
+        options.sharding is not None and not options.sharding.is_fully_addressable,
+    )
+    return Identities(settings, first_record, is_stream)

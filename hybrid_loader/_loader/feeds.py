@@ -10,6 +10,8 @@ from hybrid_loader._host.server import BlockServer
 from hybrid_loader._loader.components import Components
 
 _BUILT_STEPS = 128
+_SENT_STEPS = 2
+"""How many batches are kept on their way to the device, if they have been read."""
 
 
 class Taken(NamedTuple):
@@ -30,23 +32,26 @@ class HostFeed:
         self._treedef = components.schema.treedef
         self._builds = not self._on_device and _is_built_in(self._treedef)
         self._span: Span | None = None
-        self._sent: tuple[tuple[Series, int], Span, Taken] | None = None
+        self._sent: dict[tuple[Series, int], tuple[Span, Taken]] = {}
 
-    def one(self, series: Series, step: int, last: bool) -> Taken | None:
-        """None past the end of a stream. Unless `last`, the next step's transfer starts."""
-        sent, self._sent = self._sent, None
-        if sent and sent[0] == (series, step):
-            _, span, taken = sent
-        elif found := self._take(series, step):
-            span, taken = found
-        else:
-            return None
+    def one(self, series: Series, step: int, stop: int) -> Taken | None:
+        """None past the end of a stream. The transfers of the next steps before `stop` start."""
+        sent = self._sent
+        if not (found := sent.pop((series, step), None)):
+            sent.clear()
+            if not (found := self._take(series, step)):
+                return None
+        span, taken = found
         self._server.delivered(span, step, step + 1)
-        if last:
+        if step + 1 >= stop:
             self._span = None
-        elif self._on_device and self._server.is_ready(series, step + 1):
-            found = self._take(series, step + 1)
-            self._sent = found and ((series, step + 1), *found)
+        elif self._on_device:
+            for later in range(step + 1 + len(sent), min(step + 1 + _SENT_STEPS, stop)):
+                if not self._server.is_ready(series, later) or not (
+                    found := self._take(series, later)
+                ):
+                    break
+                sent[series, later] = found
         return taken
 
     def build(self, step: int, stop: int, masks: bool) -> tuple[Span, dict[int, Any]] | None:
@@ -89,7 +94,7 @@ class HostFeed:
             self.close()
 
     def close(self) -> None:
-        span, self._span, self._sent = self._span, None, None
+        span, self._span, self._sent = self._span, None, {}
         if span:
             self._server.abandon(span)
 
@@ -131,7 +136,7 @@ class ResidentFeed:
     def __init__(self, components: Components) -> None:
         self._compiled, self._order = components.compiled, components.order
 
-    def one(self, series: Series, step: int, last: bool) -> Taken:
+    def one(self, series: Series, step: int, stop: int) -> Taken:
         real, size = self._order.real_rows(step), self._order.batch_size
         holes = None if real == size else np.arange(size) < real
         return Taken(self._compiled.gather(series.seed, step), holes)

@@ -55,6 +55,8 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _advance(self) -> Any:
         result = self._finish(self._take())
+        if self._on_device:
+            result = self._components.placement.deliver(result)
         self._move_on()
         return result
 
@@ -77,8 +79,7 @@ class StepIterator(grain.DatasetIterator[Any]):
         return feed
 
     def _take(self) -> Taken:
-        last = self._step + 1 >= min(self._stop, MAX_STEPS)
-        taken = self._open_feed().one(self._series, self._step, last)
+        taken = self._open_feed().one(self._series, self._step, min(self._stop, MAX_STEPS))
         if taken is None:
             raise StopIteration
         return taken
@@ -142,7 +143,7 @@ class StackIterator(StepIterator):
             raise StopIteration
         result = self._components.compiled.finish_stack(arrays, self._series.seed, self._step)
         self._step += len(arrays[-1])
-        return result
+        return self._components.placement.deliver(result, 1)
 
 
 @dataclasses.dataclass
@@ -196,7 +197,7 @@ class EpochIterator(StepIterator):
         if rows is not None and self._on_device:
             batch = self._components.compiled.pick(batch, rows)
         self._move_on()
-        return batch
+        return self._components.placement.deliver(batch) if self._on_device else batch
 
     def _real_rows(self, taken: Taken) -> np.ndarray | None:
         """The rows of the global batch that hold a record, or None for all."""

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from hybrid_loader._device.agreement import require_agreement
+from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State, is_concrete
 from hybrid_loader._host import interrupts
 from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
-from hybrid_loader._loader.assembly import array_specs, assemble
+from hybrid_loader._loader.assembly import assemble
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
@@ -82,11 +83,10 @@ class Loader:
         options = check_options(locals())
         self._components = components = assemble(source, options)
         self._cache_spec = components.compiled.stepper.supply.cache_spec()
+        self._scans = Scans(components.compiled)
         self._epochs = Epochs(options.seed)
         try:
-            self._spec = components.compiled.batch_spec(
-                array_specs(components.schema, self.batch_size)
-            )
+            self._spec = components.compiled.batch_spec()
         except BaseException:
             self.close()
             raise
@@ -232,11 +232,11 @@ class Loader:
         steps: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any, State]:
-        """Runs `fn(carry, batch, mask) -> (carry, y)` in one compiled loop.
+        """Runs `fn(carry, batch, mask) -> (carry, y)` in a compiled loop, block by block.
 
         Args:
             fn: The step. As with `jit`, what it closes over is fixed when it is traced.
-            carry: Its first carry.
+            carry: Its first carry. Leaves that JAX cannot trace pass through.
             state: Where to start.
             steps: How many steps. The default is `len(loader)`.
             progress: Shows a tqdm bar.
@@ -247,7 +247,8 @@ class Loader:
         if steps is None and self.steps_per_epoch is None:
             raise ValueError("a stream or an endless dataset has no epochs, so scan needs steps=.")
         steps = integer("steps", self.steps_per_epoch if steps is None else steps, 0)
-        return self._open_for(state, steps).compiled.scan(fn, carry, state, steps, bool(progress))
+        self._open_for(state, steps)
+        return self._scans.scan(fn, carry, state, steps, bool(progress))
 
     def map(self, fn: Callable[[Any], Any]) -> Any:
         """`fn(batch)`, which gives one result a row, for exactly N records in their order.
@@ -258,12 +259,12 @@ class Loader:
         components, _ = self._open_pass("map")
         if components.options.batch_size is None:
             raise ValueError("map needs a batch_size, to know how many rows there are. Use reduce.")
-        return components.compiled.map(fn, self.num_records or 0, components.options.seed)
+        return self._scans.map(fn, self.num_records or 0, components.options.seed)
 
     def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
         """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order."""
         components, steps = self._open_pass("reduce")
-        return components.compiled.reduce(fn, init, steps, components.options.seed)
+        return self._scans.reduce(fn, init, steps, components.options.seed)
 
     def save_state(self, state: State) -> dict[str, Any]:
         """A small JSON-ready checkpoint of a state, or of stacked chains."""

@@ -307,7 +307,9 @@ def test_scan_traces_a_method_once_and_another_object_anew():
 def test_under_vmap_only_the_chains_that_need_a_block_read_one():
     source = Numbers(1000)
     loader = hl.Loader(source, 1, cache_size=4, num_threads=0)
-    first = loader.scan(views.emit, None, loader.init_state(), steps=3)[2]
+    first = loader.init_state()
+    for _ in range(3):
+        first = loader.next(first)[2]
     second = loader.next(loader.init_state(step=500))[2]
     states = jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second)
     reads = []

@@ -1,6 +1,5 @@
 """The blocks of several chains, side by side in one set of arrays."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,16 +15,15 @@ class JointBlocks:
     makes 8 chains take 1.4 times as long.
     """
 
-    def __init__(self, plan: ReadPlan, chains: int, steps: int) -> None:
-        self._plan, self._chains, self._steps = plan, chains, steps
-
-    @functools.cached_property
-    def _arrays(self) -> list[np.ndarray]:
-        return self._plan.empty(self._chains, self._steps, len(self._plan.rows))
+    def __init__(self, plan: ReadPlan, chains: int) -> None:
+        self._plan, self._chains = plan, chains
+        self._arrays: list[np.ndarray] = []
 
     def place(self, span: Span, chain: int) -> None:
-        """Has a new span read into this chain's block, if it is as long."""
-        if span.stop - span.start == self._steps:
+        """Has a new span read into this chain's block, if it is as long as the first one."""
+        steps, plan = span.stop - span.start, self._plan
+        self._arrays = self._arrays or plan.empty(self._chains, steps, len(plan.rows))
+        if self._arrays[-1].shape[1] == steps:
             span.arrays, span.joint = [x[chain] for x in self._arrays], (self._arrays, chain)
 
 

@@ -21,8 +21,8 @@ class Request(NamedTuple):
     step: int
     end: int
     """The first step that the series lacks."""
-    block: int | None = None
-    """The steps of a refill. None for an iterator, which takes them one by one."""
+    run: range | None = None
+    """The steps of the loop that takes blocks. None for an iterator, which takes batches."""
     chains: int = 1
     """How many chains run beside each other."""
     place: Callable[[Span], None] | None = None
@@ -112,8 +112,10 @@ class ReadAhead:
 
     def _start(self, request: Request, start: int, steps: int) -> Span:
         stop = start + steps
-        if request.block and (extra := (stop - request.step) % request.block) < steps:
-            stop -= extra  # A refill that lies in one span needs no copy.
+        if run := request.run:
+            # A block that lies in one span needs no copy. Each run starts its blocks anew.
+            extra = (stop - run.start) % len(run) % self._sizes.cache_size
+            stop -= extra if extra < steps else 0
         spans = self._series.setdefault(request.series, [])
         after = bisect.bisect(spans, start, key=_start_of)
         stop = min(stop, request.end, *map(_start_of, spans[after : after + 1]))
@@ -125,7 +127,7 @@ class ReadAhead:
         return span
 
     def _touch(self, span: Span, request: Request) -> None:
-        span.by_batch |= request.block is None
+        span.by_batch |= request.run is None
         self._kept.move_to_end(span)
         self._current[span] = None
         self._current.move_to_end(span)

@@ -1,7 +1,9 @@
 """Learning the form of all records from the first one that loads."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import math
 import threading
 import time
@@ -9,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybrid_loader._host import daemons, notices
@@ -23,6 +26,7 @@ SEARCH_LIMIT = 100_000
 """How many records in a row may fail or be filtered before a source counts as bad."""
 _FAILURES = 64
 """Unless failures are to be skipped, this many mean a fault in the code."""
+_DIGESTED = 2**16
 _GRACE_SECONDS = 0.5
 """Lets a search through failing records end by itself, with their error."""
 
@@ -37,6 +41,8 @@ class Search:
     x64: bool
     skip: bool
     timeout: float | None
+    digest: str = ""
+    """Of the record that was found, as the source gave it."""
     _deadline: float = math.inf
 
     def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
@@ -88,6 +94,7 @@ class Search:
                 if type(record) is Raised:
                     raise record.error
                 if record is not FILTERED:
+                    self.digest = _digest(record)
                     record = self.transforms.apply(record, index, self.seed, (0, index))
                 if record is not FILTERED:
                     return self._learn(record, index, source)
@@ -131,6 +138,19 @@ class Search:
         schema = learn(batch, True)
         schema.conform(batch, rows or 1)
         return Schemas(stacked, schema.narrowed(), rows)
+
+
+def _digest(record: Any) -> str:
+    digest = hashlib.sha256()
+    with contextlib.suppress(ValueError):  # Keys that cannot be sorted.
+        for leaf in jax.tree.leaves(record):
+            if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+                digest.update(np.asarray(leaf).flat[:_DIGESTED].tobytes())
+            elif isinstance(leaf, str | bytes):
+                digest.update(ascii(leaf[:_DIGESTED]).encode())
+            elif isinstance(leaf, int | float) or hasattr(leaf, "detach"):
+                digest.update(ascii(leaf).encode())
+    return digest.hexdigest()
 
 
 def _none_found(tried: int, first_failure: Failure | None) -> Exception:

@@ -40,6 +40,11 @@ class Bookmarks:
     def before(self, origin: int, position: int) -> tuple[int, Any]:
         """The nearest remembered position at or before this one, and the state there."""
         with self._lock:
+            if origin >= len(self._first_states):
+                raise ValueError(
+                    "the state goes on from a checkpoint that another loader has restored. Carry "
+                    "it over with save_state and load_state."
+                )
             after = bisect.bisect(self._places, (origin, position))
             if not after or (place := self._places[after - 1])[0] != origin:
                 return 0, self._first_states[origin]

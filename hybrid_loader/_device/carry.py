@@ -1,0 +1,93 @@
+"""A loop's carry, whose leaves that JAX cannot trace pass through unchanged."""
+
+import dataclasses
+import sys
+from collections.abc import Set
+from typing import Any
+
+import jax
+import numpy as np
+
+_SCALARS = bool, int, float, complex
+
+
+class ScalarsChangedError(Exception):
+    """The step changes Python scalars of an Equinox module, so these must be traced after all."""
+
+    def __init__(self, numbers: Set[int]) -> None:
+        self.numbers = numbers
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fixed:
+    """A leaf as a part of a pytree's structure, which must be hashable."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Fixed) or type(self.value) is not type(other.value):
+            return False
+        return self.value is other.value or (self.value == other.value) is True
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Carry:
+    traced: list[Any]
+    treedef: Any = dataclasses.field(metadata={"static": True})
+    fixed: tuple[_Fixed | None, ...] = dataclasses.field(metadata={"static": True})
+    """For each of the user's leaves, itself, or None if it is traced."""
+
+    @classmethod
+    def of(cls, tree: Any, changing: Set[int]) -> "Carry":
+        """`changing` numbers leaves that are to be traced even inside a module."""
+        leaves, treedef = jax.tree.flatten(tree)
+        module = getattr(sys.modules.get("equinox"), "Module", ())
+        in_module = [
+            isinstance(node, module)
+            for node in jax.tree.leaves(tree, lambda node: isinstance(node, module))
+            for _ in jax.tree.leaves(node)
+        ]
+        fixed = tuple(
+            None if _is_traced(leaf, not is_inside or number in changing) else _Fixed(leaf)
+            for number, (leaf, is_inside) in enumerate(zip(leaves, in_module, strict=True))
+        )
+        return cls([x for x, f in zip(leaves, fixed, strict=True) if not f], treedef, fixed)
+
+    @property
+    def tree(self) -> Any:
+        traced = iter(self.traced)
+        return self.treedef.unflatten(x.value if x else next(traced) for x in self.fixed)
+
+    def followed_by(self, tree: Any) -> "Carry":
+        """The carry that a step has returned for this one."""
+        pairs, treedef = jax.tree.flatten_with_path(tree)
+        if treedef != self.treedef:
+            raise TypeError(
+                f"fn must return a carry of the structure that it got, {self.treedef}, but "
+                f"returned {treedef}."
+            )
+        changed = {}
+        for number, ((path, leaf), fixed) in enumerate(zip(pairs, self.fixed, strict=True)):
+            if fixed and fixed != _Fixed(leaf):
+                if type(fixed.value) not in _SCALARS:
+                    raise TypeError(
+                        f"fn changed carry{jax.tree_util.keystr(path)} from {fixed.value!r} to "
+                        f"{leaf!r}, but JAX cannot trace it. Return it as it is, or use an array."
+                    )
+                changed[number] = path
+        if changed:
+            raise ScalarsChangedError(changed.keys())
+        traced = [leaf for (_, leaf), fixed in zip(pairs, self.fixed, strict=True) if not fixed]
+        return dataclasses.replace(self, traced=traced)
+
+
+def _is_traced(leaf: Any, scalars: bool) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUTmM"
+    if isinstance(leaf, _SCALARS):
+        return scalars
+    return isinstance(leaf, jax.Array | jax.core.Tracer) or hasattr(leaf, "__jax_array__")

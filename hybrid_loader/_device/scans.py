@@ -1,0 +1,140 @@
+"""`scan`, `map` and `reduce`: fed by Python outside a trace, and by callbacks inside one."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hybrid_loader._device import loops
+from hybrid_loader._device.cache import HostSupply
+from hybrid_loader._device.carry import Carry, ScalarsChangedError
+from hybrid_loader._device.compiled import Compiled
+from hybrid_loader._device.feeding import FedLoop
+from hybrid_loader._device.joining import Joiner
+from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.state import State, is_staging, is_tracing
+from hybrid_loader._device.stepper import Stepper
+from hybrid_loader._order.base import Purpose
+from hybrid_loader._order.blocks import Position
+from hybrid_loader._order.words import split_seed
+
+
+class _Programs:
+    """What is traced and compiled for one step function."""
+
+    def __init__(self, stepper: Stepper, joiner: Joiner, purpose: Purpose, fn: Any) -> None:
+        self.step = loops.make_step(stepper, fn)
+        self.fed = FedLoop(stepper, purpose, self.step, joiner)
+        traced = functools.partial(loops.scan_steps, stepper, self.step)
+        if stepper.calls_user:
+            traced = functools.partial(loops.scan_one_by_one, stepper, fn)
+        self.traced = jax.jit(traced, static_argnums=(0, 1))
+        self._changing: set[int] = set()
+
+    def with_carry(self, tree: Any, run: Callable[[Carry], Any]) -> Any:
+        """`run(carry)`, whose first result is a carry, with the user's tree in its place."""
+        while True:
+            try:
+                carry, *rest = run(Carry.of(tree, self._changing))
+                return carry.tree, *rest
+            except ScalarsChangedError as error:
+                self._changing |= error.numbers
+
+
+class Scans:
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._stepper = compiled, compiled.stepper
+        self._make = functools.partial(_Programs, compiled.stepper, Joiner(compiled.placement))
+        self._kept = _ByFunction()
+
+    def scan(
+        self, fn: loops.StepFn, carry: Any, state: State, steps: int, progress: bool
+    ) -> tuple[Any, Any, State]:
+        make, supply = functools.partial(self._make, Purpose.STEPS), self._stepper.supply
+        # Inside a trace, `fn` may hold tracers, which a kept program would leak.
+        programs = make(fn) if is_staging() else self._kept.get(fn, make)
+
+        def traced(carry: Carry) -> Any:
+            arguments = steps, progress, supply.operands(), carry, state
+            wait = isinstance(supply, HostSupply)
+            return self._compiled.errors.call(programs.traced, *arguments, wait=wait)
+
+        if is_tracing() or self._stepper.calls_user or not steps:
+            return programs.with_carry(carry, traced)
+        start = Position(*map(int, self._compiled.position(state)))
+        run = functools.partial(programs.fed.run, start=start, steps=steps, progress=progress)
+        carry, ys = programs.with_carry(carry, run)
+        after = np.int32(start.step + steps)
+        return carry, ys, self._compiled.init(split_seed(start.seed), after, start.origin)
+
+    # These two trace on every call. Their `fn` can take a model only from its closure,
+    # and a kept trace would go on using the old one.
+    def map(self, fn: Callable[[Any], Any], count: int, seed: int) -> Any:
+        placement = self._stepper.placement
+        step, steps = functools.partial(_map_step, placement, fn), -(-count // placement.batch_size)
+        return self._pass(Purpose.MAP, step, None, steps, seed, count)[1]
+
+    def reduce(self, fn: Callable[..., Any], init: Any, steps: int, seed: int) -> Any:
+        return self._pass(Purpose.REDUCE, lambda *args: (fn(*args), None), init, steps, seed)[0]
+
+    def _pass(
+        self, purpose: Purpose, fn: Any, init: Any, steps: int, seed: int, rows: int | None = None
+    ) -> tuple[Any, Any]:
+        programs, stepper = self._make(purpose, fn), self._stepper
+        if not is_tracing():
+            run = functools.partial(programs.fed.run, start=Position(seed, 0), steps=steps)
+            return programs.with_carry(init, functools.partial(run, progress=False, rows=rows))
+
+        @jax.jit
+        def traced(operands: Any, carry: Carry) -> tuple[Carry, Any]:
+            words = split_seed(seed)
+            carry, ys = loops.scan_pass(
+                stepper, purpose, programs.step, steps, words, operands, carry
+            )
+            with stepper.placement.context():
+                flat = jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2)[:rows], ys)
+                return carry, stepper.placement.constrain(flat, REPLICATED)
+
+        call = functools.partial(self._compiled.errors.call, wait=False)
+        return programs.with_carry(init, lambda x: call(traced, stepper.supply.operands(), x))
+
+
+def _map_step(
+    placement: Placement, fn: Any, carry: None, batch: Any, mask: Any
+) -> tuple[None, Any]:
+    result, rows = fn(batch), placement.batch_size
+    for path, leaf in jax.tree.leaves_with_path(result):
+        if jnp.shape(leaf)[:1] != (rows,):
+            raise ValueError(
+                f"map's fn must give one result for each of the {rows} rows, but its result"
+                f"{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}. For a total, "
+                "use loader.reduce."
+            )
+    # N need not be a multiple of the shards, so the result is on every device.
+    return None, placement.constrain(result, REPLICATED)
+
+
+class _ByFunction:
+    """What was made for a function, kept only while the user keeps that function."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, tuple[weakref.ref[Any], Any]] = {}
+
+    def get(self, fn: Any, make: Callable[[Any], Any]) -> Any:
+        for key, (reference, _) in list(self._made.items()):
+            if reference() is None:
+                self._made.pop(key, None)
+        # `model.step` is a new object each time, so a method goes by its two parts.
+        is_method = hasattr(fn, "__self__") and hasattr(fn, "__func__")
+        key = (id(fn.__self__), id(fn.__func__)) if is_method else id(fn)
+        if key not in self._made:
+            try:
+                weak: Any = weakref.WeakMethod(fn) if is_method else weakref.ref(fn)
+            except TypeError:
+                weak = lambda: fn  # noqa: E731  (a named tuple, say, has no weak references)
+            self._made[key] = weak, make(lambda *args: weak()(*args))
+        return self._made[key][1]

@@ -21,11 +21,13 @@ class Target:
 
     name: str
     value: float
-    must: float
+    must: float | None
     aim: float | None = None
     at_most: bool = False
 
-    def reaches(self, bound: float) -> bool:
+    def reaches(self, bound: float | None) -> bool:
+        if bound is None:
+            return True
         return self.value <= bound if self.at_most else self.value >= bound
 
 
@@ -76,7 +78,9 @@ class Results:
     def at_least(self, name: str, value: float, must: float, aim: float | None = None) -> None:
         self.targets.append(Target(name, value, must, aim))
 
-    def at_most(self, name: str, value: float, must: float, aim: float | None = None) -> None:
+    def at_most(
+        self, name: str, value: float, must: float | None, aim: float | None = None
+    ) -> None:
         self.targets.append(Target(name, value, must, aim, at_most=True))
 
 

@@ -1,6 +1,7 @@
 """Shuffled epochs of images in host memory, with a step that only sums the batch."""
 
 import contextlib
+import functools
 import io
 import tempfile
 import time
@@ -25,20 +26,49 @@ def shuffled(data: Any, **options: Any) -> hl.Loader:
 
 
 def compiled_epoch(results: Results, data: Columns) -> None:
+    def in_jit(epoch: Any, loader: hl.Loader) -> Run:
+        jitted = jax.jit(functools.partial(epoch, loader), donate_argnums=0)
+        return peers.threaded(jitted, loader.init_state())
+
+    def by_scan(loader: hl.Loader, state: hl.State) -> Any:
+        return loader.scan(scan_step, ZERO, state)[::2]
+
+    def by_next(loader: hl.Loader, state: hl.State) -> Any:
+        def body(carry: Any, _: None) -> tuple[Any, None]:
+            batch, _, state = loader.next(carry[1])
+            return (add(carry[0], batch), state), None
+
+        return jax.lax.scan(body, (ZERO, state), length=len(loader))[0]
+
+    loader = shuffled(data)
+    outside, inside, resident = (f"hybrid-loader{x}" for x in ("", ", inside jit", ", resident"))
+    stepped, by_hand = "lax.scan over loader.next", "hand-written blocks from a thread"
+    gather, limit = "hand-written resident gather", "batches already on the device"
     runs = {
-        "hybrid-loader": scanned(shuffled(data)),
-        "hybrid-loader, resident": scanned(shuffled(jax.device_put(data))),
+        outside: scanned(loader),
+        inside: in_jit(by_scan, shuffled(data)),
+        resident: scanned(shuffled(jax.device_put(data))),
+        stepped: in_jit(by_next, shuffled(data)),
+        by_hand: peers.threaded_blocks(data, BATCH, loader.cache_size),
+        gather: peers.resident_gather(data, BATCH),
+        limit: peers.batches_on_device(data, BATCH),
+    }
+    race = results.race("Epoch in scan", runs, checksum(data), rounds=31, repeat=4)
+    results.at_most("scan, time over hand-written blocks", race.ratio(outside, by_hand), 1.15)
+    results.at_most("scan inside jit, time over a scan of next", race.ratio(inside, stepped), 1)
+    for name, ours, aim in ("scan", outside, 1.05), ("scan inside jit", inside, 1.2):
+        results.at_most(f"{name}, time over the limit", race.ratio(ours, limit), None, aim)
+        results.at_most(f"{name}, time over a resident gather", race.ratio(ours, gather), 1.25, 0.7)
+    ratio = race.ratio(resident, gather)
+    results.at_most("resident scan, time over a hand-written gather", ratio, 1.25)
+
+    runs = {
+        outside: runs[outside],
         "jax-sgmc": peers.sgmc_scan(data, BATCH),
         "cyreal, resident": peers.cyreal_scan(data, BATCH),
-        "hand-written resident gather": peers.resident_gather(data, BATCH),
-        "batches already on the device": peers.batches_on_device(data, BATCH),
     }
-    race = results.race("Epoch in scan", runs, checksum(data), repeat=4)
-    ours, gather = "hybrid-loader", "hand-written resident gather"
-    results.at_least("scan, speed over jax-sgmc", race.ratio("jax-sgmc", ours), 1.5, 2.6)
-    results.at_most("scan, time over a resident gather", race.ratio(ours, gather), 1.25, 0.7)
-    ratio = race.ratio("hybrid-loader, resident", gather)
-    results.at_most("resident scan, time over a hand-written gather", ratio, 1.25)
+    race = results.race("The same, beside other loaders", runs, checksum(data), repeat=4)
+    results.at_least("scan, speed over jax-sgmc", race.ratio("jax-sgmc", outside), 1.5, 2.6)
 
 
 def python_loop(results: Results, data: Columns) -> None:
@@ -137,7 +167,7 @@ def chains(results: Results, data: Columns) -> None:
     runs = {"under vmap": vmapped, "one after another": in_turn}
     race = results.race(f"{CHAINS} chains", runs, CHAINS * checksum(data), rounds=15, repeat=2)
     ratio = race.ratio("under vmap", "one after another")
-    results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 1)
+    results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 0.8)
 
 
 def resident_compile_time(results: Results, data: Columns) -> None:

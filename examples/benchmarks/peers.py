@@ -37,7 +37,7 @@ def sgmc_scan(data: Columns, batch_size: int) -> Run:
         rows = [x.reshape(batch_size, -1) * info.mask[:, None] for x in batch.values()]
         return add(total, rows), state
 
-    return _threaded(epoch, init(shuffle=True, in_epochs=True))
+    return threaded(epoch, init(shuffle=True, in_epochs=True))
 
 
 def _cyreal(source: Any, batch_size: int) -> Any:
@@ -110,21 +110,45 @@ def grain_loop(data: Columns, batch_size: int) -> Run:
 
 
 def resident_gather(data: Columns, batch_size: int) -> Run:
-    """The loop that people write by hand when the data fits on the device."""
-    count, resident = length(data), jax.device_put(data)
+    """The loop that people write by hand when the data fits on the device. Indices are ready."""
+    order = np.random.default_rng(0).permutation(length(data))
+    whole = len(order) - len(order) % batch_size
+    arguments = jax.device_put((data, order[:whole].reshape(-1, batch_size), order[whole:]))
 
     @jax.jit
-    def epoch(key: jax.Array, data: Any) -> tuple[jax.Array, jax.Array]:
+    def epoch(data: Any, batches: jax.Array, rest: jax.Array) -> jax.Array:
         def body(total: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
             return add(total, jax.tree.map(lambda x: x[index], data)), None
 
-        key, shuffle = jax.random.split(key)
-        order = jax.random.permutation(shuffle, count)
-        whole = count - count % batch_size
-        total, _ = jax.lax.scan(body, ZERO, order[:whole].reshape(-1, batch_size))
-        return body(total, order[whole:])[0], key
+        return body(jax.lax.scan(body, ZERO, batches)[0], rest)[0]
 
-    return _threaded(lambda key: epoch(key, resident), jax.random.key(0))
+    return lambda: epoch(*arguments)
+
+
+def threaded_blocks(data: Columns, batch_size: int, cache_size: int) -> Run:
+    """By hand, from host memory: a thread gathers blocks by a ready permutation, two ahead."""
+    order, rows = np.random.default_rng(0).permutation(length(data)), batch_size * cache_size
+    pieces, thread = np.split(order, range(rows, len(order), rows)), ThreadPoolExecutor(1)
+
+    def gather(index: np.ndarray) -> Any:
+        padded = np.resize(index, -(-len(index) // batch_size) * batch_size)
+        block = [column.take(padded, 0) for column in data.values()]
+        for leaf in block:
+            leaf[len(index) :] = 0
+        return jax.device_put([x.reshape(-1, batch_size, x[0].size) for x in block])
+
+    scan = jax.jit(lambda total, xs: jax.lax.scan(lambda t, x: (add(t, x), None), total, xs)[0])
+    following = itertools.cycle(pieces)
+    ahead = [thread.submit(gather, next(following)) for _ in range(2)]
+
+    def run() -> Any:
+        total = ZERO
+        for _ in pieces:
+            ahead.append(thread.submit(gather, next(following)))
+            total = scan(total, ahead.pop(0).result())
+        return total
+
+    return run
 
 
 def ready_batches(data: Columns, batch_size: int) -> list[Columns]:
@@ -179,7 +203,7 @@ def batches_on_device(data: Columns, batch_size: int) -> Run:
     return lambda: epoch(stacked)
 
 
-def _threaded(epoch: Any, state: Any) -> Run:
+def threaded(epoch: Any, state: Any) -> Run:
     """Runs `epoch(state) -> (total, state)`, each time from the last state."""
 
     def run() -> Any:

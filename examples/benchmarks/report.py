@@ -31,11 +31,14 @@ def markdown(results: Results, data: str) -> str:
 
 def _target_row(target: Target) -> str:
     sign = "≤" if target.at_most else "≥"
-    verdict = "met" if target.reaches(target.must) else "**missed**"
-    if target.aim is not None and target.reaches(target.must):
-        verdict = "met, aim too" if target.reaches(target.aim) else "met, aim missed"
-    aim = "" if target.aim is None else f"{sign} {target.aim:g}x"
-    return f"| {target.name} | {target.value:.2f}x | {sign} {target.must:g}x | {aim} | {verdict} |"
+    if not target.reaches(target.must):
+        verdict = "**missed**"
+    elif target.aim is None:
+        verdict = "met"
+    else:
+        verdict = "aim met" if target.reaches(target.aim) else "aim missed"
+    must, aim = ("" if x is None else f"{sign} {x:g}x" for x in (target.must, target.aim))
+    return f"| {target.name} | {target.value:.2f}x | {must} | {aim} | {verdict} |"
 
 
 def chart(results: Results, path: Path) -> None:

@@ -44,7 +44,7 @@ class HostSupply:
         self.cache_size = cache_size
         self._fetch, self._specs, self._placement, self._errors = fetch, specs, placement, errors
         self._pure, self._identities = pure, identities
-        self._shared = SharedCall(placement.local_devices)
+        self._shared = SharedCall()
         self._leads = Cache(REPLICATED, (1,) * len(specs))
 
     def operands(self) -> None:
@@ -80,7 +80,7 @@ class HostSupply:
 
         def update(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
             words = refill.make_request(seed, step, device, np.uint32(0))
-            return refill.refilled(functools.partial(self._read, request), is_stale, words, cache)
+            return refill.refilled(self._reader(request), is_stale, words, cache)
 
         leads = (REPLICATED, REPLICATED, self._leads)
         cache = lax.stop_gradient(state.cache)
@@ -102,7 +102,7 @@ class HostSupply:
 
         def read(device: Any, seed: Any, step: Any, taken: Any, span: Any, _: Cache) -> Cache:
             words = refill.make_request(seed, step, device, taken)
-            return refill.fresh(functools.partial(self._read, request), nbytes, words, span)
+            return refill.fresh(self._reader(request), nbytes, words, span)
 
         leads = (*[REPLICATED] * 4, self._leads)
         block = self._placement.on_each_device(read, leads, seed, step, taken, span, empty)
@@ -131,7 +131,12 @@ class HostSupply:
     def _is_own(self, span: Any) -> Any:
         return self._offset(span).astype(np.uint32) < np.uint32(len(self._identities()))
 
-    def _read(self, request: BlockRequest, chains: int, words: Any, span: Any) -> Cache:
+    def _reader(self, request: BlockRequest) -> refill.Read:
+        return functools.partial(self._read, request, self._placement.devices_in_step())
+
+    def _read(
+        self, request: BlockRequest, devices: int, chains: int, words: Any, span: Any
+    ) -> Cache:
         """One callback, for one block or for those of the words' leading axes.
 
         If what comes back is not that block, the callback has raised and the runtime has
@@ -143,7 +148,7 @@ class HostSupply:
             return jax.ShapeDtypeStruct(shape, spec.dtype)
 
         result = jax.tree.map(shard, self.cache_spec(request.steps), self._leads)
-        callback = functools.partial(self._on_host, request._replace(chains=chains))
+        callback = functools.partial(self._on_host, request._replace(chains=chains), devices)
         argument = jnp.concatenate([words, span.astype(jnp.uint32)], -1)
         pure = self._pure or request.purpose is not Purpose.STEPS
         found, (*leaves, mask) = call_host(callback, result, argument, pure=pure)
@@ -154,7 +159,7 @@ class HostSupply:
         found = jnp.where(is_block[..., None], found, failed)
         return vary_like(Cache(found, (*leaves, mask & is_block[..., None, None])), argument)
 
-    def _on_host(self, request: BlockRequest, argument: np.ndarray) -> Cache:
+    def _on_host(self, request: BlockRequest, devices: int, argument: np.ndarray) -> Cache:
         words, chains = argument.reshape(-1, 8), argument.shape[:-1]
         device, spans = int(words[0, 3]), words[:, 5:].astype(np.int32)
         origins, starts = self.origin_of(spans), refill.step_of(words)
@@ -170,6 +175,6 @@ class HostSupply:
             raise self._errors.carried_on()
         with self._errors.reporting():
             fetch = functools.partial(self._fetch, request, positions)
-            arrays, stops = self._shared((request, positions), device, fetch)
+            arrays, stops = self._shared((request, positions), device, devices, fetch)
         spans = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
         return Cache(spans.reshape(*chains, 3), tuple(map(shard, arrays)))

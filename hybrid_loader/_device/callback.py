@@ -31,6 +31,8 @@ def call_host(fn: Callable[[Any], Any], result: Any, argument: Any, *, pure: boo
         values = jax.pure_callback(on_host, result, argument, vmap_method="sequential")
     else:
         values = io_callback(on_host, result, argument)
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # Their types would lack the mesh.
+        values = jax.sharding.reshard(values, jax.P())
     return vary_like(values, argument)
 
 

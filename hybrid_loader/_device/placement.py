@@ -17,7 +17,6 @@ REPLICATED = -1
 class Placement:
     """One device, or with `sharding=None` wherever JAX puts things."""
 
-    local_devices = 1
     row_shards = 1
     named_axes = 1
     """How many leading axes of a leaf the sharding speaks of."""
@@ -81,6 +80,10 @@ class Placement:
         """
         return fn(np.uint32(0), *args)
 
+    def devices_in_step(self) -> int:
+        """Inside `on_each_device`: how many of this process's devices want the same batches."""
+        return 1
+
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """What to trace under."""
         return contextlib.nullcontext()
@@ -94,7 +97,6 @@ class MeshPlacement(Placement):
         self.mesh: Any = sharding.mesh
         self._named = sharding
         self._devices = list(self.mesh.devices.flat)
-        self.local_devices = len(sharding.addressable_devices)
         self.spans_processes = not sharding.is_fully_addressable
         self.row_shards = self._shards(0)
         self.named_axes = max(1, len(sharding.spec))
@@ -105,7 +107,7 @@ class MeshPlacement(Placement):
                 f"batch_size {batch_size} cannot be split into the {self.row_shards} equal "
                 f"shards of {sharding.spec}. Use {sizes}."
             )
-        if not self.local_devices:
+        if not sharding.addressable_devices:
             raise ValueError("sharding has no device in this process. Build it on jax.devices().")
         held = collections.defaultdict(set)
         indices: Any = self.sharding_of(1).devices_indices_map((batch_size,))
@@ -188,7 +190,11 @@ class MeshPlacement(Placement):
 
     def on_each_device(self, fn: Callable[..., Any], leads: Any, *args: Any) -> Any:
         def local(*shards: Any) -> Any:
-            return fn(jax.lax.axis_index(self.mesh.axis_names).astype("uint32"), *shards)
+            number: Any = np.int32(0)
+            for name, size in self.mesh.shape.items():
+                index = jax.lax.axis_index(name) if name in _manual_axes() else 0
+                number = number * size + index
+            return fn(number.astype("uint32"), *shards)
 
         args = jax.tree.map(self.constrain, args, leads)
         specs = jax.tree.map(lambda x, lead: self.sharding_of(x.ndim, lead).spec, args, leads)
@@ -197,8 +203,18 @@ class MeshPlacement(Placement):
         )
         return mapped(*args)
 
+    def devices_in_step(self) -> int:
+        local = np.vectorize(lambda x: x.process_index == jax.process_index())(self.mesh.devices)
+        axes = tuple(self.mesh.axis_names.index(name) for name in _manual_axes())
+        return int(local.sum(axes).max())
+
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+
+def _manual_axes() -> tuple[Any, ...]:
+    """Those of a `shard_map`, which leaves out an Explicit axis that `vmap` has put chains on."""
+    return jax.sharding.get_abstract_mesh().manual_axes
 
 
 def _default_kind(sharding: jax.sharding.Sharding) -> Any:

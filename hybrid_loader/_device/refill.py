@@ -27,7 +27,12 @@ IsStale = Callable[[jax.Array, jax.Array], jax.Array]
 
 def make_request(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
     """One array, since JAX spends tens of microseconds on each argument of a callback."""
-    return jnp.stack([seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)])
+    words = seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)
+    # Not `stack`, which refuses to join a chain's words on an Explicit axis with shared ones.
+    places = lax.iota(np.uint32, len(words))
+    return functools.reduce(
+        jnp.add, (jnp.where(places == n, word, 0) for n, word in enumerate(words))
+    )
 
 
 def step_of(request: Any) -> Any:
@@ -95,8 +100,11 @@ def _call(fn: Callable[..., Cache], *args: Any) -> Cache:
 def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
     """Chains on an Explicit axis: each device calls the host for its own."""
     chains = split.update(spec=PartitionSpec(split.spec[0]))
+    axes = set(split.mesh.axis_names) - set(split.mesh.manual_axes)
     with jax.sharding.use_abstract_mesh(split.mesh):
-        mapped = jax.shard_map(_for_chains(fn), out_specs=chains.spec, check_vma=False)
+        mapped = jax.shard_map(
+            _for_chains(fn), out_specs=chains.spec, axis_names=axes, check_vma=False
+        )
         return mapped(*jax.sharding.reshard(args, chains))
 
 

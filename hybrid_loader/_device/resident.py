@@ -108,6 +108,6 @@ class ResidentSupply:
             return rows.reshape(index.shape + column.shape[1:])
 
         sharding = jax.typeof(index).sharding
-        split = sharding if any(sharding.spec) else None  # On an Explicit axis.
+        split = sharding if sharding.mesh.explicit_axes else None
         arrays = [*map(gather, columns, self._pad_values), mask]
         return self._placement.constrain(arrays, index.ndim - 1)

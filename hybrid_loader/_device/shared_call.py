@@ -25,13 +25,12 @@ class SharedCall:
     collective for the ones that had stopped.
     """
 
-    def __init__(self, devices: int) -> None:
-        self._devices = devices
+    def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._changed = threading.Condition()
 
-    def __call__(self, key: Hashable, device: int, compute: Callable[[], Any]) -> Any:
-        if self._devices == 1:
+    def __call__(self, key: Hashable, device: int, devices: int, compute: Callable[[], Any]) -> Any:
+        if devices == 1:
             return compute()
 
         def find() -> _Call | None:
@@ -48,7 +47,7 @@ class SharedCall:
             if first:
                 self._calls.append(call)
             call.takers.add(device)
-            if len(call.takers) == self._devices:
+            if len(call.takers) == devices:
                 self._calls.remove(call)
             self._changed.notify_all()
         if first:

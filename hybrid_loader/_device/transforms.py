@@ -90,7 +90,7 @@ class CallbackStage:
     ) -> None:
         self._fn, self._position = transform.fn, position
         self._placement, self._callback_errors = placement, callback_errors
-        self._shared = SharedCall(placement.local_devices)
+        self._shared = SharedCall()
 
     def eager(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
         leaves, treedef = jax.tree.flatten(self._run(*jax.device_get((batch, mask))))
@@ -104,7 +104,8 @@ class CallbackStage:
 
         def call(device: Any, mask: Any, seed: Any, passed: Any) -> Any:
             specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), passed)
-            return call_host(self._on_host, specs, (device, mask, seed, passed))
+            on_host = functools.partial(self._on_host, self._placement.devices_in_step())
+            return call_host(on_host, specs, (device, mask, seed, passed))
 
         args = mask, seed, (batch, step)
         leads = jax.tree.map(lambda _: REPLICATED, args)
@@ -112,11 +113,11 @@ class CallbackStage:
         # Not `passed` itself, which is garbage if the runtime has carried on after an error.
         return self._placement.constrain(batch), jnp.clip(passed, step, step)
 
-    def _on_host(self, argument: Any) -> tuple[Any, Any]:
+    def _on_host(self, devices: int, argument: Any) -> tuple[Any, Any]:
         device, mask, seed, (batch, step) = argument
         with self._callback_errors.reporting():
             key = seed.tobytes(), int(step)
-            return self._shared(key, int(device), lambda: self._run(batch, mask)), step
+            return self._shared(key, int(device), devices, lambda: self._run(batch, mask)), step
 
     def _run(self, batch: Any, mask: np.ndarray) -> Any:
         result = self._fn(jax.tree.map(np.array, batch), np.array(mask))

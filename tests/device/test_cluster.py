@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 
 from tests import reference
-from tests.helpers import finish, start_python
+from tests.helpers import finish, start_python, write_script
 
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.slow]
 SHUFFLED = reference.indices(21, 8, 6, shuffle=True)
 
 
-def run_cluster(count, checkpoint):
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    script = Path(__file__).with_name("cluster_member.py")
+        return free.getsockname()[1]
+
+
+def run_cluster(count, checkpoint):
+    port, script = free_port(), Path(__file__).with_name("cluster_member.py")
     members = [
         start_python(script, port, count, index, checkpoint, devices=4 // count)
         for index in range(count)
@@ -86,3 +89,27 @@ def test_a_checkpoint_from_two_processes_resumes_on_another_cluster(reports, che
     shuffled = reference.indices(21, 8, range(4, 8), shuffle=True, seed=5).tolist()
     for report in run_cluster(count, checkpoint):
         assert report["resumed"] == [shuffled, padded(64, 8)[4:]]
+
+
+@pytest.mark.parametrize("wrap", ["", "jax.jit"], ids=["outside jit", "inside jit"])
+def test_a_bad_record_on_one_process_ends_the_other_with_an_error(tmp_path, wrap):
+    body = f"""
+        from tests.helpers import Numbers, failing
+        jax.distributed.initialize(
+            "127.0.0.1:{free_port()}", 2, int(sys.argv[1]), cluster_detection_method="deactivate",
+            shutdown_timeout_seconds=2,
+        )
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+        loader = hl.Loader(Numbers(80, failing(30)), 8, sharding=rows, cache_size=2)
+        epoch = lambda state: loader.scan(lambda c, b, m: (c + b.sum(), None), 0, state)[0]
+        print("total", {wrap}(epoch)(loader.init_state()))
+    """
+    script = write_script(tmp_path, body)
+    members = [start_python(script, index) for index in range(2)]
+    try:
+        (out, _), (_, err) = (finish(member, None, 60) for member in members)
+    finally:
+        for member in members:
+            member.kill()
+    assert all(member.returncode for member in members)
+    assert "total" not in out and "record 30" in err

@@ -369,3 +369,21 @@ def test_chains_in_step_get_their_own_blocks_in_any_arrangement(options):
             wanted = [reference.batches(data, 4, steps, shuffle=True, seed=int(s)) for s in seeds]
             assert_same(jax.device_get(found), views.stack(wanted))
             states, seeds = jax.tree.map(lambda x, kept=kept: x[np.array(kept)], (states, seeds))
+
+
+def test_chains_get_their_own_blocks_where_these_straddle_what_was_read_ahead():
+    loader = hl.Loader(np.arange(20), 4, shuffle=True, cache_size=2)
+
+    def chain(key):
+        def slow_step(carry, batch, mask):
+            jax.debug.callback(lambda _: time.sleep(0.005), batch)  # So the reader gets ahead.
+            return carry, batch
+
+        return loader.scan(slow_step, None, loader.init_state(key, step=5), steps=3)[1]
+
+    keys = jax.vmap(jax.random.key)(jnp.array(SEEDS))
+    for key in keys:
+        loader.next(loader.init_state(key))[0].block_until_ready()
+        time.sleep(0.05)
+    expected = [reference.indices(20, 4, range(5, 8), shuffle=True, seed=x) for x in SEEDS]
+    np.testing.assert_array_equal(jax.vmap(chain)(keys), expected)

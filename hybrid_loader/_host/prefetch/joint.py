@@ -18,12 +18,14 @@ class JointBlocks:
     def __init__(self, plan: ReadPlan, chains: int) -> None:
         self._plan, self._chains = plan, chains
         self._arrays: list[np.ndarray] = []
+        self._free = set(range(chains))
 
     def place(self, span: Span, chain: int) -> None:
-        """Has a new span read into this chain's block, if it is as long as the first one."""
+        """Has a new span read into this chain's block, if that is free and as long."""
         steps, plan = span.stop - span.start, self._plan
         self._arrays = self._arrays or plan.empty(self._chains, steps, len(plan.rows))
-        if self._arrays[-1].shape[1] == steps:
+        if chain in self._free and self._arrays[-1].shape[1] == steps:
+            self._free.remove(chain)
             span.arrays, span.joint = [x[chain] for x in self._arrays], (self._arrays, chain)
 
 

@@ -111,14 +111,14 @@ class HostSupply:
     def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> Sequence[Any]:
         return arrays
 
-    def feed(self, request: BlockRequest, position: Position) -> list[list[jax.Array]]:
-        """Starts a block's transfer, outside any trace. One that is short comes step by step."""
+    def feed(self, request: BlockRequest, position: Position) -> list[list[Any]]:
+        """A block as a program's arguments. One that is short comes step by step."""
         arrays, (stop,) = self._fetch(request, [position])
         flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
         if stop - position.step == request.steps:
-            return [self._placement.put(flat, 1)]
+            return [self._placement.arguments(flat, 1)]
         steps = range(stop - position.step)
-        return [self._placement.put([x[step : step + 1] for x in flat], 1) for step in steps]
+        return [self._placement.arguments([x[step : step + 1] for x in flat], 1) for step in steps]
 
     def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A batch's shape in a block. XLA copies one long axis faster than many short."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
-from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.placement import REPLICATED, Placement, sending_arguments
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import MapStage
@@ -37,8 +37,10 @@ class Compiled:
         for _ in range(np.ndim(step)):
             init = jax.vmap(init)
         if not is_staging():
-            seed, step = (self._put(x) if is_concrete(x) else x for x in (seed, step))
-        return init(seed, step)
+            put = functools.partial(self.placement.arguments, lead=REPLICATED)
+            seed, step = (put([np.asarray(x)])[0] if is_concrete(x) else x for x in (seed, step))
+        with sending_arguments():
+            return init(seed, step)
 
     def position(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The seeds, steps and origins of a state's chains, on the host."""

@@ -12,9 +12,8 @@ import numpy as np
 
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry
-from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.loops import Step, on_block, scan_block
-from hybrid_loader._device.placement import REPLICATED
+from hybrid_loader._device.placement import REPLICATED, sending_arguments
 from hybrid_loader._device.progress import open_bar
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._order.base import Purpose
@@ -23,28 +22,28 @@ from hybrid_loader._order.words import split_seed
 
 _LENGTHS = 1024, 32, 1
 """Any rest of a loop is made up of these, so that few programs serve every length."""
-_IN_FLIGHT = 2
-"""One block computes, and the next has been sent."""
+_IN_FLIGHT = 3
+"""One block computes, and the next two have been sent."""
 
 
 class FedLoop:
     """The programs of one step function, one for each length of block."""
 
-    def __init__(self, stepper: Stepper, purpose: Purpose, step: Step, joiner: Joiner) -> None:
-        self._stepper, self._purpose, self._joiner = stepper, purpose, joiner
+    def __init__(self, stepper: Stepper, purpose: Purpose, step: Step) -> None:
+        self._stepper, self._purpose = stepper, purpose
         program = functools.partial(_run_block, stepper, purpose, step)
         self._program = jax.jit(program, static_argnums=0, donate_argnums=1)
         self._one_step = jax.jit(functools.partial(_run_on_zeros, stepper, step))
         self._first_rest: int | None = None
 
     def run(
-        self, carry: Carry, start: Position, steps: int, *, progress: bool, rows: int | None = None
-    ) -> tuple[Carry, Any]:
-        """The last carry and the stacked `y`s, or with `rows` that many of their rows."""
+        self, carry: Carry, start: Position, steps: int, *, progress: bool
+    ) -> tuple[Carry, list[Any]]:
+        """The last carry, which may still be computing, and the `y`s of each block."""
         placement, results = self._stepper.placement, []
         running: collections.deque[tuple[int, jax.Array]] = collections.deque()
         position = [split_seed(start.seed), np.array(start.step, np.int32)]
-        seed, number = placement.put(position, REPLICATED)
+        seed, number = placement.arguments(position, REPLICATED)
         needs_number = self._stepper.stages or not isinstance(self._stepper.supply, HostSupply)
 
         with open_bar(steps) if progress else contextlib.nullcontext() as bar:
@@ -60,16 +59,18 @@ class FedLoop:
             try:
                 for step, count, block in self._blocks(start, steps):
                     if needs_number:
-                        (number,) = placement.put([np.array(step, np.int32)], REPLICATED)
-                    carry, ys, done = self._program(count, carry, block, seed, number)
+                        (number,) = placement.arguments([np.array(step, np.int32)], REPLICATED)
+                    with sending_arguments():
+                        carry, ys, done = self._program(count, carry, block, seed, number)
                     results.append(ys)
                     running.append((count, done))
                     wait(_IN_FLIGHT - 1)
             except Exception:
                 wait(0)  # The steps before a bad record run to their end.
                 raise
-            wait(0)
-        return carry, self._joiner.join(results, rows)
+            if bar is not None:
+                wait(0)
+        return carry, results
 
     def _blocks(self, start: Position, steps: int) -> Iterator[tuple[int, int, Any]]:
         """Each block's first step, its length, and its arrays or the resident data."""

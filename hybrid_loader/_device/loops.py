@@ -46,8 +46,12 @@ def on_block(stepper: Stepper, purpose: Purpose, operands: Any, step: Step) -> S
 
 
 def scan_block(step: Step, carry: Carry, arrays: Sequence[Any], seed: Any, first: Any) -> Any:
-    numbers = advanced(first, lax.iota(jnp.int32, len(arrays[-1])))
-    return lax.scan(lambda carry, x: step(carry, x[0], seed, x[1]), carry, (arrays, numbers))
+    def body(carry: Carry, offset: jax.Array) -> tuple[Carry, Any]:
+        # Not as the scan's `xs`, which `vmap` would transpose in a copy of the whole block.
+        own = [lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in arrays]
+        return step(carry, own, seed, advanced(first, offset.astype(jnp.int32)))
+
+    return lax.scan(body, carry, lax.iota(jnp.uint32, len(arrays[-1])))
 
 
 def scan_steps(
@@ -63,7 +67,7 @@ def scan_steps(
     with stepper.placement.context():
         if not steps:
             none = [jnp.zeros((0, *x.shape), x.dtype) for x in stepper.specs]
-            carry, ys = scan_block(step, carry, none, state.seed, state.step)
+            carry, ys = lax.scan(lambda c, x: step(c, x, state.seed, state.step), carry, none)
         elif steps < supply.cache_size and not bar:
             # Through the cache, or a caller's loop over short scans would call the host in each.
             arrays, cache = supply.take(operands, state, steps)

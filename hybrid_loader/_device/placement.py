@@ -14,6 +14,10 @@ REPLICATED = -1
 """In the place of `lead`, the number of axes before the rows: no axis is split."""
 
 
+def sending_arguments() -> contextlib.AbstractContextManager[Any]:
+    return jax.transfer_guard_host_to_device("allow")
+
+
 class Placement:
     """One device, or with `sharding=None` wherever JAX puts things."""
 
@@ -66,6 +70,13 @@ class Placement:
     def put(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[jax.Array]:
         """Starts the explicit transfer of arrays that hold this process's rows."""
         return jax.device_put(list(arrays), self.sharding)
+
+    def arguments(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[Any]:
+        """Like `put`, for a program that is called at once under `sending_arguments`.
+
+        A jitted call starts the same transfer in a tenth of the time that `device_put` takes.
+        """
+        return list(arrays) if self.sharding is None else self.put(arrays, lead)
 
     def constrain(self, tree: Any, lead: int = 0) -> Any:
         """Pins traced arrays to where they should be."""

@@ -104,6 +104,7 @@ class ResidentSupply:
         def gather(column: jax.Array, pad_value: Any) -> jax.Array:
             flat = column.reshape(len(column), math.prod(column.shape[1:]))
             rows = flat.at[index].get(mode="promise_in_bounds", out_sharding=split)
+            rows = lax.optimization_barrier(rows)
             rows = jnp.where(mask[..., None], rows, pad_value) if padded else rows
             return rows.reshape(index.shape + column.shape[1:])
 

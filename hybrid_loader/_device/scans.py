@@ -26,9 +26,9 @@ from hybrid_loader._order.words import split_seed
 class _Programs:
     """What is traced and compiled for one step function."""
 
-    def __init__(self, stepper: Stepper, joiner: Joiner, purpose: Purpose, fn: Any) -> None:
+    def __init__(self, stepper: Stepper, purpose: Purpose, fn: Any) -> None:
         self.step = loops.make_step(stepper, fn)
-        self.fed = FedLoop(stepper, purpose, self.step, joiner)
+        self.fed = FedLoop(stepper, purpose, self.step)
         traced = functools.partial(loops.scan_steps, stepper, self.step)
         if stepper.calls_user:
             traced = functools.partial(loops.scan_one_by_one, stepper, fn)
@@ -48,7 +48,8 @@ class _Programs:
 class Scans:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._stepper = compiled, compiled.stepper
-        self._make = functools.partial(_Programs, compiled.stepper, Joiner(compiled.placement))
+        self._make = functools.partial(_Programs, compiled.stepper)
+        self._joiner = Joiner(compiled.placement)
         self._kept = _ByFunction()
 
     def scan(
@@ -69,7 +70,8 @@ class Scans:
         run = functools.partial(programs.fed.run, start=start, steps=steps, progress=progress)
         carry, ys = programs.with_carry(carry, run)
         after = np.int32(start.step + steps)
-        return carry, ys, self._compiled.init(split_seed(start.seed), after, start.origin)
+        state = self._compiled.init(split_seed(start.seed), after, start.origin)
+        return carry, self._joiner.join(ys, None), state
 
     # These two trace on every call. Their `fn` can take a model only from its closure,
     # and a kept trace would go on using the old one.
@@ -87,7 +89,8 @@ class Scans:
         programs, stepper = self._make(purpose, fn), self._stepper
         if not is_tracing():
             run = functools.partial(programs.fed.run, start=Position(seed, 0), steps=steps)
-            return programs.with_carry(init, functools.partial(run, progress=False, rows=rows))
+            carry, ys = programs.with_carry(init, functools.partial(run, progress=False))
+            return carry, self._joiner.join(ys, rows)
 
         @jax.jit
         def traced(operands: Any, carry: Carry) -> tuple[Carry, Any]:

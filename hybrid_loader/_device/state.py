@@ -66,7 +66,7 @@ def is_tracing() -> bool:
 
 def is_staging() -> bool:
     """True inside `jit` and its kin, where even an operation with no input is traced."""
-    return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+    return is_tracing() and isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
 def vary_like(tree: Any, inputs: Any) -> Any:

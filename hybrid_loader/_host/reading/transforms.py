@@ -23,7 +23,7 @@ GRAIN_TRANSFORMS = (
 def jax_on_cpu() -> contextlib.AbstractContextManager[Any]:
     """For the user's code. On an accelerator, its JAX calls would queue behind the very
     program that waits for them."""
-    platforms = jax.config.values["jax_platforms"] or "cpu"
+    platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
     return jax.default_device("cpu") if "cpu" in platforms.split(",") else contextlib.nullcontext()
 
 

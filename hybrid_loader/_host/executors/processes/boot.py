@@ -5,15 +5,11 @@ seed `np.random` or load the data. What it defines reaches the worker by value.
 """
 
 import ctypes
-import gc
-import importlib
 import os
 import signal
 import sys
-from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_KEPT_BYTES = 31 * 2**20
 
 if __name__ == "__mp_main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -25,16 +21,3 @@ if __name__ == "__mp_main__":
     if sys.platform == "linux":
         # Ends even a worker whose stuck read holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    # Once it has freed this much in one piece, glibc keeps free memory. Else it gives back
-    # that of each part's records, and every page of the next part faults.
-    bytes(_KEPT_BYTES)
-
-    gc.disable()  # Imports make many objects, and little garbage.
-    # Where Orbax is installed, Grain spends most of its import time on it.
-    modules: dict[str, Any] = sys.modules
-    modules["orbax.checkpoint"] = None
-    importlib.import_module("grain")
-    del modules["orbax.checkpoint"]
-    gc.freeze()
-    gc.enable()

@@ -5,8 +5,8 @@ from hybrid_loader._device import cpu_threads as _cpu_threads
 from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._host.errors import RecordError
+from hybrid_loader._host.formats.array_records import array_records
 from hybrid_loader._host.reading.transforms import BatchMap
-from hybrid_loader._host.sources.array_records import array_records
 from hybrid_loader._host.sources.windows import windows
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader.loader import Loader

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import traceback
-from typing import Any
+from typing import Any, Protocol
 
 
 class RecordError(RuntimeError):
@@ -45,6 +45,12 @@ class Raised:
     error: BaseException
 
 
+class Places(Protocol):
+    def file_of(self, index: int) -> str | None: ...
+
+    def place_of(self, index: int) -> str | None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Failure:
     """Why a step has no batch. An index of None means that no record is to blame."""
@@ -55,8 +61,11 @@ class Failure:
     cause: BaseException | None = None
 
     @classmethod
-    def of_record(cls, error: BaseException, index: int, file: str | None) -> "Failure":
-        name = f"record {index}" + (f" (in {file})" if file else "")
+    def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
+        file = None if source is None else source.file_of(index)
+        place = None if source is None else source.place_of(index)
+        where = ", ".join(filter(None, [file, place]))
+        name = f"record {index}" + (f" (in {where})" if where else "")
         if isinstance(error, MismatchError):
             return cls(f"{name}: {error}", index, file)
         summary = "".join(traceback.format_exception_only(error)).strip()

@@ -101,10 +101,9 @@ class Search:
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                file = None if source is None else source.file_of(index)
                 if isinstance(error, MismatchError):
-                    raise Failure.of_record(error, index, file).to_error() from None
-                first_failure = first_failure or Failure.of_record(error, index, file)
+                    raise Failure.of_record(error, index, source).to_error() from None
+                first_failure = first_failure or Failure.of_record(error, index, source)
                 failed += 1
             if (failed >= _FAILURES and not self.skip) or time.monotonic() > self._deadline:
                 break

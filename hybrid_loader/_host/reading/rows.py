@@ -265,8 +265,7 @@ class RowWriter:
 
     def _failure(self, index: int, error: BaseException) -> Failure:
         pass_on_interrupt(error)
-        file = None if self._source is None else self._source.file_of(index)
-        return Failure.of_record(error, index, file)
+        return Failure.of_record(error, index, self._source)
 
 
 def _culprits(

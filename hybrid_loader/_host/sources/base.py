@@ -36,6 +36,8 @@ class Source(abc.ABC):
     """True if some records are known to come as `FILTERED`."""
     may_mask = False
     """True if its own arrays may come masked, which the user's code may not expect."""
+    decodes_chunks = False
+    """True if to read one record costs as much as to read its whole chunk."""
     unroundable: np.ndarray | None = None
     """Integers that come as floats because of nulls, and that float32 would round."""
 
@@ -64,6 +66,17 @@ class Source(abc.ABC):
 
     def file_of(self, index: int) -> str | None:
         """The path of the file that holds a record."""
+        return None
+
+    def place_of(self, index: int) -> str | None:
+        """Where in that file it lies, such as "line 7"."""
+        return None
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """The first record of each chunk and then `num_records`, as int64. A chunk may be empty.
+
+        A `ChunkShuffle` rests on them, so for the same files they must never change.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -15,9 +15,9 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from hybrid_loader._host import notices
 from hybrid_loader._host.errors import Raised
-from hybrid_loader._host.sources import open_files
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.storage import open_files
 
 _RECORDS_AT_ONCE = 256
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"

@@ -1,0 +1,16 @@
+"""Importing a library that only some formats need."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, extra: str, user: str) -> Any:
+    """The module, or an error that names the extra which `user` needs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{user} needs {error.name}, which the {extra!r} extra installs. In a clone of "
+            f'hybrid-loader, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from None

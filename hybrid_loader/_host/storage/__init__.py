@@ -1,0 +1,1 @@
+"""Finding and reading files, here or at a URL, whatever their format."""

@@ -14,6 +14,14 @@ import pytest
 from tests import views
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_home(tmp_path_factory):
+    """Keeps indices out of the user's own cache, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=views.ALL, ids=lambda view: view.__name__)
 def view(request):
     """`view(loader, steps, state=None)` gives stacked NumPy `(batches, masks)`."""

@@ -1,0 +1,122 @@
+"""A file as it was when it was found, and reading ranges of it."""
+
+import abc
+import dataclasses
+import io
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+Span = tuple[int, int]
+"""The start and stop of some bytes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class File(abc.ABC):
+    """It holds nothing open, so any thread or process may read it."""
+
+    path: str
+    """The absolute path, or the URL without its password and query."""
+    size: int
+    version: str | None = dataclasses.field(repr=False)
+    """Differs for another file, and once this one changes. None if storage cannot tell."""
+    is_remote: ClassVar[bool] = False
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.read_spans([(start, stop)])[0]
+
+    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+        """Exactly those bytes of the file that was found, or an OSError that names it."""
+        for start, stop in spans:
+            if not 0 <= start <= stop <= self.size:
+                raise OSError(
+                    f"{self.path} is cut short or damaged: its {self.size:,} bytes do not "
+                    f"include {start:,} to {stop:,}. Copy or write it again."
+                )
+        return self._read_spans(spans)
+
+    def open(self) -> "Reader":
+        return Reader(self)
+
+    @abc.abstractmethod
+    def _read_spans(self, spans: Sequence[Span]) -> list[bytes]: ...
+
+    def _changed(self) -> OSError:
+        return OSError(
+            f"{self.path} has changed since its source was made. Restore it, or make the source "
+            "again."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalFile(File):
+    modified_ns: int = dataclasses.field(repr=False)
+
+    @classmethod
+    def at(cls, path: str) -> "LocalFile":
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(f"{path} is a pipe or a device. Write its data to a file first.")
+        version = (path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+        return cls(path, found.st_size, ascii(version), found.st_mtime_ns)
+
+    def _read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+        with open(self.path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            parts = [_read_exactly(descriptor, start, stop) for start, stop in spans]
+            now = os.fstat(descriptor)
+        # Not the whole version: chmod alters that, and some mounts renumber their inodes.
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns) or None in parts:
+            raise self._changed()
+        return parts  # type: ignore[return-value]
+
+
+def _read_exactly(descriptor: int, start: int, stop: int) -> bytes | None:
+    data = os.pread(descriptor, stop - start, start)
+    while len(data) < stop - start:  # One call gives at most 2 GiB.
+        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            return None
+        data += more
+    return data
+
+
+class Reader(io.RawIOBase):
+    """A seekable binary file that reads no more than it is asked for."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"{self._file.path} is cut short or damaged. Copy or write it again.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, end = self._position, self._file.size
+        stop = end if size is None or size < 0 else min(start + size, end)
+        if stop <= start:
+            return b""
+        data = self._file.read(start, stop)
+        self._position = stop
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)

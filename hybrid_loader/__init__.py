@@ -6,15 +6,19 @@ from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._host.errors import RecordError
 from hybrid_loader._host.formats.array_records import array_records
+from hybrid_loader._host.formats.json_lines import json_lines
+from hybrid_loader._host.formats.tar_shards import tar_shards
 from hybrid_loader._host.reading.transforms import BatchMap
 from hybrid_loader._host.sources.windows import windows
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader.loader import Loader
+from hybrid_loader._order.chunks import ChunkShuffle
 
 _cpu_threads.reserve_spare_threads()
 
 __all__ = [
     "BatchMap",
+    "ChunkShuffle",
     "DeviceMap",
     "HostCallback",
     "Loader",
@@ -23,5 +27,7 @@ __all__ = [
     "Stats",
     "array_records",
     "datasets",
+    "json_lines",
+    "tar_shards",
     "windows",
 ]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import decoding
 import defaults
+import files
 import footprint
 import in_memory
 import numpy as np
@@ -21,7 +22,7 @@ import hybrid_loader as hl
 
 
 def main() -> None:
-    modules = in_memory, on_storage, decoding, defaults, footprint
+    modules = in_memory, on_storage, decoding, files, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")

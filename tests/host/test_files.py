@@ -61,6 +61,32 @@ def test_a_bad_array_record_file_is_named(folder, damage):
         hl.array_records([good, bad])
 
 
+def test_array_records_by_folder_or_range(folder):
+    write_array_record(folder / "s-09", ITEMS[:10])
+    write_array_record(folder / "s-10", ITEMS[10:])
+    (folder / "_SUCCESS").touch()
+    assert list(hl.array_records(folder)) == list(hl.array_records(folder / "s-{09..10}")) == ITEMS
+    write_array_record(folder / "_a.ar", ITEMS[:3])
+    assert list(hl.array_records(folder / "*.ar")) == ITEMS[:3]
+
+
+@pytest.mark.parametrize("url", ["memory://bucket/a.ar", "memory://bucket/*.ar"])
+def test_a_url_that_array_record_cannot_open_is_refused(url):
+    with pytest.raises(ValueError, match=r"but not memory://bucket.*Download"):
+        hl.array_records(url)
+
+
+@pytest.mark.filterwarnings("ignore:.*group_size")
+def test_the_chunks_of_array_records_are_whole_groups_of_about_4_mib(folder):
+    items = [bytes(100_000)] * 100
+    write_array_record(folder / "a", items, "group_size:1,uncompressed")
+    write_array_record(folder / "b", [])
+    write_array_record(folder / "c", items, "group_size:16,uncompressed")
+    write_array_record(folder / "d", ITEMS[:5])
+    edges = hl.array_records(folder).chunk_edges()
+    assert edges.tolist() == [0, 41, 82, 100, 132, 164, 196, 200, 205]
+
+
 def test_a_glob_that_matches_nothing_is_named(folder):
     with pytest.raises(FileNotFoundError, match=r"no file matches .*\*\.ar"):
         hl.array_records(folder / "*.ar")

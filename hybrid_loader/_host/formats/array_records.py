@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,15 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from hybrid_loader._host import notices
 from hybrid_loader._host.errors import Raised
+from hybrid_loader._host.formats.file_index import STRETCH
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import Source
-from hybrid_loader._host.storage import open_files
+from hybrid_loader._host.storage import open_files, urls
+from hybrid_loader._host.storage.paths import Paths, expand_braces, find_local, listed
 
 _RECORDS_AT_ONCE = 256
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
+_OWN_SCHEME = "gs://"
 
 
 class File(NamedTuple):
@@ -58,6 +61,13 @@ class ArrayRecords(Source):
     def file_of(self, index: int) -> str:
         return self._files[int(np.searchsorted(self._starts, index, side="right")) - 1].path
 
+    def chunk_edges(self) -> np.ndarray:
+        firsts = []
+        for file, start in zip(self._files, self._starts.tolist(), strict=False):
+            groups = max(1, STRETCH * file.records // (max(1, file.size) * file.group_size))
+            firsts.append(np.arange(start, start + file.records, groups * file.group_size))
+        return np.concatenate([*firsts, self._starts[-1:]])
+
     def close(self) -> None:
         self._readers.close()
 
@@ -83,7 +93,7 @@ class ArrayRecords(Source):
             else:
                 records = [reader.read(position, position + 1)[0] for position in positions]
             # The reader gives b"" for what was cut from a file after it was opened.
-            if not all(records) and os.path.getsize(path) != size:
+            if not all(records) and not urls.is_url(path) and os.path.getsize(path) != size:
                 raise _rewritten(path)
         except (RuntimeError, OSError, ValueError) as error:
             if len(positions) > 1:
@@ -118,6 +128,8 @@ def _rewritten(path: str) -> OSError:
 
 def _open(path: str, options: str) -> Any:
     reader = _Reader(path, options, file_reader_buffer_size=4096)
+    if not reader.ok() and urls.is_url(path):
+        raise OSError(f"ArrayRecord cannot open {path}. Check the URL and your credentials.")
     # Opening never raises: a file that cannot be parsed has 0 records.
     if not reader.ok():
         raise ValueError(
@@ -127,17 +139,15 @@ def _open(path: str, options: str) -> Any:
     return reader
 
 
-def array_records(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> ArrayRecords:
+def array_records(paths: Paths) -> ArrayRecords:
     """ArrayRecord files as a source whose records are `bytes`.
 
     Args:
-        paths: A path, a glob (its files are taken in sorted order) or a list of those.
+        paths: A path, folder, glob, range such as "a-{00..15}" or gs:// URL, or a list of those.
             Write the files with `group_size:1`, or random reads will be slow.
     """
-    patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    if not patterns:
-        raise ValueError("paths is an empty list. Give at least one ArrayRecord file.")
-    files = [_inspect(path) for pattern in patterns for path in _expand(os.fspath(pattern))]
+    patterns = listed(paths, "hl.array_records")
+    files = [_inspect(path) for pattern in patterns for path in _expand(pattern)]
     if grouped := [file for file in files if file.group_size > 1 and file.records > 1]:
         warnings.warn(
             f"{grouped[0].path} was written with group_size:{grouped[0].group_size}, so a random "
@@ -152,19 +162,30 @@ def _inspect(path: str) -> File:
     # With its index left in the file, it opens in a fraction of the time.
     reader = _open(path, _OPTIONS + ",index_storage_option:offloaded")
     group = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
-    file = File(path, reader.num_records(), os.path.getsize(path), int(group[1]) if group else 1)
+    records = reader.num_records()
+    if urls.is_url(path):  # The reader does not give a file's size.
+        size = records and records * len(reader.read(0, 1)[0])
+    else:
+        size = os.path.getsize(path)
     reader.close()
-    return file
+    return File(path, records, size, max(1, int(group[1])) if group else 1)
 
 
 def _expand(pattern: str) -> list[str]:
-    pattern = os.path.expanduser(pattern)
-    if os.path.isdir(pattern):
-        raise IsADirectoryError(
-            f"{pattern} is a folder. Give a glob of its files, such as "
-            f"{os.path.join(pattern, '*.array_record')}."
+    if pattern.startswith(_OWN_SCHEME):
+        if "*" in pattern or pattern.endswith("/"):
+            raise ValueError(
+                f"ArrayRecord cannot list {pattern}. Give a list of the files, or a range such "
+                "as 'train-{000..127}.array_record'."
+            )
+        return expand_braces(pattern)
+    if urls.is_url(pattern):
+        raise ValueError(
+            f"ArrayRecord opens local files and {_OWN_SCHEME} URLs, but not {urls.shown(pattern)}. "
+            "Download the files, or mount their storage."
         )
-    files = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-    if not files:
-        raise FileNotFoundError(f"no file matches {pattern}. Check the path, from {os.getcwd()}.")
-    return [os.path.abspath(file) for file in files]
+    # Unlike the other formats' globs, these have always matched names that start with "_".
+    matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    if not matches or any(map(os.path.isdir, matches)):
+        return [file.path for name in expand_braces(pattern) for file in find_local(name)]
+    return [os.path.abspath(match) for match in matches]

@@ -42,7 +42,7 @@ class File(abc.ABC):
     @abc.abstractmethod
     def _read_spans(self, spans: Sequence[Span]) -> list[bytes]: ...
 
-    def _changed(self) -> OSError:
+    def changed_error(self) -> OSError:
         return OSError(
             f"{self.path} has changed since its source was made. Restore it, or make the source "
             "again."
@@ -68,7 +68,7 @@ class LocalFile(File):
             now = os.fstat(descriptor)
         # Not the whole version: chmod alters that, and some mounts renumber their inodes.
         if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns) or None in parts:
-            raise self._changed()
+            raise self.changed_error()
         return parts  # type: ignore[return-value]
 
 

@@ -169,5 +169,5 @@ class RemoteFile(File):
         # fsspec does not say which version a range came from.
         now = self.store.look(self.location)
         if now is None or (now.size, now.stamp) != (self.size, self.stamp):
-            raise self._changed()
+            raise self.changed_error()
         return parts

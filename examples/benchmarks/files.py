@@ -1,0 +1,119 @@
+"""Tar shards and JSON lines, read through their indices."""
+
+import contextlib
+import io
+import json
+import os
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import peers
+from harness import Results, Run
+
+import hybrid_loader as hl
+
+BATCH_SIZE = 256
+SHUFFLES = {"shuffle=True": True, "ChunkShuffle": hl.ChunkShuffle()}
+
+
+@contextlib.contextmanager
+def folder_and_cache() -> Iterator[Path]:
+    """A folder for data, while indices go to an empty cache."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=cache),
+    ):
+        yield Path(folder)
+
+
+def first_open(results: Results, name: str, make: Callable[[], Any]) -> None:
+    started = time.perf_counter()
+    records = len(make())
+    seconds = time.perf_counter() - started
+    results.facts[f"Building the index of {records:,} {name}"] = f"{seconds:.2f} s"
+
+
+def epochs(make: Callable[[], Any], count: Callable[[Any], int]) -> dict[str, Run]:
+    """For each shuffle, an epoch of a new source in a new loader."""
+
+    def epoch(shuffle: Any) -> int:
+        with hl.Loader(make(), BATCH_SIZE, shuffle=shuffle) as loader:
+            return sum(map(count, loader))
+
+    return {f"hybrid-loader, {name}": lambda x=x: epoch(x) for name, x in SHUFFLES.items()}
+
+
+def write_tar(path: Path, rows: np.ndarray) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for number, row in enumerate(rows):
+            for suffix, data in ("bin", bytes(row)), ("cls", b"%d" % row[0]):
+                member = tarfile.TarInfo(f"{path.stem}-{number:06}.{suffix}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+
+
+def tar_shards(results: Results, _: peers.Columns) -> None:
+    import webdataset
+
+    rows = np.random.default_rng(0).integers(0, 256, (400 if results.quick else 20_000, 784))
+    rows = rows.astype(np.uint8)
+    with folder_and_cache() as folder:
+        paths = [str(folder / f"{number}.tar") for number in range(8)]
+        for path, part in zip(paths, np.split(rows, len(paths)), strict=True):
+            write_tar(Path(path), part)
+
+        def count(data: Any, labels: Any) -> int:
+            return sum(map(len, data)) + sum(map(int, labels))
+
+        def theirs() -> int:
+            samples = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(1000)
+            return sum(count(*x) for x in samples.to_tuple("bin", "cls").batched(BATCH_SIZE))
+
+        first_open(results, "tar samples", lambda: hl.tar_shards(paths))
+        ours = epochs(lambda: hl.tar_shards(paths), lambda x: count(x["bin"], x["cls"]))
+        total = rows.size + int(rows[:, 0].sum())
+        runs = ours | {"WebDataset": theirs}
+        race = results.race(f"{len(rows):,} small tar samples", runs, total, rounds=3)
+    for name, run in zip(SHUFFLES, ours, strict=True):
+        results.at_least(
+            f"Tar shards, {name}, speed over WebDataset", race.ratio("WebDataset", run), 2, 10
+        )
+
+
+def json_lines(results: Results, _: peers.Columns) -> None:
+    rng, size = np.random.default_rng(0), 400 if results.quick else 200_000
+    words = ["the", "a", "loader", "reads", "naïve", '"quoted"', "line\n", "of", "text"]
+    texts = [" ".join(rng.choice(words, rng.integers(20, 200))) for _ in range(1000)]
+    with folder_and_cache() as folder:
+        paths = [folder / f"{number}.jsonl" for number in range(4)]
+        for number, path in enumerate(paths):
+            numbers = range(number, size, len(paths))
+            rows = ({"id": n, "text": texts[n % 1000], "score": n / 7} for n in numbers)
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+        def plain() -> int:
+            total = 0
+            for path in paths:
+                with open(path, encoding="utf-8") as lines:
+                    for line in lines:
+                        total += json.loads(line)["id"]
+            return total
+
+        first_open(results, "JSON lines", lambda: hl.json_lines(paths))
+        ours = epochs(lambda: hl.json_lines(paths), lambda batch: int(batch["id"].sum()))
+        runs = ours | {"json.loads": plain}
+        race = results.race(f"{size:,} JSON lines", runs, sum(range(size)), rounds=5)
+    for name, run in zip(SHUFFLES, ours, strict=True):
+        results.at_most(
+            f"JSON lines, {name}, time over json.loads", race.ratio(run, "json.loads"), 3, 1.5
+        )
+
+
+BENCHMARKS = (tar_shards, json_lines)

@@ -1,0 +1,130 @@
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import hybrid_loader as hl
+from hybrid_loader._host.sources import chunks
+
+ROWS = [{"id": n, "text": f"é\u2028\n{n}", "pair": [n, -n]} for n in range(150)]
+LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]
+CLEAN = b"\n".join(LINES) + b"\n"
+
+
+def zstd(data):
+    name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    return pytest.importorskip(name).compress(data)
+
+
+def source_of(tmp_path, *contents):
+    for name, data in zip("abc", contents, strict=False):
+        (tmp_path / f"{name}.jsonl").write_bytes(data)
+    return hl.json_lines(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        CLEAN[:-1],
+        CLEAN.replace(b"\n", b"\r\n"),
+        codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\n" + codecs.BOM_UTF8, 1),
+        b"\n" + CLEAN.replace(b"\n", b" \n\n\t\r\n  "),
+    ],
+    ids=["clean", "no last newline", "crlf", "marks", "blanks"],
+)
+def test_lines_as_people_write_them(tmp_path, data):
+    source = source_of(tmp_path, data)
+    assert list(source) == ROWS and source[-1] == ROWS[-1]
+    assert source.__getitems__([7, 0, 7]) == [ROWS[7], ROWS[0], ROWS[7]]
+    assert [x for batch in hl.Loader(source, 64) for x in batch["text"]] == [
+        row["text"] for row in ROWS
+    ]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
+def test_a_compressed_file_is_one_chunk_and_is_named_if_cut_short(tmp_path, compress):
+    data = compress(b"\n" + CLEAN[:1000]) + compress(CLEAN[1000:])
+    source = source_of(tmp_path, data, CLEAN)
+    assert list(source) == 2 * ROWS and source.chunk_edges().tolist() == [0, 150, 300]
+    ids = np.concatenate([batch["id"] for batch in hl.Loader(source, 64, shuffle=True)])
+    assert np.array_equal(
+        ids, np.concatenate(list(hl.Loader(np.arange(300) % 150, 64, shuffle=True)))
+    )
+    with pytest.raises(OSError, match=r"a\.jsonl is cut short"):
+        source_of(tmp_path, data[:-5])
+
+
+def test_a_field_with_a_float_anywhere_is_float_everywhere(tmp_path):
+    whole = b'{"x": 1, "n": 2, "in": {"v": [[1], [2]]}, "all": [{"y": 1}]}\n'
+    other = b'{"x": 1.5, "n": 2, "in": {"v": [[1], [2.5]]}, "all": [{"y": 0.5}]}\n'
+    batches = list(hl.Loader(source_of(tmp_path, whole * 3, whole + other), 2))
+    assert len({str(jax.tree.map(np.result_type, batch)) for batch in batches}) == 1
+    batch = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    np.testing.assert_array_equal(batch["x"], np.float32([1, 1, 1, 1, 1.5]), strict=True)
+    assert batch["in"]["v"][-1].tolist() == [[1], [2.5]] and batch["all"][0]["y"][-1] == 0.5
+    assert batch["n"].dtype == np.int32
+
+
+@pytest.mark.parametrize("big", [2**24 + 1, -(2**53) - 1, 10**400])
+def test_an_integer_among_floats_is_not_rounded_silently(tmp_path, big):
+    message = rf"b\.jsonl, line 2: record\['x'\] holds floats and the integer {big}"
+    with pytest.warns(UserWarning, match=message):
+        source = source_of(tmp_path, b'{"x": 0.5}', b'{"x": 1073741824}\n{"x": %d}' % big)
+    assert source[2] == {"x": big}
+    with pytest.raises((ValueError, hl.RecordError), match=message):
+        hl.Loader(source, 1)
+
+
+@pytest.mark.parametrize("bad", [b'{"id": 3, "te', b'{"id": 1} {"id": 2}', b'"\xe9"', b"[" * 10**5])
+def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad):
+    source = source_of(tmp_path, b"\n".join([*LINES[:3], b"", bad, *LINES[3:]]))
+    with pytest.raises(hl.RecordError, match=r"a\.jsonl, line 5\)") as raised:
+        list(hl.Loader(source, 8))
+    assert (raised.value.index, raised.value.file) == (3, str(tmp_path / "a.jsonl"))
+    with pytest.warns(UserWarning, match="line 5"):
+        ids = [x for batch in hl.Loader(source, 8, on_error="skip") for x in batch["id"]]
+    assert ids == list(range(150))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "is empty"),
+        (codecs.BOM_UTF8 + b"\r\n", "is empty"),
+        (CLEAN[:-9], "is cut short at line 150"),
+        (json.dumps(ROWS).encode(), "is one JSON document"),
+        (json.dumps(ROWS, indent=1).encode(), "is one JSON document"),
+        (json.dumps(ROWS[0], indent=1).encode(), "is one JSON document"),
+        (b"[" + b",\n".join(LINES) + b"]", "is one JSON document"),
+        (CLEAN.decode().encode("utf-16"), "is UTF-16"),
+        (CLEAN.decode().encode("utf-16-be"), "is UTF-16"),
+        (b"a,b\n1,2\n", "is not a JSON lines file"),
+        (b"PAR1" + np.random.default_rng(0).bytes(10**5), "is not a JSON lines file"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_file_is_named(tmp_path, data, cause):
+    with pytest.raises(ValueError, match=re.escape(f"{tmp_path}/b.jsonl {cause}")):
+        source_of(tmp_path, CLEAN, data)
+
+
+def test_the_limits_on_a_record_and_a_chunk(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "RECORD_LIMIT", 100)
+    monkeypatch.setattr(chunks, "CHUNK_LIMIT", 10**5)
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 2: it is longer than the 100 bytes"):
+        source_of(tmp_path, b'1\n"' + b"x" * 100 + b'"\n')
+    with pytest.raises(ValueError, match=r"a\.jsonl is compressed.*100,000 bytes"):
+        source_of(tmp_path, gzip.compress(CLEAN * 20))
+
+
+def test_the_chunks_never_change(tmp_path):
+    data = b"".join(b'"%s"\n' % (b"x" * (n * 7919 % 100_000)) for n in range(200))
+    assert source_of(tmp_path, data, CLEAN).chunk_edges().tolist() == [0, 87, 172, 200, 350]

@@ -6,9 +6,11 @@ from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._host.errors import RecordError
 from hybrid_loader._host.formats.array_records import array_records
+from hybrid_loader._host.formats.decode_image import DecodeImage
+from hybrid_loader._host.formats.image_folder import image_folder
 from hybrid_loader._host.formats.json_lines import json_lines
 from hybrid_loader._host.formats.tar_shards import tar_shards
-from hybrid_loader._host.reading.transforms import BatchMap
+from hybrid_loader._host.reading.transforms import BatchMap, RandomMap
 from hybrid_loader._host.sources.windows import windows
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader.loader import Loader
@@ -19,14 +21,17 @@ _cpu_threads.reserve_spare_threads()
 __all__ = [
     "BatchMap",
     "ChunkShuffle",
+    "DecodeImage",
     "DeviceMap",
     "HostCallback",
     "Loader",
+    "RandomMap",
     "RecordError",
     "State",
     "Stats",
     "array_records",
     "datasets",
+    "image_folder",
     "json_lines",
     "tar_shards",
     "windows",

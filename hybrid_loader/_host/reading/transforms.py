@@ -28,6 +28,25 @@ def jax_on_cpu() -> contextlib.AbstractContextManager[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
+class RandomMap(grain.transforms.RandomMap):
+    """A random record transform, `fn(record, rng) -> record`. It is Grain's `RandomMap` too.
+
+    `rng` is a NumPy generator, the same whichever thread or worker reads the record.
+
+    >>> jitter = RandomMap(lambda x, rng: x + rng.normal(size=x.shape))
+    """
+
+    fn: Callable[[Any, np.random.Generator], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"RandomMap takes a function fn(record, rng), but got {self.fn!r}.")
+
+    def random_map(self, record: Any, rng: np.random.Generator) -> Any:
+        return self.fn(record, rng)
+
+
+@dataclasses.dataclass(frozen=True)
 class BatchMap:
     """A NumPy transform of many rows at once, run by the reader or the workers.
 

@@ -1,0 +1,131 @@
+"""hl.image_folder. Each file holds its own name, since the source decodes nothing."""
+
+import functools
+import http.server
+import os
+import pickle
+import threading
+
+import grain
+import numpy as np
+import pytest
+
+import hybrid_loader as hl
+
+SORTED = [
+    "10/a.jpg",
+    "2/B.JPEG",
+    "2/_1.png",
+    "2/z.Tif",
+    "2/a/1.jpg",
+    "2/a b/1.jpg",
+    "2/a/deep.jpg/1.jpg",
+    "_other/é #1.webp",
+    "cat/1.jpg",
+]
+STRAY = [
+    ".DS_Store",
+    "README.txt",
+    ".ipynb_checkpoints/1.jpg",
+    "__MACOSX/cat/1.jpg",
+    "cat/._1.jpg",
+    "cat/Thumbs.db",
+    "cat/.ipynb_checkpoints/1-checkpoint.jpg",
+]
+
+
+def write(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(os.fsencode(name))
+    return root
+
+
+def names_in(source):
+    return [os.fsdecode(x["image"]) for x in source.__getitems__(range(len(source)))]
+
+
+def test_classes_and_images_are_sorted_and_strays_passed_over(tmp_path, recwarn):
+    source = hl.image_folder(write(tmp_path, SORTED[::-1] + STRAY))
+    assert source.classes == ["10", "2", "_other", "cat"]
+    assert source.labels.tolist() == [0, 1, 1, 1, 1, 1, 1, 2, 3]
+    assert source.labels.dtype == source[-1]["label"].dtype == np.int32
+    assert names_in(source) == names_in(pickle.loads(pickle.dumps(source))) == SORTED
+    assert grain.MapDataset.source(source)[8] == {"image": b"cat/1.jpg", "label": 3}
+    assert repr(source) == f"image_folder({str(tmp_path)!r})"
+    assert not recwarn
+
+
+def test_a_relative_path_outlasts_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, ["cat/1.jpg"]))
+    source = hl.image_folder(".")
+    monkeypatch.chdir("cat")
+    assert names_in(source) == ["cat/1.jpg"]
+
+
+def test_links_are_followed_but_not_round_a_loop(tmp_path):
+    write(tmp_path, ["root/cat/1.jpg", "elsewhere/2.jpg"])
+    (tmp_path / "root/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "root/cat/root").symlink_to("..")
+    (tmp_path / "elsewhere/again").symlink_to(".")
+    assert names_in(hl.image_folder(tmp_path / "root")) == ["root/cat/1.jpg", "elsewhere/2.jpg"]
+    (tmp_path / "root/ant").symlink_to("unmounted")
+    with pytest.warns(UserWarning, match="ant is a link to nothing"):
+        hl.image_folder(tmp_path / "root")
+
+
+def test_loose_images_draw_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"loose\.jpg") as caught:
+        assert len(hl.image_folder(write(tmp_path, ["loose.jpg", "cat/1.jpg"]))) == 1
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [("", "dog holds no image"), ("cat", "cat has no subfolders"), ("gone", "gone")],
+)
+def test_a_wrong_folder_is_named(tmp_path, folder, message):
+    with pytest.raises(FileNotFoundError, match=message):
+        hl.image_folder(write(tmp_path, ["cat/1.jpg", "dog/notes.txt"]) / folder)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (os.remove, "No such file"),
+        (lambda path: os.truncate(path, 0), "is empty"),
+        (lambda path: os.truncate(path, 2**30 + 1), "at most 1,073,741,824"),
+        (lambda path: (os.remove(path), os.mkfifo(path)), "pipe"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, spoil, message):
+    source = hl.image_folder(write(tmp_path, ["cat/1.jpg", "cat/2.jpg"]))
+    spoil(tmp_path / "cat/2.jpg")
+    with pytest.raises(hl.RecordError, match=message) as caught:
+        list(hl.Loader(source, 2))
+    assert (caught.value.index, caught.value.file) == (1, str(tmp_path / "cat/2.jpg"))
+
+
+def test_the_pickle_takes_a_few_bytes_an_image(tmp_path):
+    names = [f"n0144076{x % 2}/n0144076{x % 2}_{x}.JPEG" for x in range(1000)]
+    assert len(pickle.dumps(hl.image_folder(write(tmp_path, names)))) < 5 * len(names)
+
+
+def test_a_url_gives_the_same_records(tmp_path):
+    pytest.importorskip("aiohttp")
+    write(tmp_path / "pets", SORTED + STRAY)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler, False) as server:
+        server.request_queue_size = 64
+        server.server_bind()
+        server.server_activate()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{server.server_port}/pets"
+        try:
+            for ending in "", "/":
+                source = pickle.loads(pickle.dumps(hl.image_folder(url + ending)))
+                assert source.classes == ["10", "2", "_other", "cat"]
+                assert names_in(source) == SORTED
+                assert source.file_of(8) == f"{url}/cat/1.jpg"
+        finally:
+            server.shutdown()

@@ -9,6 +9,7 @@ from hybrid_loader._host.formats.array_records import array_records
 from hybrid_loader._host.formats.decode_image import DecodeImage
 from hybrid_loader._host.formats.image_folder import image_folder
 from hybrid_loader._host.formats.json_lines import json_lines
+from hybrid_loader._host.formats.parquet import parquet
 from hybrid_loader._host.formats.tar_shards import tar_shards
 from hybrid_loader._host.reading.transforms import BatchMap, RandomMap
 from hybrid_loader._host.sources.windows import windows
@@ -33,6 +34,7 @@ __all__ = [
     "datasets",
     "image_folder",
     "json_lines",
+    "parquet",
     "tar_shards",
     "windows",
 ]

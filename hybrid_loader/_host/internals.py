@@ -1,5 +1,5 @@
-"""All that relies on what Grain and Python do not promise. `test_internals.py` has a test for
-each function, and `pyproject.toml` holds Grain to the minor release that they pass on."""
+"""All that relies on what Grain, Hugging Face and Python do not promise. Each function has a
+test, and `pyproject.toml` holds Grain to the minor release that they pass on."""
 
 import contextlib
 import ctypes
@@ -38,6 +38,12 @@ def _pipeline(dataset: grain.MapDataset[Any]) -> list[Any]:
     for node in nodes:
         nodes.extend(node.parents)
     return nodes
+
+
+def table_rows(dataset: Any) -> Any:
+    """The rows of its table that a Hugging Face dataset holds, or None for all in order."""
+    mapping = dataset._indices
+    return None if mapping is None else mapping.column(0).to_numpy()
 
 
 def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator[Any], Any]:

@@ -78,7 +78,7 @@ class Leaf:
         if value is None and self.dtype != OBJECT:
             raise MismatchError(
                 f"{self.name} is None. Fill it in or drop it in a record transform, and check "
-                "that each transform returns its result."
+                "that each transform returns its result. For nulls, hl.parquet has fill=."
             )
         array = to_array(value, self.name)
         if array.ndim < lead or array.shape[lead:] != self.shape:

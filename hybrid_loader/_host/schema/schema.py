@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._host.errors import MismatchError, ShapeError
+from hybrid_loader._host.schema import dataclass_nodes
 from hybrid_loader._host.schema.leaf import Leaf, jax_dtype
 from hybrid_loader._host.schema.values import OBJECT, is_leaf, is_python_number, leaf_name, to_array
 
@@ -19,6 +20,11 @@ class Schema:
 
     treedef: Any
     leaves: tuple[Leaf, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._has_dataclasses:
+            return Schema, (self.treedef, self.leaves)
+        return _from_example, (self.treedef.unflatten([0] * len(self.leaves)), self.leaves)
 
     @classmethod
     def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
@@ -52,6 +58,10 @@ class Schema:
     def _is_one_leaf(self) -> bool:
         return self.treedef.node_data() is None
 
+    @functools.cached_property
+    def _has_dataclasses(self) -> bool:
+        return dataclass_nodes.occur_in(self.treedef)
+
     def refuse_host_only(self, where: str) -> None:
         for leaf in self.leaves:
             if leaf.host_only:
@@ -81,9 +91,10 @@ class Schema:
             if is_python_number(value) and dtypes[number].kind in "ib"
         ]
         null = [number for number, x in enumerate(origin) if type(x) is float and x != x]
+        flatten = self._flatten if self._has_dataclasses else self.treedef.flatten_up_to
         for record in records if whole or null else ():
             try:
-                values = self.treedef.flatten_up_to(record)
+                values = flatten(record)
             except (ValueError, TypeError):
                 continue  # Its own step reports it.
             for number in whole:
@@ -143,12 +154,33 @@ class Schema:
 
 
 def plain(tree: Any) -> Any:
-    """Turns into dicts the mappings that JAX does not know, such as an HDF5 group."""
+    """Makes pytrees of what JAX would take for leaves: other mappings, such as an HDF5 group,
+    structured arrays and their rows, and dataclasses."""
 
     def convert(node: Any) -> Any:
-        return plain(dict(node)) if isinstance(node, Mapping) else node
+        if isinstance(node, np.ndarray | np.void):
+            names = node.dtype.names
+            return plain({name: node[name] for name in names}) if names else node
+        if isinstance(node, Mapping):
+            return plain(dict(node))
+        if dataclass_nodes.is_unregistered(node):
+            return plain(dataclass_nodes.as_node(node))
+        return node
 
     return jax.tree.map(convert, tree, is_leaf=is_leaf)
+
+
+def plain_columns(tree: Any) -> Any:
+    """Like `plain`, but a structured array stays whole, so that its rows keep their type."""
+
+    def convert(node: Any) -> Any:
+        return plain_columns(dict(node)) if isinstance(node, Mapping) else node
+
+    return jax.tree.map(convert, tree, is_leaf=is_leaf)
+
+
+def _from_example(example: Any, leaves: tuple[Leaf, ...]) -> Schema:
+    return Schema(jax.tree.structure(example), leaves)
 
 
 def _refuse_none(tree: Any) -> None:

@@ -1,6 +1,7 @@
 """What counts as one leaf of a record, and how it becomes an array."""
 
 import datetime
+import decimal
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ import numpy as np
 from hybrid_loader._host.errors import MismatchError, ShapeError
 
 OBJECT = np.dtype(object)
-"""The dtype of text, bytes, Python's times and None. NumPy's strings drop trailing NULs."""
+"""The dtype of text, bytes, decimals, Python's times and None. NumPy's strings drop end NULs."""
 
 NUMBERS = frozenset({bool, int, float, complex})
-_OBJECTS = str, bytes, type(None), datetime.date, datetime.time, datetime.timedelta
+_TIMES = datetime.date, datetime.time, datetime.timedelta
+_OBJECTS = str, bytes, type(None), decimal.Decimal, *_TIMES
 _SCALARS = (*NUMBERS, *_OBJECTS, np.generic)
 
 

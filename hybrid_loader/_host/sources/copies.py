@@ -63,8 +63,10 @@ def _copy_fields(record: Any, inner: Any, most_bytes: float) -> Any:
         return copy.copy(record)
     if isinstance(record, types.SimpleNamespace) or dataclasses.is_dataclass(type(record)):
         new = copy.copy(record)
-        for name in getattr(record, "__dict__", None) or getattr(record, "__slots__", ()):
-            object.__setattr__(new, name, inner(getattr(record, name)))
+        slots = [x for kind in type(record).__mro__ for x in vars(kind).get("__slots__", ())]
+        for name in {*getattr(record, "__dict__", ()), *slots} - {"__dict__", "__weakref__"}:
+            if hasattr(record, name):
+                object.__setattr__(new, name, inner(getattr(record, name)))
         return new
     if (torch := sys.modules.get("torch")) and isinstance(record, torch.Tensor):
         return record.clone() if record.numel() * record.element_size() <= most_bytes else record

@@ -1,13 +1,15 @@
 """Telling what kind of source the user has passed."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import grain
 import jax
 
-from hybrid_loader._host.schema.schema import plain
+from hybrid_loader._host.schema.schema import plain_columns
+from hybrid_loader._host.sources import hugging_face
 from hybrid_loader._host.sources.arrays import is_array, is_sequence
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.columns import Columns
@@ -24,9 +26,11 @@ def open_source(source: Any) -> Source | Stream:
         return Stream(source)
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(
-            f"source is the path {source!r}. Open it first, with hl.array_records, "
-            "hl.datasets.mnist or np.load(..., mmap_mode='r')."
+            f"source is the path {source!r}. Open it first, with hl.parquet, "
+            "hl.array_records, hl.datasets.mnist or np.load(..., mmap_mode='r')."
         )
+    if sys.modules.get("pyarrow") and (opened := _open_arrow(source)) is not None:
+        return opened
     if is_frame(source):
         if len({isinstance(name, str) for name in source.columns}) > 1:
             raise TypeError(
@@ -35,7 +39,7 @@ def open_source(source: Any) -> Source | Stream:
             )
         source = {name: source[name] for name in source.columns}
     if isinstance(source, Mapping):
-        return Columns(plain(source))
+        return Columns(plain_columns(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
     if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
@@ -44,6 +48,26 @@ def open_source(source: Any) -> Source | Stream:
         f"source is a {type(source).__name__}, which has no __len__ and __getitem__. Pass "
         "arrays, a list or an indexable dataset, or make it a grain.IterDataset."
     )
+
+
+def _open_arrow(source: Any) -> Source | None:
+    """None unless it is Arrow's, or holds Arrow's arrays. Its imports need pyarrow."""
+    pa = sys.modules["pyarrow"]
+    if type(source) is hugging_face.dataset_class():
+        from hybrid_loader._host.formats import arrow_datasets
+
+        return arrow_datasets.ArrowDataset(source) if arrow_datasets.can_gather(source) else None
+    columns = list(source.values()) if type(source) is dict else []
+    are_arrow = [isinstance(column, pa.Array | pa.ChunkedArray) for column in columns]
+    if not (isinstance(source, pa.Table | pa.RecordBatch) or any(are_arrow)):
+        return None
+    from hybrid_loader._host.formats.arrow_tables import ArrowTable, as_column
+
+    if not columns:
+        return ArrowTable(source)
+    pairs = zip(source.items(), are_arrow, strict=True)
+    converted = {name: as_column(x) if is_arrow else x for (name, x), is_arrow in pairs}
+    return Columns(plain_columns(converted))
 
 
 def _are_columns(source: tuple[Any, ...]) -> bool:

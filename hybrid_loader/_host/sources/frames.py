@@ -1,6 +1,7 @@
 """The columns of pandas and Polars as NumPy arrays, with nothing rounded on the way."""
 
 import re
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ def is_frame(value: Any) -> bool:
 def convert(column: Any) -> Converted:
     """A series, or a frame as rows of numbers."""
     if not is_frame(column):
-        return _convert_series(column)
+        return _convert_series(_with_one_length(column))
     series = [x for _, x in column.items()] if hasattr(column, "items") else column.get_columns()
     # pandas would make objects of floats beside booleans.
     converted = list(map(_convert_series, series))
@@ -32,6 +33,19 @@ def convert(column: Any) -> Converted:
     rows = np.column_stack(arrays) if is_numeric else np.asarray(column)
     integers = [x.integers for x in converted if x.integers is not None]
     return Converted(rows, np.concatenate(integers) if integers else None)
+
+
+def _with_one_length(series: Any) -> Any:
+    """Polars' lists of numbers as its arrays, if all have one length and nothing is null."""
+    polars = sys.modules.get("polars")
+    if polars is None or not isinstance(series, polars.Series) or series.dtype != polars.List:
+        return series
+    inner, lengths = series.dtype.inner, series.list.len()
+    is_plain = inner.is_integer() or inner.is_float() or inner == polars.Boolean
+    if not is_plain or series.has_nulls() or lengths.n_unique() != 1 or not lengths[0]:
+        return series
+    arrays = series.list.to_array(lengths[0])
+    return series if arrays.reshape((-1,)).has_nulls() else arrays
 
 
 def _convert_series(series: Any) -> Converted:

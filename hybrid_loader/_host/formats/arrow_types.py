@@ -1,0 +1,95 @@
+"""Arrow's types: which can be read, and one type for a column that several files share."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+_TEXT = pa.string(), pa.large_string(), pa.string_view()
+_BYTES = pa.binary(), pa.large_binary(), pa.binary_view()
+_UNITS = "s", "ms", "us", "ns"
+
+
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, _LISTS) and not types.is_map(kind)
+
+
+def is_number(kind: Any) -> bool:
+    return types.is_integer(kind) or types.is_floating(kind)
+
+
+def bare(kind: Any) -> Any:
+    """The type of the values themselves, whatever their encoding."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return bare(kind.storage_type)
+    return bare(kind.value_type) if types.is_dictionary(kind) else kind
+
+
+def innermost(kind: Any) -> Any:
+    """What lists hold, however deep."""
+    kind = bare(kind)
+    return innermost(kind.value_type) if is_list(kind) else kind
+
+
+def stacks(kind: Any) -> bool:
+    """True if all its values have the same keys, unlike maps and lists of structs."""
+    if types.is_struct(kind := bare(kind)):
+        return all(stacks(field.type) for field in kind)
+    return not types.is_nested(innermost(kind))
+
+
+def check_readable(kind: Any, name: str) -> None:
+    """`name` says what has the type, for the error."""
+    order = getattr(kind, "permutation", None) or []
+    inner = bare(kind)
+    unknown = types.is_union(inner) or types.is_interval(inner) or types.is_run_end_encoded(inner)
+    if unknown or order != sorted(order):
+        raise TypeError(f"{name} holds {kind}, which has no NumPy form. Cast it, or leave it out.")
+    fields = [inner.field(number) for number in range(inner.num_fields)]
+    if len({field.name for field in fields}) < len(fields):
+        raise ValueError(f"{name} has two fields of one name. Rename one of them.")
+    for field in fields:
+        check_readable(field.type, name)
+
+
+def plain(kind: Any) -> Any:
+    """The same values in the one encoding that has no limit on size."""
+    kind = bare(kind)
+    if kind in _TEXT:
+        return pa.large_string()
+    if kind in _BYTES or types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if types.is_struct(kind):
+        return pa.struct([(field.name, plain(field.type)) for field in kind])
+    return pa.large_list(plain(kind.value_type)) if is_list(kind) else kind
+
+
+def common(first: Any, second: Any) -> Any:
+    """A type that holds the values of both as what they are. Raises TypeError if none does."""
+    if first == second or types.is_null(second):
+        return first
+    if types.is_null(first):
+        return second
+    first, second = both = plain(first), plain(second)
+    if first == second:
+        return first
+    if all(map(is_list, both)):
+        return pa.large_list(common(first.value_type, second.value_type))
+    if all(map(types.is_struct, both)) and set(first.names) == set(second.names):
+        return pa.struct([(x.name, common(x.type, second.field(x.name).type)) for x in first])
+    if all(map(types.is_map, both)):
+        keys = common(first.key_type, second.key_type)
+        return pa.map_(keys, common(first.item_type, second.item_type))
+    if all(map(is_number, both)):
+        wide = np.promote_types(first.to_pandas_dtype(), second.to_pandas_dtype())
+        if all(types.is_floating(kind) == (wide.kind == "f") for kind in both):
+            return pa.from_numpy_dtype(wide)
+    if all(map(types.is_decimal, both)):
+        schemas = [pa.schema([("", kind)]) for kind in both]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    are_instants = all(map(types.is_timestamp, both)) and bool(first.tz) == bool(second.tz)
+    if are_instants or all(map(types.is_duration, both)) or all(map(types.is_time, both)):
+        return max(both, key=lambda kind: _UNITS.index(kind.unit))
+    raise TypeError

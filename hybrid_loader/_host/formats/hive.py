@@ -1,0 +1,41 @@
+"""The columns that folders such as `year=2024` stand for."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+Keys = dict[str, int | str | None]
+
+
+def partition_keys(paths: Sequence[str]) -> list[Keys]:
+    """For each file. A key is an integer in all of them, or else a string in all."""
+    folders = list(map(_folders, paths))
+    shared = os.path.commonprefix(folders)
+    # One further up, as in `lr=0.1/data/`, is not part of the table.
+    start = len(shared) - len(list(itertools.takewhile(_is_key, reversed(shared))))
+    found: list[Keys] = []
+    for names in folders:
+        pairs = (name.split("=", 1) for name in names[start:] if _is_key(name))
+        found.append({unquote(key): None if x == _NULL else unquote(x) for key, x in pairs})
+    for key in {key for keys in found for key in keys}:
+        texts = {str(keys[key]) for keys in found if keys.get(key) is not None}
+        numbers = {int(text) for text in texts if re.fullmatch(r"-?[0-9]{1,18}", text)}
+        if len(numbers) == len(texts):  # Not so for "1" beside "01".
+            for keys in found:
+                if (text := keys.get(key)) is not None:
+                    keys[key] = int(text)
+    return found
+
+
+def _folders(path: str) -> list[str]:
+    if re.match(r"https?://", path):
+        return [unquote(name) for name in path.partition("?")[0].split("/")[:-1]]
+    return path.split("/")[:-1]
+
+
+def _is_key(name: str) -> bool:
+    return name.find("=") > 0

@@ -1,0 +1,69 @@
+"""Pytrees for the dataclasses that JAX does not know.
+
+A batch is an instance of a subclass. To register the user's own class would make their later
+`register_dataclass` fail, and change what JAX does with it everywhere.
+"""
+
+import dataclasses
+import threading
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+_OF_ARRAYS = "__array__", "__array_interface__", "detach"
+_lock = threading.RLock()
+_subclasses: dict[type, type] = {}
+
+
+def is_unregistered(value: Any) -> bool:
+    """For a leaf of JAX's. One that NumPy can take for an array stays a leaf."""
+    kind = type(value)
+    if not dataclasses.is_dataclass(kind) or any(hasattr(kind, x) for x in _OF_ARRAYS):
+        return False
+    return not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__"))
+
+
+def as_node(value: Any) -> Any:
+    return _build(type(value), _children(value))
+
+
+def occur_in(treedef: Any) -> bool:
+    node = treedef.node_data()
+    is_ours = node is not None and node[0] in _subclasses.values()
+    return is_ours or any(map(occur_in, treedef.children()))
+
+
+def _children(value: Any) -> list[Any]:
+    return [getattr(value, field.name) for field in dataclasses.fields(value)]
+
+
+def _build(kind: type, children: Iterable[Any]) -> Any:
+    """Without `__init__`, whose checks are written for one record."""
+    node: Any = object.__new__(_subclasses.get(kind) or _register(kind))
+    for field, child in zip(dataclasses.fields(kind), children, strict=True):
+        object.__setattr__(node, field.name, child)
+    return node
+
+
+def _register(kind: type) -> type:
+    keys = [jax.tree_util.GetAttrKey(field.name) for field in dataclasses.fields(kind)]
+    members = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        # No other process can find the subclass by its name.
+        "__reduce_ex__": lambda node, _: (_build, (kind, _children(node))),
+    }
+    with _lock:
+        if kind not in _subclasses:
+            subclass = types.new_class(kind.__name__, (kind,), None, lambda x: x.update(members))
+            jax.tree_util.register_pytree_with_keys(
+                subclass,
+                lambda node: (list(zip(keys, _children(node), strict=True)), None),
+                lambda _, children: _build(kind, children),
+                lambda node: (_children(node), None),
+            )
+            _subclasses[kind] = subclass
+        return _subclasses[kind]

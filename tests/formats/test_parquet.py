@@ -1,0 +1,220 @@
+"""Parquet files as their writers leave them, against what pyarrow and NumPy read."""
+
+import datetime
+import pickle
+
+import grain
+import numpy as np
+import pytest
+
+import hybrid_loader as hl
+from tests import views
+from tests.http_server import Server
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+
+
+def write(path, data, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(data), path, **options)
+    return path
+
+
+def whole(source, **options):
+    """All records as one batch, in lists."""
+    batch = next(iter(hl.Loader(source, len(source), **options)))
+    return {name: x if isinstance(x, dict) else x.tolist() for name, x in batch.items()}
+
+
+def test_files_from_pandas_polars_and_spark_read_as_one_table(tmp_path):
+    pd, pl = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    data = {
+        "id": list(range(12)),
+        "kind": [*"abcabczyx", None, None, None],
+        "tokens": [[i, -i] for i in range(12)],
+        "at": [datetime.datetime(2020, 1, 1 + i) for i in range(12)],
+    }
+
+    def rows(start, stop):
+        return {name: column[start:stop] for name, column in data.items()}
+
+    frame = pd.DataFrame(rows(0, 5), index=[9, 3, 4, 1, 0]).astype({"kind": "category"})
+    frame.to_parquet(tmp_path / "0.parquet", row_group_size=2)
+    frame = pl.DataFrame(rows(5, 9), schema_overrides={"tokens": pl.Array(pl.Int16, 2)})
+    frame.select(reversed(frame.columns)).write_parquet(tmp_path / "1.parquet")
+    write(tmp_path / "2.parquet", {"id": pa.array([], pa.float64())})
+    last = pa.table(rows(9, 12))
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    with pq.ParquetWriter(tmp_path / "3.parquet", last.schema, **options) as writer:
+        for part in last[:1], last[:0], last[1:]:
+            writer.write_table(part)
+    for name in "_SUCCESS", "_metadata", ".3.parquet.crc":
+        (tmp_path / name).touch()
+
+    source = hl.parquet(tmp_path)
+    assert whole(source) == whole(source, transforms=[dict]) == data
+    assert np.unique(source.chunk_edges()).tolist() == [0, 2, 4, 5, 9, 10, 12]
+    assert (source.file_of(10), source.place_of(10)) == (str(tmp_path / "3.parquet"), "row 1")
+    assert grain.MapDataset.source(source)[7]["tokens"].tolist() == [7, -7]
+    indexed = hl.parquet(tmp_path / "0.parquet", columns=["__index_level_0__"])
+    assert whole(indexed) == {"__index_level_0__": [9, 3, 4, 1, 0]}
+
+
+@pytest.mark.parametrize("shuffle", [True, hl.ChunkShuffle(2)])
+def test_a_shuffled_epoch_has_each_row_once(tmp_path, shuffle):
+    x = np.arange(300, dtype=np.float32).reshape(100, 3)
+    write(tmp_path / "a", {"id": range(100), "x": list(x)}, row_group_size=7)
+    batches, masks = views.scan(hl.Loader(hl.parquet(tmp_path), 8, shuffle=shuffle), 13)
+    assert sorted(batches["id"][masks]) == list(range(100)) != batches["id"][masks].tolist()
+    np.testing.assert_array_equal(batches["x"][masks], x[batches["id"][masks]], strict=True)
+
+
+def test_structs_merge_by_name_and_dictionaries_by_value(tmp_path):
+    first = {"s": [{"a": 1, "b": None}], "d": pa.array(["x"]).dictionary_encode()}
+    write(tmp_path / "0", first)
+    write(tmp_path / "1", {"s": [{"b": "t", "a": 2}], "d": pa.array(["y"]).dictionary_encode()})
+    found = whole(hl.parquet(tmp_path))
+    assert found["d"] == ["x", "y"]
+    assert (found["s"]["a"].tolist(), found["s"]["b"].tolist()) == ([1, 2], [None, "t"])
+
+
+def test_int96_times_neither_wrap_nor_lose_digits(tmp_path):
+    far = {"at": [datetime.datetime(9999, 12, 31, 1, 2, 3, 4), None]}
+    assert whole(hl.parquet(write(tmp_path / "a", far, flavor="spark"))) == far
+    fine = write(tmp_path / "b", {"at": np.array([1], "M8[ns]")}, flavor="spark")
+    with pytest.raises(ValueError, match="finer than microseconds"):
+        hl.parquet(fine)[0]
+
+
+def test_partition_keys_are_columns(tmp_path):
+    root = tmp_path / "lr=0.1" / "data"
+    for number, folder in enumerate(["10/k=7", "9/k=a%2Fb%20c", "__HIVE_DEFAULT_PARTITION__/k=7"]):
+        write(root / "set=1" / f"n={folder}" / "part", {"id": [number]})
+    expected = {"id": [0, 1, 2], "set": [1, 1, 1], "n": [10, 9, -1], "k": ["7", "a/b c", "7"]}
+    assert whole(hl.parquet(root, fill={"n": -1})) == expected
+    assert whole(hl.parquet(root, columns=["k"])) == {"k": expected["k"]}
+    assert hl.parquet(root)[2]["n"] is None
+
+
+def test_fill_reaches_values_lists_items_and_fields(tmp_path):
+    data = {
+        "n": [2**53 + 1, None],
+        "flag": [None, True],
+        "rows": [None, [1, 2]],
+        "items": [[None, 1], [2, 3]],
+        "fixed": pa.array([[1, 2], None], pa.list_(pa.int8(), 2)),
+        "box": [{"w": 1}, None],
+        "none": [None, None],
+    }
+    fill = {"n": 0, "flag": False, "rows": [7, 7], "items": 9, "fixed": np.zeros(2, int)}
+    source = hl.parquet(write(tmp_path / "a", data), fill=fill | {"box": {"w": 5}, "none": 3})
+    assert source[0]["n"] == 2**53 + 1
+    found = whole(source, transforms=[hl.BatchMap(lambda x: x | {"n": x["n"] % 10} | x.pop("box"))])
+    del found["box"]
+    assert found == {
+        "n": [3, 0],
+        "flag": [False, True],
+        "rows": [[7, 7], [1, 2]],
+        "items": [[9, 1], [2, 3]],
+        "fixed": [[1, 2], [0, 0]],
+        "w": [1, 5],
+        "none": [3, 3],
+    }
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        {"m": 0},
+        {"n": 1.5},
+        {"n": 300},
+        {"n": "1"},
+        {"n": None},
+        {"f": 1e99},
+        {"l": [0.5]},
+        {"s": 1},
+    ],
+    ids=str,
+)
+def test_a_fill_that_does_not_fit_is_refused_at_once(tmp_path, fill):
+    data = {"n": np.ones(1, np.int8), "f": np.ones(1, np.float32), "l": [[1]], "s": ["a"]}
+    with pytest.raises(ValueError, match=f"fill .*'{next(iter(fill))}'"):
+        hl.parquet(write(tmp_path / "a", data), fill=fill)
+
+
+@pytest.mark.parametrize("row", [0, 3])
+def test_a_null_with_no_fill_names_its_column_and_record(tmp_path, row):
+    path = write(tmp_path / "a", {"n": [None if i == row else i for i in range(5)]})
+    with pytest.raises(hl.RecordError, match=rf"record {row} .*row {row}.*'n'.*fill="):
+        list(hl.Loader(hl.parquet(path), 2, shuffle=True))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [({"x": [1.5]}, "int64 in .*a, but double in .*b"), ({"y": [1]}, "in .*a, but not in .*b")],
+)
+def test_files_that_disagree_are_named(tmp_path, other, message):
+    write(tmp_path / "a", {"id": [0], "x": [1]})
+    write(tmp_path / "b", {"id": [1], **other})
+    with pytest.raises(ValueError, match=message):
+        hl.parquet(tmp_path)
+    assert whole(hl.parquet(tmp_path, columns=["id"])) == {"id": [0, 1]}
+    with pytest.raises(ValueError, match="has no column 'z'"):
+        hl.parquet(tmp_path, columns=["z"])
+
+
+def test_a_bad_file_is_named(tmp_path):
+    path = write(tmp_path / "bad", {"id": range(100)}, row_group_size=50)
+    good = path.read_bytes()
+    for data in b"", good[:-20], b"id\n1\n2\n3\n4\n5\n6\n", good[:-60] + bytes(52) + good[-8:]:
+        path.write_bytes(data)
+        with pytest.raises((ValueError, OSError), match=str(path)):
+            hl.parquet(path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        hl.parquet(tmp_path / "absent")
+    path.write_bytes(good[:4] + bytes(30) + good[34:])
+    with pytest.raises(OSError, match=f"{path} is damaged in row group 0"):
+        hl.parquet(path)[0]
+    with pytest.warns(UserWarning, match="damaged"):
+        batches = list(hl.Loader(hl.parquet(path), 100, on_error="skip"))
+    assert batches[0]["id"].tolist() == list(range(50, 100))
+
+
+def test_a_huge_row_group_is_refused_from_its_footer(tmp_path):
+    wide = pa.array([bytes(2**20)], pa.binary(2**20))
+    column = pa.DictionaryArray.from_arrays(np.zeros(1, np.int32), wide)
+    path = write(tmp_path / "a", {"x": column, "id": [1]}, store_schema=False)
+    # In Thrift's compact form: the codec, and then 1 or 8,191 values.
+    data, one, many = path.read_bytes(), b"\x15\x02\x16\x02", b"\x15\x02\x16\xfe\x7f"
+    size = int.from_bytes(data[-8:-4], "little")
+    footer = data[-8 - size : -8].replace(one, many, 1)
+    path.write_bytes(data[: -8 - size] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    with pytest.raises(ValueError, match=r"row group 0 of .* past the limit of 4 GiB"):
+        hl.parquet(path)[0]
+    assert hl.parquet(path, columns=["id"])[0] == {"id": 1}
+
+
+def test_it_pickles_without_footers_or_rows(tmp_path):
+    source = hl.parquet(write(tmp_path / "a", {"id": range(200)}, row_group_size=1))
+    assert source[5] == {"id": 5}
+    assert len(pickle.dumps(source)) < 1500
+    copy = pickle.loads(pickle.dumps(source))
+    assert (repr(copy), copy[-1]) == (repr(source), {"id": 199})
+
+
+def test_a_url_fetches_footers_at_once_and_then_only_the_columns(tmp_path):
+    pytest.importorskip("aiohttp")
+    rng = np.random.default_rng(0)
+    for number in range(6):
+        data = {"a": range(100), "b": range(100), "big": [rng.bytes(1000) for _ in range(100)]}
+        write(tmp_path / f"k=x%20{number}" / "part", data, row_group_size=50)
+    with Server(tmp_path, latency=0.01) as server:
+        source = hl.parquet(f"{server.url}/*/part", columns=["a", "b", "k"])
+        assert server.bytes < 6 * 10_000 and server.most_at_once > 1
+        server.reset()
+        server.latency = 0
+        found = whole(source)
+        assert server.gets == 12 and server.bytes < 12 * 2000
+    assert found["a"] == list(range(100)) * 6
+    assert found["k"][::100] == [f"x {number}" for number in range(6)]

@@ -1,0 +1,276 @@
+"""Arrow tables, frames, structured arrays, Hugging Face datasets and dataclasses."""
+
+import dataclasses
+import datetime
+import decimal
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import hybrid_loader as hl
+from hybrid_loader._host import internals
+from hybrid_loader._host.sources.detection import open_source
+from hybrid_loader._host.sources.records import Records
+from tests import views
+
+pa = pytest.importorskip("pyarrow")
+
+
+def first(source, size, **options):
+    with hl.Loader(source, size, **options) as loader:
+        return next(iter(loader))
+
+
+def listed(value):
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: listed(item) for key, item in value.items()}
+    return list(map(listed, value)) if isinstance(value, list) else value
+
+
+def chunked(array):
+    """A table of it, in slices with offsets and an empty one."""
+    longer = pa.concat_arrays([array[-1:], array])
+    return pa.table({"x": pa.chunked_array([longer[1:2], longer[:0], longer[2:]])})
+
+
+DAY = datetime.datetime(2020, 1, 2, 3, 4, 5)
+STACKING = [
+    pa.array([1, 2, 3], pa.uint8()),
+    pa.array([1, 2.5, 3], pa.float16()),
+    pa.array([True, False, True]),
+    pa.array(["a\0", None, "é"]),
+    pa.array(["a" * 20, None, ""], pa.string_view()),
+    pa.array([b"a\0", None, b"\0\0"], pa.binary(2)),
+    pa.array(["b", None, "a"]).dictionary_encode(),
+    pa.array([None] * 3),
+    pa.array([DAY, None, DAY]),
+    pa.array([DAY.date(), None, DAY.date()]),
+    pa.array([DAY - DAY, None, datetime.timedelta(1)]),
+    pa.array([decimal.Decimal("0.10"), None, decimal.Decimal("12345678901234567890.01")]),
+    pa.array([[1, 2], [3, 4], [5, 6]], pa.large_list(pa.int16())),
+    pa.array([[1, 2], [3, 4], [5, 6]], pa.list_view(pa.int16())),
+    pa.array([[[1], [2]], [[3], [4]], [[5], [6]]], pa.list_(pa.list_(pa.int8()), 2)),
+    pa.array([["a", None], ["b", "c"], ["", "d"]]),
+    pa.array([["a"], ["b"], ["c"]], pa.list_(pa.string_view())),
+    pa.array([[], [], []], pa.list_(pa.int8())),
+]
+RAGGED = [
+    pa.array([2**63 - 1, None, 3]),
+    pa.array([True, None, False]),
+    pa.array([[1], None, [], [2**53 + 1, None]]),
+    pa.array([[[1], [2, 3]], [[4], None], [[5], [6]], []]),
+    pa.array([[{"a": 1, "b": [1]}, {"a": None, "b": []}], [], None]),
+    pa.array([{"a": [1], "b": {"c": "x"}}, {"a": [1, 2], "b": {"c": None}}]),
+]
+
+
+@pytest.mark.parametrize("array", STACKING + RAGGED, ids=lambda array: str(array.type))
+def test_a_record_holds_what_pyarrow_reads(array):
+    source, order = open_source(chunked(array)), [len(array) - 1, 0, 1, 0]
+    expected = [{"x": array[i].as_py()} for i in order]
+    assert listed(source.__getitems__(order)) == listed([source[i] for i in order]) == expected
+    assert listed(pickle.loads(pickle.dumps(source))[0]) == expected[1]
+
+
+@pytest.mark.parametrize("array", STACKING, ids=lambda array: str(array.type))
+def test_a_batch_is_the_same_in_bulk_and_by_record(array):
+    bulk = first(chunked(array), 3)
+    views.assert_same(bulk, first(chunked(array), 3, transforms=[dict]))
+    assert listed(bulk) == listed(first({"x": array}, 3)) == {"x": array.to_pylist()}
+
+
+def test_values_whose_form_is_not_pyarrows():
+    tensor = np.arange(12, dtype=np.int32).reshape(2, 3, 2)
+    data = {
+        "float": [[1.0, None], [2.0, 3.0]],
+        "struct": [None, {"b": 1.0, "a": "x"}],
+        "time": pa.array([1, 2], pa.time64("ns")),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensor),
+    }
+    expected = {
+        "float": np.array([[1, np.nan], [2, 3]], np.float32),
+        "struct": {"a": np.array([None, "x"]), "b": np.array([np.nan, 1], np.float32)},
+        "time": np.array([1, 2], "m8[ns]"),
+        "tensor": tensor,
+    }
+    for transforms in [], [dict]:
+        views.assert_same(first(pa.record_batch(data), 2, transforms=transforms), expected)
+    views.assert_same(first(pa.table(data)[1:], 1)["tensor"], tensor[1:])
+    maps = pa.array([[("a", 1)], None, [("a", 1), ("a", 2)]], pa.map_(pa.string(), pa.int8()))
+    source = open_source(chunked(maps))
+    assert source.__getitems__([0, 1]) == [{"x": {"a": 1}}, {"x": None}]
+    with pytest.raises(ValueError, match="one key twice"):
+        source[2]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1, 2, None], "'x' holds a null integer.*fill_null"),
+        ([[1], [2], None], "'x' holds a null list.*fill_null"),
+        ([{"a": True}, {"a": True}, None], "'x.a' holds a null boolean"),
+        ([[1], [2], [3, 4]], r"\['x'\] has shape \(2,\)"),
+    ],
+)
+def test_what_no_batch_can_hold_names_its_record(values, message):
+    with pytest.raises(hl.RecordError, match=f"record 2.*{message}"):
+        first(chunked(pa.array(values)), 3)
+
+
+def test_a_transform_may_write_to_a_list():
+    def spoil(record):
+        record["even"] += 1
+        record["ragged"] += 1
+        return record["even"].sum() + record["ragged"].sum()
+
+    loader = hl.Loader(
+        pa.table({"even": [[1], [2]], "ragged": [[1], [2, 3]]}), 2, transforms=[spoil]
+    )
+    assert [next(iter(loader)).tolist() for _ in range(2)] == [[4, 10]] * 2
+
+
+def test_a_mapped_table_is_not_copied(tmp_path):
+    table = pa.table({"x": list(np.ones((20_000, 16))), "text": ["some words"] * 20_000})
+    with pa.ipc.new_file(tmp_path / "a", table.schema) as writer:
+        writer.write_table(table, 1000)
+    mapped = pa.ipc.open_file(pa.memory_map(str(tmp_path / "a"))).read_all()
+    pool, before = pa.default_memory_pool(), pa.default_memory_pool().total_bytes_allocated()
+    source = open_source(mapped)
+    source.gather(np.arange(0, 20_000, 999), lambda _, shape, dtype: np.empty(shape, dtype))
+    assert pool.total_bytes_allocated() - before < table.nbytes / 5
+    sliced = open_source(pa.Table.from_batches(table.to_batches(1000)))
+    assert len(pickle.dumps(sliced)) < 1.2 * table.nbytes
+
+
+def test_polars_lists_of_one_length_are_gathered():
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame({"x": [[0, 0], [1, 2], [3, 4]], "n": [0, 1, None]})[1:]
+    assert open_source(frame).can_gather
+    expected = {"x": np.array([[1, 2], [3, 4]], np.int32), "n": np.array([1, np.nan], np.float32)}
+    views.assert_same(first(frame, 2), expected)
+    ragged = pl.DataFrame({"x": [[1], [2, 3]]})
+    assert first(ragged, 2, transforms=[lambda record: record["x"].sum()]).tolist() == [1, 5]
+
+
+def test_a_structured_array_is_columns_whose_rows_keep_their_type():
+    dtype = [("x", ">f8", 2), ("name", "U3"), ("in", [("n", "i2")])]
+    rows = np.array([([1, 2], "a", (3,)), ([4, 5], "bc", (6,))], dtype)
+    expected = {"x": [[1, 2], [4, 5]], "name": ["a", "bc"], "in": {"n": [3, 6]}}
+    for transforms in [], [lambda row: row], [hl.BatchMap(dict)]:
+        assert listed(first(rows, 2, transforms=transforms)) == expected
+    assert listed(first({"rows": rows.view(np.recarray)}, 2)) == {"rows": expected}
+    assert first(rows, 2, transforms=[lambda row: row[0][1] + row["in"]["n"]]).tolist() == [5, 11]
+
+
+@pytest.fixture
+def datasets(monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return pytest.importorskip("datasets")
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch", "jax"])
+def test_hugging_face_in_bulk_gives_what_its_records_do(datasets, form):
+    if form == "torch":
+        pytest.importorskip("torch")
+    rng, value, lists = np.random.default_rng(0), datasets.Value, datasets.List
+    columns = {
+        "small": (value("uint8"), range(9)),
+        "double": (value("float64"), rng.normal(size=9)),
+        "single": (lists(value("float32"), 2), rng.normal(size=(9, 2))),
+        "flag": (value("bool"), [True, False, False] * 3),
+        "label": (datasets.ClassLabel(names=["a", "b", "c"]), [0, 1, 2] * 3),
+        "text": (value("string"), list("abcdefghi")),
+        "nested": (lists(lists(value("int16"))), rng.integers(9, size=(9, 2, 3))),
+        "grid": (datasets.Array2D((2, 2), "int8"), rng.integers(9, size=(9, 2, 2))),
+    }
+    if form is None:
+        columns["dict"] = {"a": value("binary")}, [{"a": bytes(i)} for i in range(9)]
+        columns["empty"] = lists(lists(value("int8"))), [[]] * 9
+    features = datasets.Features({name: x for name, (x, _) in columns.items()})
+    part = datasets.Dataset.from_dict({name: list(x) for name, (_, x) in columns.items()}, features)
+    dataset = datasets.concatenate_datasets([part, part]).shuffle(0).select(range(2, 15))
+    dataset = dataset.with_format(form)
+    assert open_source(dataset).can_gather
+    for x64, transforms in (False, []), (True, [hl.BatchMap(dict)]):
+        with jax.enable_x64(x64):
+            loaders = [
+                hl.Loader(source, 4, shuffle=True, transforms=transforms, num_threads=0)
+                for source in (dataset, Records(dataset))
+            ]
+            views.assert_same(*(views.iterator(loader, 4) for loader in loaders))
+            assert loaders[0].cache_size == loaders[1].cache_size
+
+
+def test_hugging_face_formats_whatever_its_table_does_not_show(datasets):
+    dataset = datasets.Dataset.from_dict({"n": [1, 2], "null": [[1], [None]], "at": [DAY, DAY]})
+    numbers = dataset.select_columns("n")
+    others = [
+        dataset.select_columns("null"),
+        dataset.select_columns("at"),
+        numbers.with_transform(dict),
+        numbers.with_format("numpy", dtype=np.int8),
+        dataset.with_format("numpy", ["n"], output_all_columns=True),
+    ]
+    assert not any(open_source(other).can_gather for other in others)
+    assert listed(first(dataset.with_format("numpy", ["n"]), 2)) == {"n": [1, 2]}
+
+
+def test_hugging_face_keeps_its_order_in_a_mapping_and_pickles_by_path(datasets, tmp_path):
+    datasets.Dataset.from_dict({"n": range(50_000)}).save_to_disk(tmp_path)
+    dataset = datasets.load_from_disk(tmp_path)
+    assert internals.table_rows(dataset) is None
+    assert internals.table_rows(dataset.select([7, 2])).tolist() == [7, 2]
+    source = open_source(dataset)
+    assert first(source, 2)["n"].tolist() == [0, 1]
+    assert len(pickle.dumps(source)) < 10_000
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Inner:
+    x: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Outer(Inner):
+    inner: Inner
+    weight: float
+
+    def __post_init__(self):
+        assert self.x.ndim == 1
+
+
+def outers():
+    return [Outer(np.full(2, i), Inner(np.full(1, -i)), i and i / 2) for i in range(4)]
+
+
+def test_a_dataclass_is_a_record(view):
+    batches, _ = view(hl.Loader(outers(), 3, pad_value={"weight": 9}), 2)
+    assert isinstance(batches, Outer) and isinstance(batches.inner, Inner)
+    assert batches.inner.x.tolist() == [[[0], [-1], [-2]], [[-3], [0], [0]]]
+    assert batches.weight.tolist() == [[0, 0.5, 1], [1.5, 9, 9]]
+    assert jax.tree_util.all_leaves(outers())
+
+
+def test_dataclasses_pass_through_transforms_and_workers(workers):
+    @dataclasses.dataclass
+    class Named:
+        name: str
+        x: np.ndarray
+
+    def name(record):
+        np.add(record.x, 1, out=record.x)
+        return Named(str(record.weight), record.x)
+
+    given, double = outers(), hl.BatchMap(lambda batch: Named(batch.name, 2 * batch.x))
+    batch = first(given, 2, transforms=[name, double], num_workers=workers)
+    assert isinstance(batch, Named)
+    assert (batch.name.tolist(), batch.x.tolist()) == (["0", "0.5"], [[2, 2], [4, 4]])
+    assert not given[0].x.any()
+    with pytest.raises(TypeError, match=r"\.name holds str"):
+        hl.Loader(given, 2, transforms=[name]).init_state()
+    jax.tree_util.register_dataclass(Named)

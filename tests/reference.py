@@ -1,5 +1,7 @@
 """The order again, one row at a time in Python's own integers, and batches from it."""
 
+import math
+
 import jax
 import numpy as np
 
@@ -24,8 +26,8 @@ def key_of(seed, *words):
     return high, low
 
 
-def shuffled(seed, epoch, position, size):
-    high, low = key_of(seed, 1, epoch % WORD)
+def shuffled(seed, epoch, position, size, use=1):
+    high, low = key_of(seed, use, epoch % WORD)
     bits = max(1, (size - 1).bit_length() // 2)
     width, height = 2**bits, max(2, -(-size // 2**bits))
     while size > 1:
@@ -38,6 +40,35 @@ def shuffled(seed, epoch, position, size):
         if position < size:
             break
     return position
+
+
+def within_chunk(key, position, size):
+    bits = max(1, (size - 1).bit_length() // 2)
+    width, height = 2**bits, max(2, -(-size // 2**bits))
+    salts = [(key + (number + 1) * 0x9E3779B9) % WORD for number in range(8)]
+    while True:
+        row, column = divmod(position, width)
+        for pair in range(4):
+            column = (column + mix(row ^ salts[2 * pair])) % width
+            row = (row + mix(column ^ salts[2 * pair + 1]) // 2) % height
+        if (position := row * width + column) < size:
+            return position
+
+
+def by_chunks(seed, epoch, edges, window, batch_size, first_row=0):
+    """All the records of an epoch of a ChunkShuffle, in their order."""
+    (high, low), laid = key_of(seed, 4, epoch), []
+    for place in range(len(edges) - 1):
+        chunk = shuffled(seed, epoch, place, len(edges) - 1, use=4)
+        key, size = mix((mix((chunk + low) % WORD) + high) % WORD), edges[chunk + 1] - edges[chunk]
+        laid += [edges[chunk] + within_chunk(key, position, size) for position in range(size)]
+    groups = math.gcd(window, batch_size)
+    rows, turns, lanes = batch_size // groups, window // groups, []
+    for slot in range(first_row, first_row + len(laid)):
+        step, row = divmod(slot, batch_size)
+        lanes.append(row // rows * turns + (step * rows + row % rows) % turns)
+    order = dict(zip(sorted(range(len(laid)), key=lanes.__getitem__), laid, strict=True))
+    return [order[slot] for slot in range(len(laid))]
 
 
 def drawn(seed, step, row, size):

@@ -28,10 +28,11 @@ from hybrid_loader._host.schema.padding import resolve_pad_values
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.server import BlockServer
 from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.sources.chunk_cache import ChunkCache
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.detection import open_source
 from hybrid_loader._host.sources.stream import Stream
-from hybrid_loader._loader import sampling, sizing
+from hybrid_loader._loader import chunking, sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.components import Components
@@ -46,7 +47,7 @@ def assemble(given: Any, options: Options) -> Components:
     opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
     source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
     sampling.check_length(options, opened.num_records, stream is not None)
-    order = sampling.make_order(options, opened.num_records)
+    order = sampling.make_order(options, source)
     if columns and not order.traceable:
         return assemble(jax.device_get(given), options)
 
@@ -57,9 +58,10 @@ def assemble(given: Any, options: Options) -> Components:
             # At once, before the first read can open files in the source.
             pickles = on_error.enter_context(contextlib.closing(SharedPickles()))
             for_workers = pickles, pickles.pack((source, options.host), "the source or a transform")
-        search = _search(options)
+        cache = ChunkCache(options.chunk_memory)
+        search = _search(options, cache)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        plan, placement, cache_size = _plan(schemas, source, order, options)
+        plan, placement, cache_size = _plan(schemas, source, order, options, cache)
         schema, errors = schemas.batch, CallbackErrors()
         specs = _array_specs(schema, placement.batch_size)
 
@@ -107,14 +109,14 @@ def _array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
     return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
 
 
-def _search(options: Options) -> Search:
+def _search(options: Options, cache: ChunkCache) -> Search:
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
     prebatched = options.batch_size is None
-    return Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout)
+    return Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout, cache)
 
 
 def _plan(
-    schemas: Schemas, source: Source | None, order: Order, options: Options
+    schemas: Schemas, source: Source | None, order: Order, options: Options, cache: ChunkCache
 ) -> tuple[ReadPlan, Placement, int]:
     """Settles this process's rows and the `cache_size`."""
     schema, batch_size = schemas.batch, schemas.rows or order.batch_size
@@ -137,7 +139,9 @@ def _plan(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
     pad_values = resolve_pad_values(options.pad_value, schema)
-    return ReadPlan(options.host, schemas, pad_values, rows, options.skip), placement, cache_size
+    chunks = chunking.chunk_use(cache, source, order, options, len(rows) / batch_size)
+    plan = ReadPlan(options.host, schemas, pad_values, rows, options.skip, chunks)
+    return plan, placement, cache_size
 
 
 def _server(
@@ -152,9 +156,12 @@ def _server(
     sizes = sizing.read_sizes(options, source, plan, cache_size, order.steps_per_epoch)
     counters = make_counters(source, options)
     executor: Executor
-    if for_workers:
+    if for_workers and source is not None:
         reader.close()
-        executor = ProcessExecutor(*for_workers, plan, options.num_workers, sizes, counters)
+        sharing = chunking.sharing(source, order, options)
+        executor = ProcessExecutor(
+            *for_workers, plan, options.num_workers, sharing, sizes, counters
+        )
     elif options.num_threads:
         executor = ThreadExecutor(reader, sizes, counters)
     else:

@@ -12,6 +12,7 @@ from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State, is_concrete
 from hybrid_loader._host import interrupts
 from hybrid_loader._host.reading.task import Series
+from hybrid_loader._host.sources.chunk_cache import DEFAULT_MEMORY
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
 from hybrid_loader._loader.assembly import assemble
@@ -20,6 +21,7 @@ from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options, integer
 from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
+from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import join_seed, split_seed
 
@@ -40,7 +42,8 @@ class Loader:
         source: Arrays (alone, or in a dict or tuple), anything with `__len__` and
             `__getitem__`, or a Grain `MapDataset` or `IterDataset`.
         batch_size: Rows in the global batch, or None if the elements are batches.
-        shuffle: Takes a new permutation of the records in each epoch.
+        shuffle: Takes a new permutation of the records in each epoch. For data past
+            memory, a `ChunkShuffle`.
         replace: Draws records independently, with replacement.
         weights: One number a record, to draw in proportion to. Implies `replace`.
         seed: From 0 to 2^32 - 1.
@@ -51,6 +54,7 @@ class Loader:
         collate: `collate(records) -> batch`, in the place of stacking.
         sharding: The `Device` or `Sharding` where batch and mask live.
         cache_size: Batches in a block, the unit that is sent to the device and cached.
+        chunk_memory: Bytes of decoded chunks, such as row groups, that a process may keep.
         num_workers: Grain worker processes. With 0, this process reads.
         num_threads: Threads that read at once, here or in each worker. With 0, the
             caller reads and nothing is read ahead.
@@ -64,7 +68,7 @@ class Loader:
         source: Any,
         batch_size: int | None,
         *,
-        shuffle: bool = False,
+        shuffle: bool | ChunkShuffle = False,
         replace: bool = False,
         weights: Any = None,
         seed: int = 0,
@@ -74,6 +78,7 @@ class Loader:
         collate: Callable[[list[Any]], Any] | None = None,
         sharding: Any = None,
         cache_size: int | None = None,
+        chunk_memory: int = DEFAULT_MEMORY,
         num_workers: int = 0,
         num_threads: int = 1,
         callback: Literal["io", "pure"] = "io",

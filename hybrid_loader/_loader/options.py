@@ -13,7 +13,8 @@ import numpy as np
 from hybrid_loader._device.placement import as_sharding
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._host.reading.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
-from hybrid_loader._order.base import MAX_STEPS
+from hybrid_loader._order.base import MAX_RECORDS, MAX_STEPS
+from hybrid_loader._order.chunks import MAX_WINDOW, ChunkShuffle
 from hybrid_loader._order.epochs import Remainder
 
 
@@ -21,6 +22,7 @@ from hybrid_loader._order.epochs import Remainder
 class Options:
     batch_size: int | None
     shuffle: bool
+    chunk_shuffle: ChunkShuffle | None
     replace: bool
     weights: Any
     seed: int
@@ -31,6 +33,7 @@ class Options:
     """The device transforms, each with its position in `transforms`."""
     sharding: jax.sharding.Sharding | None
     cache_size: int | None
+    chunk_memory: int
     num_workers: int
     num_threads: int
     pure: bool
@@ -49,9 +52,11 @@ def check_options(given: Mapping[str, Any]) -> Options:
     """The options of `Loader`, which are checked against the source later."""
     host, device = _split_transforms(given["transforms"], given["collate"])
     batch_size, cache_size = given["batch_size"], given["cache_size"]
+    by_chunks = _chunk_shuffle(given["shuffle"])
     options = Options(
         batch_size=None if batch_size is None else integer("batch_size", batch_size, 1),
-        shuffle=_flag("shuffle", given["shuffle"]),
+        shuffle=by_chunks is not None or _flag("shuffle", given["shuffle"]),
+        chunk_shuffle=by_chunks,
         replace=_flag("replace", given["replace"]) or given["weights"] is not None,
         weights=given["weights"],
         seed=integer("seed", given["seed"], 0, 2**32 - 1),
@@ -61,12 +66,17 @@ def check_options(given: Mapping[str, Any]) -> Options:
         device=device,
         sharding=as_sharding(given["sharding"]),
         cache_size=None if cache_size is None else integer("cache_size", cache_size, 1),
+        chunk_memory=_bytes("chunk_memory", given["chunk_memory"]),
         num_workers=integer("num_workers", given["num_workers"], 0, 1024),
         num_threads=integer("num_threads", given["num_threads"], 0, 4096),
         pure=_choice("callback", given["callback"], "io", "pure") == "pure",
         skip=_choice("on_error", given["on_error"], "raise", "skip") == "skip",
         timeout=_timeout(given["timeout"]),
     )
+    if by_chunks and options.replace:
+        raise ValueError(
+            "ChunkShuffle gives each record once an epoch, so it refuses replace and weights."
+        )
     if options.pure:
         options.refuse_host_callback("callback='pure'")
     if options.sharding is not None and not options.sharding.is_fully_addressable:
@@ -89,6 +99,24 @@ def integer(name: str, value: Any, least: int, most: int = MAX_STEPS) -> int:
         limit = "2^31 - 1" if most == MAX_STEPS else most
         raise ValueError(f"{name} must be from {least} to the limit of {limit}, but is {number}.")
     return number
+
+
+def _bytes(name: str, value: Any) -> int:
+    """Sizes are often written as 4e9."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return integer(name, int(value) if is_whole else value, 0, 2**63 - 1)
+
+
+def _chunk_shuffle(shuffle: Any) -> ChunkShuffle | None:
+    if shuffle is ChunkShuffle:
+        raise TypeError("shuffle is a class. Pass hl.ChunkShuffle().")
+    if not isinstance(shuffle, ChunkShuffle):
+        return None
+    size = shuffle.size
+    return ChunkShuffle(
+        integer("ChunkShuffle's window", shuffle.window, 1, MAX_WINDOW),
+        size=None if size is None else integer("ChunkShuffle's size", size, 1, MAX_RECORDS),
+    )
 
 
 def _flag(name: str, value: Any) -> bool:

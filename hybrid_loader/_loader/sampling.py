@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_loader._host.sources.base import Source
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_RECORDS, Order
+from hybrid_loader._order.chunks import MAX_CHUNKS, ChunkOrder
 from hybrid_loader._order.draws import AliasTable, DrawOrder, build_alias_table
 from hybrid_loader._order.endless import EndlessOrder
 from hybrid_loader._order.epochs import EpochOrder
@@ -45,10 +47,16 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
             )
 
 
-def make_order(options: Options, num_records: int | None) -> Order:
+def make_order(options: Options, source: Source | None) -> Order:
+    """`source` is None for a stream."""
     batch_size = options.batch_size or 1
-    if num_records is None:
+    if source is None or (num_records := source.num_records) is None:
         return EndlessOrder(batch_size)
+    if shuffle := options.chunk_shuffle:
+        edges, window = _chunk_edges(source, shuffle.size), shuffle.window
+        return ChunkOrder(
+            num_records, batch_size, True, options.remainder, edges=edges, window=window
+        )
     if options.weights is not None:
         return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
     if options.replace:
@@ -74,6 +82,24 @@ def describe_order(options: Options, order: Order) -> dict[str, Any]:
         "replace": options.replace,
         "remainder": options.remainder,
     } | order.describe()
+
+
+def _chunk_edges(source: Source, size: int | None) -> np.ndarray:
+    edges = None if size else source.chunk_edges()
+    if edges is None and size is None:
+        raise ValueError(
+            "the source has no chunks of its own, so ChunkShuffle needs a size in records, as in "
+            "hl.ChunkShuffle(size=1024). For data in memory, shuffle=True mixes better."
+        )
+    count = -(-len(source) // (size or 1)) if edges is None else len(edges) - 1
+    if count > MAX_CHUNKS:
+        raise ValueError(
+            f"the source has {count} chunks, past ChunkShuffle's limit of 2^24. Give it a size of "
+            f"at least {-(-len(source) // MAX_CHUNKS)} records."
+        )
+    if edges is None:
+        edges = np.append(np.arange(0, len(source), size), len(source))
+    return np.unique(edges).astype(np.int64)
 
 
 def _alias_table(given: Any, num_records: int) -> AliasTable:

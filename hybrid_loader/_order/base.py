@@ -30,6 +30,9 @@ class Located(NamedTuple):
     mask: Array
     counter: tuple[Array, Array]
     """Two numbers that, with the seed, key a `RandomMap` on this row."""
+    share: Array | None = None
+    """Spread evenly from 0 to 1, and close together for the rows that draw on one chunk.
+    Workers divide the rows by it. None stands for the index over the number of records."""
 
 
 class Order(abc.ABC):
@@ -48,6 +51,16 @@ class Order(abc.ABC):
     @property
     def steps_per_epoch(self) -> int | None:
         return None if self.num_records is None else -(-self.num_records // self.batch_size)
+
+    @property
+    def in_order(self) -> bool:
+        """True if records come as they lie in storage."""
+        return False
+
+    @property
+    def open_records(self) -> int:
+        """The most records in the chunks that it draws from at once, or 0 if it knows of none."""
+        return 0
 
     @abc.abstractmethod
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:

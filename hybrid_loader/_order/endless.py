@@ -14,6 +14,10 @@ class EndlessOrder(Order):
     batch_size: int
     num_records = None
 
+    @property
+    def in_order(self) -> bool:
+        return True
+
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         steps = steps[:, None]
         indices = steps.astype(np.uint64) * self.batch_size + rows

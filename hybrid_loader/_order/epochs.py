@@ -33,6 +33,10 @@ class EpochOrder(Order):
     def pads(self) -> bool:
         return self.remainder == "pad" and bool(self.num_records % self.batch_size)
 
+    @property
+    def in_order(self) -> bool:
+        return not self.shuffle
+
     def real_rows(self, step: int) -> int:
         if not self.pads:
             return self.batch_size
@@ -56,11 +60,17 @@ class EpochOrder(Order):
             position = offset * wide(self.batch_size) + rows
             mask = live & (position < count)
             position = position.clip(None, count - wide(1))
-        epoch = epoch.astype(U32)
+        return self.arrange(seed, epoch.astype(U32), position, rows, walk)._replace(mask=mask)
+
+    def arrange(
+        self, seed: Array, epoch: Array, position: Array, rows: Array, walk: Walk = walk_in_numpy
+    ) -> Located:
+        """The records at these positions of these uint32 epochs, which `rows` have asked for."""
         if self.shuffle:
+            size = self.num_records
             keys = (_keys_on_host if isinstance(epoch, np.ndarray) else _keys)(seed, epoch, size)
             position = permute(keys, position, size, walk)
-        return Located(position, mask, (epoch, position))
+        return Located(position, np.True_, (epoch, position))
 
 
 def order_for(purpose: Purpose, order: Order) -> Order:

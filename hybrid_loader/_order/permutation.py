@@ -60,3 +60,25 @@ def permute(keys: RoundKeys, positions: Array, size: int, walk: Walk) -> Array:
         return row.astype(wide) << wide(bits) | column.astype(wide)
 
     return walk(scramble, keys, positions, size)
+
+
+def permute_each(keys: np.ndarray, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The same kind of network in NumPy alone, with a uint32 key and a size for each position."""
+    bits = np.maximum(1, np.frexp(sizes - 1)[1] // 2).astype(np.int64)
+    heights = np.maximum(2, -(-sizes >> bits)).astype(U32)
+    last_columns = ((1 << bits) - 1).astype(U32)
+
+    def scramble(values: np.ndarray, own: slice | np.ndarray) -> np.ndarray:
+        key, height, last_column = keys[own], heights[own], last_columns[own]
+        row, column = (values >> bits[own]).astype(U32), values.astype(U32) & last_column
+        for pair in range(4):
+            column = (column + mix(row ^ (key + salt(2 * pair)))) & last_column
+            row = (row + (mix(column ^ (key + salt(2 * pair + 1))) >> U32(1))) % height
+        return row.astype(np.int64) << bits[own] | column
+
+    values = scramble(positions, slice(None))
+    strays = np.flatnonzero(values >= sizes)
+    while len(strays):
+        values[strays] = scramble(values[strays], strays)
+        strays = strays[values[strays] >= sizes[strays]]
+    return values

@@ -24,6 +24,7 @@ class Use(enum.IntEnum):
     SHUFFLE = 1
     DRAW = 2
     DEVICE_MAP = 3
+    CHUNKS = 4
 
 
 def split_seed(seed: int | np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from tests.helpers import make_order
 def locate(order, seed, steps, rows=None):
     steps = np.array(steps, np.uint32)
     rows = np.arange(order.batch_size, dtype=np.uint32) if rows is None else rows
-    index, mask, _ = order.locate(split_seed(seed), steps, rows)
+    index, mask, *_ = order.locate(split_seed(seed), steps, rows)
     return np.where(mask, np.broadcast_to(index, (len(steps), len(rows))).astype(np.int64), -1)
 
 

@@ -123,8 +123,8 @@ class Executor(abc.ABC):
             self._queue.pop(span, None)
         return None
 
-    def _cut(self, span: Span) -> Task:
-        task = span.cut(self._sizes.task_slots(span), self._sizes.is_concurrent)
+    def _cut(self, span: Span, readers: int = 1) -> Task:
+        task = span.cut(readers * self._sizes.task_slots(span), self._sizes.is_concurrent)
         self._running[task] = span
         if not span.uncut:
             self._queue.pop(span, None)

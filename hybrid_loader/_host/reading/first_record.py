@@ -20,6 +20,8 @@ from hybrid_loader._host.reading.plan import Schemas
 from hybrid_loader._host.reading.transforms import HostTransforms, jax_on_cpu
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.sources.base import FILTERED, Source
+from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache, Run
+from hybrid_loader._host.sources.chunks import Reading
 from hybrid_loader._host.sources.stream import Stream
 
 SEARCH_LIMIT = 100_000
@@ -41,6 +43,7 @@ class Search:
     x64: bool
     skip: bool
     timeout: float | None
+    cache: ChunkCache
     digest: str = ""
     """Of the record that was found, as the source gave it."""
     _deadline: float = math.inf
@@ -84,7 +87,9 @@ class Search:
             yield index, next(read([index]))
 
     def _search(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
-        with jax_on_cpu(), notices.collected():  # Each comes again when read for a batch.
+        reading = Reading(self.cache, Run(Access(in_order=True)))
+        # Each notice comes again when the record is read for a batch.
+        with jax_on_cpu(), notices.collected(), reading.of(0):
             return self._first_good(records, source)
 
     def _first_good(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:

@@ -12,6 +12,7 @@ from hybrid_loader._host.reading.task import Indices, Part, Parts, Task
 from hybrid_loader._host.reading.turns import Turns
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.sources.chunks import Reading
 
 
 def gathers(source: Source, plan: ReadPlan) -> bool:
@@ -33,24 +34,29 @@ class IndexedReader:
 
     def read(self, task: Task, indices: Indices, out: list[np.ndarray]) -> Parts:
         writer = RowWriter(self.plan, task, indices, out, self._source)
+        reading, first = self.plan.chunks.reading(task.series), task.first
         with self._turns.take():
             if self._gathers:
-                yield from self._gather(task, writer)
+                yield from self._gather(task, writer, reading)
                 return
             records = self._records(task, indices.records[writer.slots].tolist(), writer.slots)
             for last in writer.part_ends(task.by_batch and not self._only_copies):
-                writer.add_records(records, last)
+                with reading.of(last - first):
+                    writer.add_records(records, last)
+                first = last
                 yield writer.finish(last, count_text=not self._only_copies)
 
     def close(self) -> None:
         self._source.close()
+        self.plan.chunks.cache.clear()
 
-    def _gather(self, task: Task, writer: RowWriter) -> Iterator[Part]:
+    def _gather(self, task: Task, writer: RowWriter, reading: Reading) -> Iterator[Part]:
         plan, last = self.plan, task.first
         size = rows_at_once(plan.schemas.stacked.row_bytes)
         while last < task.last and not writer.failed:
-            last = min(task.last, last + size)
-            writer.add_columns(self._source, last)
+            first, last = last, min(task.last, last + size)
+            with reading.of(last - first):
+                writer.add_columns(self._source, last)
             yield writer.finish(last, count_text=not self._only_copies)
 
     def _records(self, task: Task, indices: list[int], slots: np.ndarray) -> Iterator[Any]:

@@ -51,7 +51,7 @@ class Locator:
     def _locate(self, series: Series, steps: range) -> Indices:
         order, rows = order_for(series.purpose, self._order), self._rows
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
-        index, mask, counter = order.locate(split_seed(series.seed), numbers, rows)
+        index, mask, counter, share = order.locate(split_seed(series.seed), numbers, rows)
         if series.purpose is Purpose.MAP:
             mask = (numbers < order.end)[:, None]  # Masked rows get copies of the last record.
 
@@ -61,4 +61,5 @@ class Locator:
             return whole.reshape(-1)
 
         counters = np.stack([flat(x, np.intp) for x in counter], 1) if self._counted else None
-        return Indices(flat(index, np.intp), flat(mask, bool), counters)
+        shares = None if share is None else flat(share, float)
+        return Indices(flat(index, np.intp), flat(mask, bool), counters, shares)

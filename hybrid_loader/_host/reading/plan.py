@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._host.reading.buffers import Buffers
+from hybrid_loader._host.reading.chunk_use import ChunkUse
 from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._host.schema.schema import Schema
 
@@ -32,6 +33,7 @@ class ReadPlan:
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
+    chunks: ChunkUse
     buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
     @functools.cached_property

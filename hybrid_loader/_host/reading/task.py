@@ -30,10 +30,15 @@ class Indices(NamedTuple):
     mask: np.ndarray
     counters: np.ndarray | None
     """int[slots, 2], which key a `RandomMap`."""
+    shares: np.ndarray | None
+    """See `Located.share`."""
 
     def cut(self, first: int, last: int) -> "Indices":
-        counters = None if self.counters is None else self.counters[first:last]
-        return Indices(self.records[first:last], self.mask[first:last], counters)
+        return self.at(slice(first, last))
+
+    def at(self, which: slice | np.ndarray) -> "Indices":
+        counters, shares = (x if x is None else x[which] for x in (self.counters, self.shares))
+        return Indices(self.records[which], self.mask[which], counters, shares)
 
 
 @dataclasses.dataclass(eq=False)

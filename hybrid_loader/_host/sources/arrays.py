@@ -1,9 +1,23 @@
 """Telling an array from other things, and taking rows from any kind of one."""
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+
+class LazyArray(abc.ABC):
+    """An array of our own, which takes rows in bulk and may lie in chunks."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunk_rows = 0
+    """0 if it has no chunks."""
+    decodes_chunks = False
+
+    @abc.abstractmethod
+    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray: ...
 
 
 def is_array(value: Any) -> bool:
@@ -40,6 +54,8 @@ def take(
             # The indices are in range, and in its default mode it would copy once more.
             return column.take(indices, axis=0, out=rows, mode="clip")
         return column[indices]
+    if isinstance(column, LazyArray):
+        return column.take(indices, empty)
     # h5py takes only increasing indices, and is much faster with a slice.
     unique, inverse = np.unique(indices, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])

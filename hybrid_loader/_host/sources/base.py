@@ -79,6 +79,11 @@ class Source(abc.ABC):
         """
         return None
 
+    def longest_chunk(self) -> int:
+        """In records, or 0 if it has none."""
+        edges = self.chunk_edges()
+        return 0 if edges is None else int(np.diff(edges).max(initial=0))
+
     def close(self) -> None:  # noqa: B027
         """Lets go of open files. A later read opens them again."""
 

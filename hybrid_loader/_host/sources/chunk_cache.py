@@ -11,6 +11,7 @@ import numpy as np
 from hybrid_loader._host import notices
 
 DEFAULT_MEMORY = 2**30
+_ENTRY_BYTES = 512
 
 
 class Access(NamedTuple):
@@ -91,18 +92,19 @@ class ChunkCache:
         with self._lock:
             entry.value = value
             if self._entries.get(key) is entry:
-                entry.nbytes = nbytes
-                self._nbytes += nbytes
+                entry.nbytes = nbytes + _ENTRY_BYTES
+                self._nbytes += entry.nbytes
                 self._make_room(run, spared=entry)
 
     def trim(self, run: Run) -> None:
-        """Lets go of the chunks that a run has passed."""
+        """Lets go of the chunks that a run has passed, or has taken all the records of."""
         if not run.entries:
             return
         with self._lock:
             while run.entries:
                 key, entry = next(iter(run.entries.items()))
-                if run.clock - entry.clock <= (run.access.lifetime or 0):
+                age = run.clock - entry.clock
+                if not age or (age <= (run.access.lifetime or 0) and not entry.taken.all()):
                     break
                 self._drop(key)
             self._make_room(run)

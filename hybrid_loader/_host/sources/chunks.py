@@ -69,11 +69,12 @@ class Visit(NamedTuple):
 class Chunks:
     """The chunks of one source, where chunk c has the records `edges[c]:edges[c + 1]`.
 
-    Outside a loader it has a cache of its own, of the default size.
+    An int stands for chunks of that many records each. Outside a loader it has a cache of its
+    own, of the default size.
     """
 
-    def __init__(self, edges: Sequence[int] | np.ndarray) -> None:
-        self.edges = np.asarray(edges, np.int64)
+    def __init__(self, edges: Sequence[int] | np.ndarray | int) -> None:
+        self.edges: Any = edges if isinstance(edges, int) else np.asarray(edges, np.int64)
         self._own, self._name = ChunkCache(), object()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,9 +83,10 @@ class Chunks:
     def visit(self, indices: np.ndarray, decode: Decode) -> Iterator[Visit]:
         """Each chunk that holds some of the indices, once, in no promised order."""
         reading = _local.reading or Reading(self._own, Run(Access(in_order=True)))
-        waiting = []
-        for number, places, offsets in split(self.edges, indices):
-            key, size = (self._name, number), int(self.edges[number + 1] - self.edges[number])
+        waiting, edges = [], self.edges
+        for number, places, offsets in split(edges, indices):
+            size = edges if isinstance(edges, int) else int(edges[number + 1] - edges[number])
+            key = self._name, number
             entry = reading.cache.entry(key, size, offsets, reading.run)
             if entry.value is None and entry.decoding.locked():  # Another thread is at it.
                 waiting.append((number, key, entry, places, offsets))
@@ -97,13 +99,18 @@ class Chunks:
         self._own.clear()
 
 
-def split(edges: np.ndarray, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def split(
+    edges: np.ndarray | int, indices: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each run between two edges that has some of the indices: its number, their places
     among the indices, and their offsets in it."""
-    numbers = edges.searchsorted(indices, side="right") - 1
+    if isinstance(edges, int):
+        numbers, offsets = np.divmod(indices, edges)
+    else:
+        numbers = edges.searchsorted(indices, side="right") - 1
+        offsets = indices - edges[numbers]
     order = numbers.argsort(kind="stable")
-    numbers = numbers[order]
-    offsets = indices[order] - edges[numbers]
+    numbers, offsets = numbers[order], offsets[order]
     starts = np.flatnonzero(np.diff(numbers, prepend=-1))
     stops = [*starts[1:].tolist(), len(order)]
     for number, start, stop in zip(numbers[starts].tolist(), starts.tolist(), stops, strict=False):

@@ -20,6 +20,7 @@ from hybrid_loader._host.sources.arrays import (
     take,
 )
 from hybrid_loader._host.sources.base import Empty, Source
+from hybrid_loader._host.sources.chunked_arrays import by_chunks, common_chunk_rows
 from hybrid_loader._host.sources.copies import copy_record
 
 _RECORDS_AT_ONCE = 256
@@ -51,6 +52,8 @@ class Columns(Source):
         in_numpy = all(isinstance(column, np.ndarray) for column in columns)
         self.in_memory = in_numpy and all(mapped_file(column) is None for column in columns)
         self.may_mask = not in_numpy or any(map(np.ma.isMaskedArray, columns))
+        self._chunk_rows = common_chunk_rows(columns)
+        self.decodes_chunks = any(getattr(x, "decodes_chunks", False) for x in columns)
         self.least_read = 1 if in_numpy else _RECORDS_AT_ONCE
         # Other objects, such as lists of any length, must be stacked one by one.
         self.can_gather = all(
@@ -89,6 +92,14 @@ class Columns(Source):
             take(column, indices, functools.partial(empty, number))
             for number, column in enumerate(self._columns)
         )
+
+    def chunk_edges(self) -> np.ndarray | None:
+        if self._chunk_rows is None:
+            return None
+        return np.append(np.arange(0, len(self), self._chunk_rows), len(self))
+
+    def longest_chunk(self) -> int:
+        return self._chunk_rows or 0
 
     def blank(self) -> Any:
         if self._row_bytes < _HUGE_ROW:
@@ -142,7 +153,7 @@ def _prepare(column: Any, name: str) -> frames.Converted:
     is_unmasked = isinstance(column, np.ma.MaskedArray) and not np.ma.is_masked(column)
     if hasattr(column, "detach") or isinstance(column, jax.Array) or is_unmasked:
         column = to_array(column, name)
-    return frames.Converted(column)
+    return frames.Converted(by_chunks(column))
 
 
 def _rounded(integers: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,22 +1,37 @@
 """Sliding windows over a long array."""
 
+import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.sources.arrays import as_array, is_array
+from hybrid_loader._host.sources.arrays import LazyArray, as_array, is_array
+from hybrid_loader._host.sources.chunked_arrays import ChunkedArray, by_chunks
 from hybrid_loader._host.sources.pickling import by_path
 
+_SMALL_CHUNK = 2**22
+_SPILL_RATIO = 4
+"""So many small chunks go together, for each further one that a window may reach."""
 
-class Windows:
+
+class Windows(LazyArray):
     """An array of shape [windows, length, ...] whose rows are cut out on demand."""
 
     def __init__(self, array: Any, length: int, stride: int) -> None:
-        self._array = array
+        self._array = array = by_chunks(array)
         self._stride = stride
         self.dtype = array.dtype
         self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
+        if isinstance(array, ChunkedArray):
+            # A window may reach into the next chunks, which a `ChunkShuffle` then decodes twice.
+            rows = array.chunk_rows
+            is_small = rows * math.prod(array.shape[1:]) * array.dtype.itemsize <= _SMALL_CHUNK
+            spilled = 0 if rows % stride == 0 and length <= stride else -(-(length - 1) // rows)
+            count = max(1, spilled * (_SPILL_RATIO if is_small else 1))
+            self.chunk_rows = max(1, count * rows // stride)
+            self.decodes_chunks = array.decodes_chunks
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Windows, (by_path(self._array), self.shape[1], self._stride)
@@ -28,6 +43,11 @@ class Windows:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+        if isinstance(self._array, ChunkedArray):
+            return self._array.windows(indices * self._stride, self.shape[1])
+        return self[indices]
 
     def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
         array, length = self._array, self.shape[1]

@@ -1,5 +1,6 @@
 """Sharing tasks among workers, and what happens when one dies."""
 
+import collections
 import dataclasses
 import itertools
 import threading
@@ -7,16 +8,18 @@ import time
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.executors.base import CLOSE_SECONDS, Executor
 from hybrid_loader._host.executors.processes.messages import Result, Shorten, Start, WorkerConfig
 from hybrid_loader._host.executors.processes.shared_pickles import Packed, SharedPickles
+from hybrid_loader._host.executors.processes.sharing import Divided, Sharing
 from hybrid_loader._host.executors.processes.worker import Worker
 from hybrid_loader._host.prefetch.sizes import ReadSizes
 from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Task
+from hybrid_loader._host.reading.task import Part, Task
 from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._host.stats import Counters
 
@@ -25,11 +28,22 @@ _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitio
 
 
 @dataclasses.dataclass
-class _Sent:
+class _Job:
+    """A task, or one worker's share of it."""
+
     span: Span
     task: Task
-    last: int
-    """The task's end, as the worker knows it."""
+    divided: Divided | None = None
+    worker: int = 0
+    told: int = 0
+    """The `last` that the worker knows."""
+
+    @property
+    def last(self) -> int:
+        """The task's end, in the worker's own slots."""
+        if self.divided is None:
+            return self.task.last
+        return int(self.divided.slots[self.worker].searchsorted(self.task.last))
 
 
 class ProcessExecutor(Executor):
@@ -41,12 +55,14 @@ class ProcessExecutor(Executor):
         user_code: Packed,
         plan: ReadPlan,
         size: int,
+        sharing: Sharing | None,
         sizes: ReadSizes,
         counters: Counters,
     ) -> None:
         super().__init__(sizes, counters)
         bare = dataclasses.replace(plan, transforms=HostTransforms())
-        self._pickles, self._size = pickles, size
+        self._pickles, self._size, self._sharing = pickles, size, sharing
+        self._rows_per_slot = plan.rows_per_slot
         self._config = WorkerConfig(
             user_code,
             pickles.pack(bare, "the record's structure"),
@@ -57,8 +73,12 @@ class ProcessExecutor(Executor):
         self._work = threading.Condition(self.lock)
         self._restarting = threading.RLock()
         self._workers: list[Worker] = []
-        self._sent: dict[Worker, dict[int, _Sent]] = {}
-        """The tasks of each worker that is ready."""
+        self._sent: dict[Worker, dict[int, _Job]] = {}
+        """The jobs of each worker that is ready."""
+        self._shares: dict[int, collections.deque[_Job]] = collections.defaultdict(
+            collections.deque
+        )
+        """By a worker's place, the jobs that no other may take and that are not yet sent."""
         self._fault: Failure | None = None
 
     @property
@@ -84,6 +104,7 @@ class ProcessExecutor(Executor):
                 workers, self._workers, self._fault = self._workers, [], None
                 self._abort_all(None)
                 self._sent, self._running = {}, {}
+                self._shares.clear()
                 self._wake()
             deadline = time.monotonic() + CLOSE_SECONDS
             for worker in workers:
@@ -95,7 +116,7 @@ class ProcessExecutor(Executor):
         self._pickles.close()
 
     def outgoing(self, worker: Worker) -> Iterator[Start | Shorten]:
-        sent: dict[int, _Sent] = {}
+        sent: dict[int, _Job] = {}
         with self.lock:
             if worker in self._workers and not self._fault:
                 self._sent[worker] = sent
@@ -113,13 +134,15 @@ class ProcessExecutor(Executor):
         if job is None:
             return
         if part.first < part.last:
-            for target, array in zip(job.span.prepare(part.first, part.last)[1], rows, strict=True):
-                target[...] = array
+            self._copy_rows(job, part, rows)
         with self.lock:
+            if job.divided:
+                part = job.divided.merge(job.worker, part)
+                job.divided.running -= is_last
             self._deliver(job.span, part)
-            if is_last:
+            if is_last and not (job.divided and job.divided.running):
                 self._running.pop(job.task, None)
-            if job.task.last < job.last:
+            if job.last < job.told or part.failure:
                 self._wake()
 
     def on_end(self, worker: Worker, message: str) -> None:
@@ -137,30 +160,72 @@ class ProcessExecutor(Executor):
     def _wake(self) -> None:
         self._work.notify_all()
 
-    def _next_message(self, worker: Worker, sent: dict[int, _Sent]) -> Start | Shorten | None:
+    def _copy_rows(self, job: _Job, part: Part, rows: list[np.ndarray]) -> None:
+        which: slice | np.ndarray = slice(None)
+        first, last = part.first, part.last
+        if job.divided:
+            slots, each = job.divided.slots[job.worker][first:last], self._rows_per_slot
+            first, last = int(slots[0]), int(slots[-1]) + 1
+            which = ((slots[:, None] - first) * each + np.arange(each)).reshape(-1)
+        for target, array in zip(job.span.prepare(first, last)[1], rows, strict=True):
+            target[which] = array
+
+    def _next_message(self, worker: Worker, sent: dict[int, _Job]) -> Start | Shorten | None:
         while True:
             with self.lock:
                 while True:
                     if self.closed or self._sent.get(worker) is not sent:
                         return None
                     for number, job in sent.items():
-                        if job.task.last < job.last:
-                            job.last = job.task.last
-                            return Shorten(number, job.last)
-                    if self._has_turn(sent) and (span := self._next_span()):
+                        if job.last < job.told:
+                            job.told = job.last
+                            return Shorten(number, job.told)
+                    if found := self._next_job(worker, sent):
                         break
                     self._work.wait()
-                number, task = next(self._numbers), self._cut(span)
-                sent[number], copy = _Sent(span, task, task.last), dataclasses.replace(task)
+                number, job = next(self._numbers), found
+                job.told, task = job.last, dataclasses.replace(job.task)
+                is_whole = job.divided or not self._divides(job.span)
+                if is_whole:
+                    sent[number] = job
                 self._wake()
             try:
-                return Start(number, copy, span.prepare(copy.first, copy.last)[0])
+                if is_whole:
+                    return self._start_message(number, job, task)
+                self._divide(job, task)
             except Exception as error:
                 with self.lock:
-                    sent.pop(number)
-                    self.abort(span, Failure.of_loader(error))
+                    sent.pop(number, None)
+                    self.abort(job.span, Failure.of_loader(error))
 
-    def _has_turn(self, sent: dict[int, _Sent]) -> bool:
-        """One task in reserve for each thread hides the trip to the parent and back."""
-        is_idlest = len(sent) <= min(map(len, self._sent.values()))
-        return is_idlest and len(sent) < 2 * self._config.threads and not self._fault
+    def _next_job(self, worker: Worker, sent: dict[int, _Job]) -> _Job | None:
+        # One job in reserve for each thread hides the trip to the parent and back.
+        has_room = len(sent) < 2 * self._config.threads
+        if shares := self._shares.get(self._workers.index(worker)):
+            return shares.popleft() if has_room else None
+        if not (has_room and self._has_turn(sent) and (span := self._next_span())):
+            return None
+        return _Job(span, self._cut(span, self._size if self._divides(span) else 1))
+
+    def _divides(self, span: Span) -> bool:
+        return self._sharing is not None and self._sharing.divides(span.series)
+
+    def _divide(self, job: _Job, task: Task) -> None:
+        assert self._sharing
+        owners = self._sharing.owners(task.series, job.span.prepare(task.first, task.last)[0])
+        divided = Divided(task, owners)
+        with self.lock:
+            for worker in divided.slots if job.task in self._running else ():
+                self._shares[worker].append(_Job(job.span, job.task, divided, worker))
+            self._wake()
+
+    def _start_message(self, number: int, job: _Job, task: Task) -> Start:
+        if job.divided is None:
+            return Start(number, task, job.span.prepare(task.first, task.last)[0])
+        slots = job.divided.slots[job.worker]
+        indices = job.span.prepare(task.first, int(slots[-1]) + 1)[0]
+        own = indices.at(slots[: job.told] - task.first)._replace(shares=None)
+        return Start(number, dataclasses.replace(task, first=0, last=job.told), own)
+
+    def _has_turn(self, sent: dict[int, _Job]) -> bool:
+        return len(sent) <= min(map(len, self._sent.values())) and not self._fault

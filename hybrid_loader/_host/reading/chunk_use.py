@@ -1,0 +1,19 @@
+"""What a loader's reads tell the chunk cache."""
+
+import dataclasses
+
+from hybrid_loader._host.reading.task import Series
+from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache
+from hybrid_loader._host.sources.chunks import Reading
+from hybrid_loader._order.base import Purpose
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkUse:
+    cache: ChunkCache
+    in_steps: Access
+    in_passes: Access
+
+    def reading(self, series: Series) -> Reading:
+        access = self.in_steps if series.purpose is Purpose.STEPS else self.in_passes
+        return Reading(self.cache, self.cache.run(series, access))

@@ -88,7 +88,7 @@ def tar_shards(results: Results, _: peers.Columns) -> None:
 
 
 def json_lines(results: Results, _: peers.Columns) -> None:
-    rng, size = np.random.default_rng(0), 400 if results.quick else 200_000
+    rng, size = np.random.default_rng(0), 400 if results.quick else 100_000
     words = ["the", "a", "loader", "reads", "naïve", '"quoted"', "line\n", "of", "text"]
     texts = [" ".join(rng.choice(words, rng.integers(20, 200))) for _ in range(1000)]
     with folder_and_cache() as folder:

@@ -89,6 +89,8 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad):
     with pytest.raises(hl.RecordError, match=r"a\.jsonl, line 5\)") as raised:
         list(hl.Loader(source, 8))
     assert (raised.value.index, raised.value.file) == (3, str(tmp_path / "a.jsonl"))
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 5: "):
+        source[3]
     with pytest.warns(UserWarning, match="line 5"):
         ids = [x for batch in hl.Loader(source, 8, on_error="skip") for x in batch["id"]]
     assert ids == list(range(150))
@@ -114,6 +116,11 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad):
 def test_a_bad_file_is_named(tmp_path, data, cause):
     with pytest.raises(ValueError, match=re.escape(f"{tmp_path}/b.jsonl {cause}")):
         source_of(tmp_path, CLEAN, data)
+
+
+def test_two_bad_lines_do_not_make_a_good_one(tmp_path):
+    with pytest.raises(ValueError, match="line 2"):
+        source_of(tmp_path, b"0\n[1\n2]\n3, 4\n").__getitems__(range(4))
 
 
 def test_the_limits_on_a_record_and_a_chunk(tmp_path, monkeypatch):

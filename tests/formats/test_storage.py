@@ -57,6 +57,11 @@ def test_folders_and_globs_are_sorted_and_pass_over_markers(tmp_path, root):
     ]
 
 
+def test_a_folder_may_have_a_dot_in_its_name(tmp_path, root):
+    write(tmp_path / "v1.2", NAMES)
+    assert contents(f"{root}/v1.2") == NAMES
+
+
 def test_braces(tmp_path, root):
     write(tmp_path, ["s-08", "s-09", "s-10", "t9", "t10"])
     assert contents(root + "/s-{08..10}") == ["s-08", "s-09", "s-10"]

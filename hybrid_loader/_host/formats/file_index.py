@@ -48,12 +48,15 @@ class Table:
 
     def __init__(self, data: bytes, records: int) -> None:
         self._rows = np.frombuffer(data, "<u4", 4 * records).reshape(records, 4)
-        self._labels = memoryview(data)[self._rows.nbytes :]
-        self.nbytes = len(data)
+        self._data, self.nbytes = data, len(data)
 
-    def __getitem__(self, offsets: Any) -> list[tuple[int, int, memoryview]]:
-        labels = self._labels
-        return [(a, a + b, labels[c:d]) for a, b, c, d in self._rows[offsets].tolist()]
+    def spans(self, offsets: np.ndarray) -> Iterator[tuple[int, int]]:
+        """The start and size of each of these records."""
+        return zip(*self._rows.take(offsets, 0).T[:2].tolist(), strict=True)
+
+    def labels(self, offsets: np.ndarray) -> list[bytes]:
+        data, first = self._data, self._rows.nbytes
+        return [data[first + a : first + b] for a, b in self._rows[offsets, 2:].tolist()]
 
 
 class FileIndex:

@@ -2,8 +2,10 @@
 
 import abc
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +19,14 @@ from hybrid_loader._host.storage.files import File
 
 _RECORDS_AT_ONCE = 2048
 
-Raw = tuple[bytes, memoryview] | Raised
-"""A record's bytes and its label."""
+
+class Fetched(NamedTuple):
+    """Records of one chunk or file, not yet parsed."""
+
+    places: np.ndarray
+    """Where they go among the records that were asked for."""
+    contents: list[bytes] | Raised
+    labels: Iterable[bytes] = ()
 
 
 def index_files(files: Sequence[File], layout: Layout) -> tuple[list[FileIndex], list[Any]]:
@@ -29,7 +37,7 @@ def index_files(files: Sequence[File], layout: Layout) -> tuple[list[FileIndex],
 
 
 class IndexedFiles(Source):
-    """A format gives a `Layout` that finds its records, and `_parse` and `_place` for each."""
+    """A format gives a `Layout` that finds its records, and `_parse` and `_place`."""
 
     def __init__(self, indices: Sequence[FileIndex]) -> None:
         self._indices = indices
@@ -46,25 +54,20 @@ class IndexedFiles(Source):
         self._at_once = min(_RECORDS_AT_ONCE, rows_at_once(self._nbytes // self.num_records))
 
     @abc.abstractmethod
-    def _parse(self, data: bytes, label: memoryview) -> Any:
-        """A new record."""
+    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
+        """New records. The labels cost nothing unless they are iterated."""
 
     @abc.abstractmethod
-    def _place(self, label: memoryview) -> str: ...
+    def _place(self, label: bytes) -> str: ...
 
     @property
     def _paths(self) -> list[str]:
         return [index.file.path for index in self._indices]
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
-        parse = self._parse
-        for first in range(0, len(indices), self._at_once):
-            for raw in self._fetch(np.array(indices[first : first + self._at_once], np.int64)):
-                try:
-                    record = parse(*raw) if type(raw) is tuple else raw
-                except Exception as error:
-                    record = Raised(error)
-                yield record
+        starts = range(0, len(indices), self._at_once)
+        runs = (np.array(indices[x : x + self._at_once], np.int64) for x in starts)
+        return itertools.chain.from_iterable(map(self._read_together, runs))
 
     read_copies = read
 
@@ -72,12 +75,10 @@ class IndexedFiles(Source):
         return self._owners[self._chunk_of(index)][0].file.path
 
     def place_of(self, index: int) -> str | None:
-        number = self._chunk_of(index)
         try:
-            table = self._table(number)
+            return self._place(self._label(index))
         except (OSError, ValueError):  # The error that is being described says why.
             return None
-        return self._place(table[[index - self._chunks.edges[number]]][0][2])
 
     def chunk_edges(self) -> np.ndarray:
         return self._chunks.edges
@@ -95,51 +96,78 @@ class IndexedFiles(Source):
             table = self._tables[number] = index.table(within)
         return table
 
-    def _fetch(self, indices: np.ndarray) -> list[Raw]:
-        numbers, reading = self._chunk_of(indices), chunks.current_reading()
-        whole = self._compressed[numbers]
-        if reading and reading.run.access.lifetime is not None:
-            whole[:] = True
-        elif reading and self._nbytes <= reading.cache.memory:
-            whole |= self._remote[numbers]
-        raws: list[Any] = [None] * len(indices)
-        for fetch, chosen in (self._from_chunks, whole), (self._from_files, ~whole):
-            if (places := np.flatnonzero(chosen)).size:
-                for among, found in fetch(indices[places]):
-                    for place, raw in zip(places[among].tolist(), found, strict=True):
-                        raws[place] = raw
-        return raws
+    def _label(self, index: int) -> bytes:
+        number = self._chunk_of(index)
+        return self._table(number).labels(np.array([index - self._chunks.edges[number]]))[0]
 
-    def _from_chunks(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, Sequence[Raw]]]:
+    def _read_together(self, indices: np.ndarray) -> list[Any]:
+        whole = self._by_chunk(self._chunk_of(indices))
+        records: list[Any] = []
+        places = []
+        for fetch, chosen in (self._from_chunks, whole), (self._from_files, ~whole):
+            if (among := np.flatnonzero(chosen)).size:
+                for part in fetch(indices[among]):
+                    places.append(among[part.places])
+                    records += self._records(part, indices[places[-1]])
+        return [records[place] for place in np.concatenate(places).argsort().tolist()]
+
+    def _by_chunk(self, numbers: np.ndarray) -> np.ndarray:
+        """For records of these chunks, whether to fetch the whole chunk."""
+        reading = chunks.current_reading()
+        if reading and reading.run.access.lifetime is not None:
+            return np.ones(len(numbers), bool)
+        fits = reading is not None and self._nbytes <= reading.cache.memory
+        return self._compressed[numbers] | (self._remote[numbers] & fits)
+
+    def _records(self, part: Fetched, indices: np.ndarray) -> list[Any]:
+        if isinstance(part.contents, Raised):
+            return [part.contents] * len(indices)
+        with contextlib.suppress(ValueError, RecursionError):
+            return self._parse(part.contents, part.labels)
+        return list(map(self._record_alone, part.contents, indices.tolist()))
+
+    def _record_alone(self, content: bytes, index: int) -> Any:
+        label = self._label(index)
+        try:
+            return self._parse([content], [label])[0]
+        except (ValueError, RecursionError) as error:
+            return Raised(ValueError(f"{self.file_of(index)}, {self._place(label)}: {error}"))
+
+    def _from_chunks(self, indices: np.ndarray) -> Iterator[Fetched]:
         for _, chunk, places, offsets in self._chunks.visit(indices, self._load):
             if type(chunk) is Raised:
-                yield places, [chunk] * len(places)
+                yield Fetched(places, chunk)
             else:
                 data, table = chunk
-                yield places, [(data[start:stop], label) for start, stop, label in table[offsets]]
+                contents = [data[start : start + size] for start, size in table.spans(offsets)]
+                yield Fetched(places, contents, _labels([(table, offsets)]))
 
     def _load(self, number: int) -> tuple[tuple[bytes, Table], int]:
         index, within = self._owners[number]
         table, data = index.table(within), index.contents(within)
         return (data, table), len(data) + table.nbytes
 
-    def _from_files(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, Sequence[Raw]]]:
+    def _from_files(self, indices: np.ndarray) -> Iterable[Fetched]:
         by_file = collections.defaultdict(list)
         for part in chunks.split(self._chunks.edges, indices):
             by_file[self._owners[part[0]][0]].append(part)
         each: Any = urls.at_once if self._is_remote else map
         return each(self._from_file, list(by_file.items()))
 
-    def _from_file(self, wanted: tuple[FileIndex, list[Any]]) -> tuple[np.ndarray, Sequence[Raw]]:
+    def _from_file(self, wanted: tuple[FileIndex, list[Any]]) -> Fetched:
         index, parts = wanted
         places = np.concatenate([places for _, places, _ in parts])
-        spans, labels = [], []
+        spans, tables = [], []
         try:
             for number, _, offsets in parts:
-                first = index.stretches[self._owners[number][1]].start
-                for start, stop, label in self._table(number)[offsets]:
-                    spans.append((first + start, first + stop))
-                    labels.append(label)
-            return places, list(zip(index.file.read_spans(spans), labels, strict=True))
+                table, first = self._table(number), index.stretches[self._owners[number][1]].start
+                spans += [(first + x, first + x + size) for x, size in table.spans(offsets)]
+                tables.append((table, offsets))
+            return Fetched(places, index.file.read_spans(spans), _labels(tables))
         except (OSError, ValueError) as error:
-            return places, [Raised(error)] * len(places)
+            return Fetched(places, Raised(error))
+
+
+def _labels(tables: list[tuple[Table, np.ndarray]]) -> Iterator[bytes]:
+    for table, offsets in tables:
+        yield from table.labels(offsets)

@@ -4,7 +4,7 @@ import codecs
 import itertools
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BufferedReader
 from typing import Any
 
@@ -28,14 +28,15 @@ class JsonLines(IndexedFiles):
     def __init__(
         self,
         indices: Sequence[FileIndex],
+        all_valid: bool,
         mixed: Sequence[json_numbers.Field],
         rounded: Mapping[int, json_numbers.Rounded],
     ) -> None:
         super().__init__(indices)
-        self._mixed, self._rounded = mixed, rounded
+        self._all_valid, self._mixed, self._rounded = all_valid, mixed, rounded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JsonLines, (self._indices, self._mixed, self._rounded)
+        return JsonLines, (self._indices, self._all_valid, self._mixed, self._rounded)
 
     def __repr__(self) -> str:
         return f"json_lines({self._paths!r})"
@@ -49,13 +50,16 @@ class JsonLines(IndexedFiles):
                 f"in a record transform{'' if x64 else ', or turn on jax_enable_x64'}."
             )
 
-    def _parse(self, data: bytes, label: memoryview) -> Any:
-        record = _parse_line(data)
+    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
+        if self._all_valid:  # Joined, two bad lines could make a good one.
+            records = _parse_line(b"[%s]" % b",".join(contents))
+        else:
+            records = list(map(_parse_line, contents))
         for field in self._mixed:
-            record = json_numbers.promote(record, field)
-        return record
+            records = [json_numbers.promote(record, field) for record in records]
+        return records
 
-    def _place(self, label: memoryview) -> str:
+    def _place(self, label: bytes) -> str:
         return f"line {int(label)}"
 
 
@@ -71,7 +75,10 @@ def json_lines(paths: Paths, *, storage_options: Mapping[str, Any] | None = None
     """
     files = find(paths, storage_options, what="hl.json_lines")
     indices, notes = index_files(files, _LAYOUT)
-    source = JsonLines(indices, *json_numbers.combine(notes, [file.path for file in files]))
+    all_valid = not any("has bad lines" in x for x in notes)
+    source = JsonLines(
+        indices, all_valid, *json_numbers.combine(notes, [file.path for file in files])
+    )
     try:
         source.check_plain(jax.config.read("jax_enable_x64"))
     except MismatchError as error:  # A loader with transforms does not ask.
@@ -102,7 +109,7 @@ def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[
         try:
             survey.add(_parse_line(text), number)
         except (ValueError, RecursionError) as raised:
-            error = raised
+            error, notes["has bad lines"] = raised, True
         if len(trial) < _TRIAL:
             trial.append((number, b"" if trial else text[:64], error))
             if len(trial) == _TRIAL or not is_ended:
@@ -152,4 +159,4 @@ def _check_kind(path: str, trial: list[tuple[int, bytes, Exception | None]]) -> 
         )
 
 
-_LAYOUT = Layout("json lines 1", _scan)
+_LAYOUT = Layout("json lines 2", _scan)

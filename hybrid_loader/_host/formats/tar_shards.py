@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from io import BufferedReader
 from typing import Any
 
@@ -16,7 +16,6 @@ from hybrid_loader._host.storage.paths import Paths, find
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
 _HEADER_LIMIT = 2**24
 """The most bytes of one member's long name or extended attributes."""
-_decode = json.JSONDecoder().raw_decode
 
 
 class TarShards(IndexedFiles):
@@ -31,15 +30,16 @@ class TarShards(IndexedFiles):
     def __repr__(self) -> str:
         return f"tar_shards({self._paths!r})"
 
-    def _parse(self, data: bytes, label: memoryview) -> Any:
-        (key, members), _ = _decode(str(label, "ascii"))
-        sample = {"__key__": key}
-        for suffix, (start, stop) in members.items():
-            sample[suffix] = data[start:stop]
-        return sample
+    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
+        samples, layouts = [], json.loads(b"[%s]" % b",".join(labels))
+        for data, (key, members) in zip(contents, layouts, strict=True):
+            samples.append(sample := {"__key__": key})
+            for suffix, (start, stop) in members.items():
+                sample[suffix] = data[start:stop]
+        return samples
 
-    def _place(self, label: memoryview) -> str:
-        return f"sample {json.loads(bytes(label))[0]!r}"
+    def _place(self, label: bytes) -> str:
+        return f"sample {json.loads(label)[0]!r}"
 
 
 def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> TarShards:

@@ -64,21 +64,24 @@ class LocalFile(File):
     def _read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         with open(self.path, "rb", buffering=0) as file:
             descriptor = file.fileno()
-            parts = [_read_exactly(descriptor, start, stop) for start, stop in spans]
+            parts = [os.pread(descriptor, stop - start, start) for start, stop in spans]
+            is_whole = sum(map(len, parts)) == sum(stop - start for start, stop in spans)
+            if not is_whole:  # One call gives at most 2 GiB.
+                parts = [
+                    self._finish(descriptor, x, *span) for x, span in zip(parts, spans, strict=True)
+                ]
             now = os.fstat(descriptor)
         # Not the whole version: chmod alters that, and some mounts renumber their inodes.
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns) or None in parts:
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
             raise self.changed_error()
-        return parts  # type: ignore[return-value]
+        return parts
 
-
-def _read_exactly(descriptor: int, start: int, stop: int) -> bytes | None:
-    data = os.pread(descriptor, stop - start, start)
-    while len(data) < stop - start:  # One call gives at most 2 GiB.
-        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
-            return None
-        data += more
-    return data
+    def _finish(self, descriptor: int, data: bytes, start: int, stop: int) -> bytes:
+        while len(data) < stop - start:
+            if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+                raise self.changed_error()
+            data += more
+        return data
 
 
 class Reader(io.RawIOBase):

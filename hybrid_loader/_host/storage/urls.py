@@ -48,9 +48,12 @@ class Store:
     def __init__(self, url: str, options: Mapping[str, Any] | None, what: str) -> None:
         self._url, self._options = url, dict(options or {})
         fsspec = extras.require("fsspec", "remote", f"{what} with a URL")
-        self.is_http = re.match(r"(\w+::)*https?://", url) is not None
+        self.is_http = re.match(r"https?://", url) is not None
         if self.is_http:
             extras.require("aiohttp", "remote", f"{what} with a URL")
+            # A server that compresses its answers counts ranges in the compressed bytes.
+            headers = {"Accept-Encoding": "identity", **self._options.get("headers", {})}
+            self._options["headers"] = headers
         self.root: str = fsspec.url_to_fs(url, **self._options)[1]
 
     @property
@@ -69,7 +72,7 @@ class Store:
         system.invalidate_cache(path)
         info = self._retry(path, lambda: system.info(path))
         is_page = info.get("mimetype") == "text/html" and "." not in self._name(path)
-        if info["type"] == "directory" or is_page or path.endswith("/"):
+        if info["type"] == "directory" or is_page or info.get("url", path).endswith("/"):
             return None
         if info["size"] is None:
             raise OSError(

@@ -11,8 +11,9 @@ import numpy as np
 _SCALARS = bool, int, float, complex
 
 
-class ScalarsChangedError(Exception):
-    """The step changes Python scalars of an Equinox module, so these must be traced after all."""
+class TraceScalarsError(Exception):
+    """The step changes Python scalars of an Equinox module, or fails on them, so these must be
+    traced after all."""
 
     def __init__(self, numbers: Set[int]) -> None:
         self.numbers = numbers
@@ -62,6 +63,10 @@ class Carry:
         traced = iter(self.traced)
         return self.treedef.unflatten(x.value if x else next(traced) for x in self.fixed)
 
+    @property
+    def fixed_scalars(self) -> set[int]:
+        return {n for n, x in enumerate(self.fixed) if x and type(x.value) in _SCALARS}
+
     def followed_by(self, tree: Any) -> "Carry":
         """The carry that a step has returned for this one."""
         pairs, treedef = jax.tree.flatten_with_path(tree)
@@ -80,7 +85,7 @@ class Carry:
                     )
                 changed[number] = path
         if changed:
-            raise ScalarsChangedError(changed.keys())
+            raise TraceScalarsError(changed.keys())
         traced = [leaf for (_, leaf), fixed in zip(pairs, self.fixed, strict=True) if not fixed]
         return dataclasses.replace(self, traced=traced)
 

@@ -37,13 +37,20 @@ class FedLoop:
         self._first_rest: int | None = None
 
     def run(
-        self, carry: Carry, start: Position, steps: int, *, progress: bool
+        self, carry: Carry, start: Position, steps: int, *, progress: bool, place: Any = None
     ) -> tuple[Carry, list[Any]]:
-        """The last carry, which may still be computing, and the `y`s of each block."""
+        """The last carry, which may still be computing, and the `y`s of each block.
+
+        `place` is where to run, for a loader with no sharding of its own.
+        """
         placement, results = self._stepper.placement, []
         running: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        position = [split_seed(start.seed), np.array(start.step, np.int32)]
-        seed, number = placement.arguments(position, REPLICATED)
+
+        def argument(value: np.ndarray) -> Any:
+            (placed,) = placement.arguments([value], REPLICATED)
+            return jax.device_put(placed, place) if place else placed
+
+        seed, number = argument(split_seed(start.seed)), argument(np.array(start.step, np.int32))
         needs_number = self._stepper.stages or not isinstance(self._stepper.supply, HostSupply)
 
         with open_bar(steps) if progress else contextlib.nullcontext() as bar:
@@ -59,7 +66,7 @@ class FedLoop:
             try:
                 for step, count, block in self._blocks(start, steps):
                     if needs_number:
-                        (number,) = placement.arguments([np.array(step, np.int32)], REPLICATED)
+                        number = argument(np.array(step, np.int32))
                     with sending_arguments():
                         carry, ys, done = self._program(count, carry, block, seed, number)
                     results.append(ys)
@@ -106,7 +113,8 @@ class FedLoop:
         """
         leaves, placement = carry.traced, self._stepper.placement
         leaves = [x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in leaves]
-        if any(jax.typeof(leaf).weak_type for leaf in leaves):
+        compiles = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if compiles and any(jax.typeof(leaf).weak_type for leaf in leaves):
             with placement.context():
                 after, _ = jax.eval_shape(self._one_step, carry, seed, number)
             leaves = list(map(_typed_like, leaves, after.traced))

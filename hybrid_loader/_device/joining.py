@@ -30,9 +30,10 @@ class Joiner:
         first = pieces[0]
         if len(pieces) == 1 and rows in (None, len(first)):
             return first
+        if first.dtype == jax.dtypes.float0:  # JAX keeps these on the host.
+            return np.concatenate(pieces)[:rows]  # type: ignore[return-value]
         is_plain = isinstance(first.dtype, np.dtype) and not first.weak_type
-        is_whole = first.is_fully_addressable and first.is_fully_replicated
-        if is_plain and is_whole and first.nbytes * len(pieces) <= _SMALL_BYTES:
+        if is_plain and first.is_fully_addressable and first.nbytes * len(pieces) <= _SMALL_BYTES:
             joined = np.concatenate(jax.device_get(pieces))[:rows]
             is_placed = first.committed or len(first.devices()) > 1
             return jax.device_put(joined, first.sharding if is_placed else None)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hybrid_loader._device.carry import Carry
+from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.progress import Progress
 from hybrid_loader._device.state import State, advanced, has_failed, vary_like
 from hybrid_loader._device.stepper import Stepper
@@ -33,7 +33,12 @@ def make_step(stepper: Stepper, fn: StepFn) -> Step:
 
 
 def _apply(fn: StepFn, carry: Carry, batch: Any, mask: jax.Array) -> tuple[Carry, Any]:
-    result = fn(carry.tree, batch, mask)
+    try:
+        result = fn(carry.tree, batch, mask)
+    except (ArithmeticError, AttributeError, TypeError) as error:
+        if carry.fixed_scalars:
+            raise TraceScalarsError(carry.fixed_scalars) from error
+        raise
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("scan's fn must return (carry, y). With no y, return (carry, None).")
     return carry.followed_by(result[0]), result[1]

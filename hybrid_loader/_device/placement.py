@@ -55,7 +55,11 @@ class Placement:
         """New arrays, which are on these devices unless they had a place of their own."""
         everywhere = None if self.spans_processes else self.sharding_of(0, REPLICATED)
         places = [x.sharding if getattr(x, "committed", False) else everywhere for x in leaves]
-        return jax.device_put(list(leaves), places, may_alias=False)
+        # Whatever `may_alias` says, a move may keep a NumPy array's memory or one device's,
+        # and a PRNG key is never copied.
+        leaves = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        leaves = jax.device_put(jax.device_put(leaves, places), may_alias=False)
+        return [x if isinstance(x.dtype, np.dtype) else x.copy() for x in leaves]
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuses a leaf of a batch that the sharding cannot split."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from hybrid_loader._device import loops
 from hybrid_loader._device.cache import HostSupply
-from hybrid_loader._device.carry import Carry, ScalarsChangedError
+from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.feeding import FedLoop
 from hybrid_loader._device.joining import Joiner
@@ -37,12 +37,18 @@ class _Programs:
 
     def with_carry(self, tree: Any, run: Callable[[Carry], Any]) -> Any:
         """`run(carry)`, whose first result is a carry, with the user's tree in its place."""
+        changing, cause = set(self._changing), None
         while True:
             try:
-                carry, *rest = run(Carry.of(tree, self._changing))
-                return carry.tree, *rest
-            except ScalarsChangedError as error:
-                self._changing |= error.numbers
+                carry, *rest = run(Carry.of(tree, changing))
+            except TraceScalarsError as error:
+                changing |= error.numbers
+                cause = cause or error.__cause__
+                continue
+            except jax.errors.JAXTypeError as error:  # Those scalars cannot be traced either.
+                raise cause or error from None
+            self._changing = changing
+            return carry.tree, *rest
 
 
 class Scans:
@@ -67,11 +73,13 @@ class Scans:
         if is_tracing() or self._stepper.calls_user or not steps:
             return programs.with_carry(carry, traced)
         start = Position(*map(int, self._compiled.position(state)))
-        run = functools.partial(programs.fed.run, start=start, steps=steps, progress=progress)
-        carry, ys = programs.with_carry(carry, run)
+        is_placed = getattr(state.step, "committed", False)
+        place = state.step.sharding if is_placed and not self._stepper.placement.sharding else None
+        run = functools.partial(programs.fed.run, start=start, steps=steps, place=place)
+        carry, ys = programs.with_carry(carry, functools.partial(run, progress=progress))
         after = np.int32(start.step + steps)
         state = self._compiled.init(split_seed(start.seed), after, start.origin)
-        return carry, self._joiner.join(ys, None), state
+        return carry, self._joiner.join(ys, None), jax.device_put(state, place) if place else state
 
     # These two trace on every call. Their `fn` can take a model only from its closure,
     # and a kept trace would go on using the old one.

@@ -286,3 +286,45 @@ def test_a_leaf_that_cannot_be_traced_must_not_change():
     loader = make()
     with pytest.raises(TypeError, match=r"changed carry\['mode'\] from 'a' to 'b'"):
         loader.scan(lambda *_: ({"mode": "b"}, None), {"mode": "a"}, loader.init_state())
+
+
+def test_the_carry_is_never_donated_or_aliased():
+    rows = NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), P("data"))
+    ones, key, host = jnp.ones(3), jax.random.key(0), np.zeros(2**14, np.float32)
+    for loader in make(sharding=rows), make():
+        first = ones, ones, key, host
+        carry, _, _ = loader.scan(lambda c, batch, mask: (c, None), first, loader.init_state())
+        host += 1
+        np.testing.assert_array_equal(carry[3], host - 1)
+        assert not ones.is_deleted() and not key.is_deleted()
+
+
+def test_without_jit_each_step_runs_once_on_real_values():
+    seen, loader = [], make()
+    with jax.disable_jit():
+        loader.scan(lambda c, b, m: (c, seen.append(int(m.sum()))), 0, loader.init_state())
+    assert seen == [4] * 5 + [3]
+
+
+def test_it_runs_where_its_state_is():
+    loader, device = make(), jax.devices()[1]
+    state = jax.device_put(loader.init_state(), device)
+    results = loader.scan(lambda c, batch, mask: (c + 1, mask), 0, state)
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results))
+
+
+def test_scalars_of_a_module_that_the_step_takes_for_arrays_are_traced():
+    class Counter(eqx.Module):
+        count: int
+
+    def step(counter, batch, mask):
+        return Counter(counter.count.astype(int) + 1), jax.grad(jnp.float32, allow_int=True)(1)
+
+    loader = make()
+    counter, ys, _ = loader.scan(step, Counter(0), loader.init_state())
+    assert (counter.count, ys.shape) == (6, (6,))
+    with pytest.raises(AttributeError, match="no attribute typo"):
+        model = eqx.nn.Dropout(0.5, inference=True)
+        loader.scan(
+            lambda c, b, m: (c if c.inference else None, m.typo), model, loader.init_state()
+        )

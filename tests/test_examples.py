@@ -53,8 +53,12 @@ def test_a_killed_run_resumes_to_the_same_parameters():
     assert resumed == whole.replace("undisturbed: from step 0", "resumed: from step 40")
 
 
-def test_jpegs_train_with_workers():
-    assert numbers(run("jpegs.py"), "training accuracy")[-1][0] > 95
+def test_a_folder_of_images_trains_with_workers():
+    assert numbers(run("images.py"), "test accuracy")[0][0] > 90
+
+
+def test_parquet_trains_a_classifier():
+    assert numbers(run("parquet.py"), "test accuracy")[0][0] > 93
 
 
 def test_packed_text_loses_no_pair():

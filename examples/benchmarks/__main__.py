@@ -17,13 +17,14 @@ import in_memory
 import numpy as np
 import on_storage
 import report
+import tables
 from harness import Results
 
 import hybrid_loader as hl
 
 
 def main() -> None:
-    modules = in_memory, on_storage, decoding, files, chunks, defaults, footprint
+    modules = in_memory, on_storage, decoding, tables, files, chunks, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")

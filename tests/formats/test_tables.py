@@ -121,6 +121,20 @@ def test_what_no_batch_can_hold_names_its_record(values, message):
         first(chunked(pa.array(values)), 3)
 
 
+@pytest.mark.parametrize("rows", [3, 500])
+def test_a_table_of_many_chunks_is_shuffled_row_by_row(rows):
+    x = np.arange(3000, dtype=np.int16).reshape(1000, 3)
+    parts = (x[start : start + rows] for start in range(0, 1000, rows))
+    table = pa.concat_tables(
+        pa.table({"n": part[:, 0] // 3, "x": list(part), "text": part[:, 1].astype(str)})
+        for part in parts
+    )
+    batch = first(table, 1000, shuffle=True)
+    assert sorted(batch["n"]) == list(range(1000)) != batch["n"].tolist()
+    np.testing.assert_array_equal(batch["x"], x[batch["n"]], strict=True)
+    assert batch["text"].tolist() == batch["x"][:, 1].astype(str).tolist()
+
+
 def test_a_transform_may_write_to_a_list():
     def spoil(record):
         record["even"] += 1

@@ -18,12 +18,15 @@ _RECORDS_AT_ONCE = 256
 
 
 class Piece:
-    """Some rows, as one Arrow array for each column. Arrow's `take` from a chunked array would
-    join all its chunks first."""
+    """Some rows, as one Arrow or NumPy array for each column. Arrow's `take` from a chunked
+    array would join all its chunks first."""
 
     def __init__(self, arrays: dict[str, Any]) -> None:
         self.arrays = arrays
-        self._columns = [(name, x, arrow_values.view(x)) for name, x in sorted(arrays.items())]
+        self.views = {
+            name: x if type(x) is np.ndarray else arrow_values.view(x) for name, x in arrays.items()
+        }
+        self._columns = [(name, arrays[name], self.views[name]) for name in sorted(arrays)]
 
     def leaves(self, rows: np.ndarray) -> list[np.ndarray]:
         """In the order in which JAX flattens a record."""

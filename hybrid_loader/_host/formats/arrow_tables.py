@@ -10,10 +10,13 @@ import pyarrow as pa
 from hybrid_loader._host.errors import MismatchError
 from hybrid_loader._host.formats import arrow_types, arrow_values
 from hybrid_loader._host.formats.arrow_rows import ArrowRows, Piece
+from hybrid_loader._host.formats.arrow_scattered import MOST_ROW_BYTES, ScatteredColumn
 from hybrid_loader._host.sources.chunks import Visit, split
 
 _PIECE_ROWS = 2**20
 """Bounds the work of the first read from a piece, which looks at each list's length."""
+_FEW = 64
+"""With fewer rows than this from each piece, most of a visit's time is overhead."""
 
 
 class ArrowTable(ArrowRows):
@@ -31,6 +34,11 @@ class ArrowTable(ArrowRows):
         row_bytes = 0 if first is None else first.nbytes // len(first)
         kinds = dict(zip(table.schema.names, table.schema.types, strict=True))
         super().__init__(kinds, table.num_rows, row_bytes)
+        self._columns = {x: ScatteredColumn(x, self._piece, len(self._batches)) for x in kinds}
+        # To join slices, Arrow would go through the whole dictionary of each.
+        self._joins = row_bytes <= MOST_ROW_BYTES and not any(
+            map(arrow_types.has_dictionary, kinds.values())
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Arrow's own pickle holds the whole of a buffer for each slice of it."""
@@ -43,6 +51,14 @@ class ArrowTable(ArrowRows):
         return f"ArrowTable({len(self)} rows of {self._table.schema.names})"
 
     def visit(self, indices: np.ndarray) -> Iterator[Visit]:
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"an index is outside the {len(self)} records.")
+        numbers = self._edges.searchsorted(indices, side="right") - 1
+        if self._joins and len(np.unique(numbers)) > max(1, len(indices) // _FEW):
+            rows, places = indices - self._edges[numbers], np.arange(len(indices))
+            arrays = {name: column.take(numbers, rows) for name, column in self._columns.items()}
+            yield Visit(0, Piece(arrays), places, places)
+            return
         for number, places, rows in split(self._edges, indices):
             yield Visit(number, self._piece(number), places, rows)
 

@@ -40,6 +40,12 @@ def stacks(kind: Any) -> bool:
     return not types.is_nested(innermost(kind))
 
 
+def has_dictionary(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return types.is_dictionary(kind) or any(map(has_dictionary, inner))
+
+
 def check_readable(kind: Any, name: str) -> None:
     """`name` says what has the type, for the error."""
     order = getattr(kind, "permutation", None) or []

@@ -1,7 +1,6 @@
 """The columns that folders such as `year=2024` stand for."""
 
 import itertools
-import os
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -14,7 +13,8 @@ Keys = dict[str, int | str | None]
 def partition_keys(paths: Sequence[str]) -> list[Keys]:
     """For each file. A key is an integer in all of them, or else a string in all."""
     folders = list(map(_folders, paths))
-    shared = os.path.commonprefix(folders)
+    levels = zip(*folders, strict=False)
+    shared = [x[0] for x in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
     # One further up, as in `lr=0.1/data/`, is not part of the table.
     start = len(shared) - len(list(itertools.takewhile(_is_key, reversed(shared))))
     found: list[Keys] = []

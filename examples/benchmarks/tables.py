@@ -1,0 +1,133 @@
+"""Rows of 16 floats and 64 tokens, from Parquet and from a Hugging Face dataset."""
+
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peers
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from harness import Results
+
+import hybrid_loader as hl
+
+BATCH_SIZE = 256
+GROUP_ROWS = 5_000
+
+
+def make_table(rows: int) -> pa.Table:
+    rng = np.random.default_rng(0)
+    columns = {
+        "x": rng.standard_normal((rows, 16), np.float32),
+        "tokens": rng.integers(0, 50_000, (rows, 64), np.int32),
+    }
+    return pa.table(
+        {
+            name: pa.ListArray.from_arrays(np.arange(rows + 1) * x.shape[1], x.ravel())
+            for name, x in columns.items()
+        }
+    )
+
+
+def first_tokens(table: pa.Table) -> int:
+    """The checksum, which is cheap so that the race is between the readers."""
+    return pc.sum(pc.list_element(table["tokens"], 0)).as_py()
+
+
+def total(batches: Iterable[Any]) -> int:
+    return sum(int(batch["tokens"][:, 0].sum()) for batch in batches)
+
+
+def epoch(source: Any, shuffle: Any) -> int:
+    with hl.Loader(source, BATCH_SIZE, shuffle=shuffle) as loader:
+        return total(loader)
+
+
+def stack_rows(stream: Any) -> Iterator[Any]:
+    """As a `DataLoader` takes a stream."""
+    rows = iter(stream)
+    while batch := list(itertools.islice(rows, BATCH_SIZE)):
+        yield {name: np.stack([row[name] for row in batch]) for name in batch[0]}
+
+
+def import_datasets() -> Any:
+    os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_OFFLINE="1")
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def parquet(results: Results, _: peers.Columns) -> None:
+    datasets = import_datasets()
+    table = make_table(2_000 if results.quick else 400_000)
+    rows, expected = len(table), first_tokens(table)
+    counts = (1, 1) if results.quick else (160, 20)
+
+    def read_table() -> int:
+        return expected * len(pq.read_table(paths, use_threads=False)) // rows
+
+    def stream_seconds(batched: Callable[[Any], Iterator[Any]], count: int) -> float:
+        """For an epoch, from the start and the steady rate of `count` batches."""
+        started = time.perf_counter()
+        options = {"data_files": paths, "split": "train", "streaming": True, "cache_dir": folder}
+        stream = datasets.load_dataset("parquet", **options).shuffle(0, buffer_size=10_000)
+        batches = batched(stream.with_format("numpy"))
+        next(batches)
+        steady = time.perf_counter()
+        total(itertools.islice(batches, count))
+        return steady - started + (time.perf_counter() - steady) * rows / count / BATCH_SIZE
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{number}.parquet" for number in range(8)]
+        for number, path in enumerate(paths):
+            pq.write_table(table.slice(number * rows // 8, rows // 8), path, GROUP_ROWS)
+        runs = {
+            "hybrid-loader": lambda: epoch(hl.parquet(paths), hl.ChunkShuffle()),
+            "read_table, one thread, no shuffle": read_table,
+        }
+        race = results.race(f"{rows:,} rows of Parquet", runs, expected, rounds=5)
+        in_bulk = stream_seconds(lambda stream: stream.iter(BATCH_SIZE), counts[0])
+        by_row = stream_seconds(stack_rows, counts[1])
+    results.at_most("Parquet, time over read_table", race.ratio(*runs), 4, 2)
+    ours = race.medians["hybrid-loader"]
+    results.at_least("Parquet, speed over Hugging Face's streaming by row", by_row / ours, 50, 300)
+    results.at_least("Parquet, speed over its streaming with iter", in_bulk / ours, 50, 300)
+    name = f"Hugging Face's streaming of {rows:,} rows, scaled from a part"
+    results.facts[name] = f"{by_row:.1f} s by row, {in_bulk:.1f} s with iter"
+
+
+def hugging_face(results: Results, _: peers.Columns) -> None:
+    datasets = import_datasets()
+    table = make_table(1_000 if results.quick else 100_000)
+    with tempfile.TemporaryDirectory() as folder:
+        datasets.Dataset(table).save_to_disk(folder)
+        dataset = datasets.load_from_disk(folder).with_format("numpy")
+        runs = {
+            "hybrid-loader": lambda: epoch(dataset, True),
+            "Hugging Face": lambda: total(dataset.shuffle(keep_in_memory=True).iter(BATCH_SIZE)),
+        }
+        work = f"{len(table):,} rows of a Hugging Face dataset"
+        race = results.race(work, runs, first_tokens(table), rounds=3)
+    speed = race.ratio("Hugging Face", "hybrid-loader")
+    results.at_least("Hugging Face dataset, speed over its NumPy batches", speed, 15, 60)
+
+
+def many_parquet_files(results: Results, _: peers.Columns) -> None:
+    count, table = 20 if results.quick else 1_000, make_table(100)
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(count):
+            pq.write_table(table, Path(folder) / f"{number}.parquet")
+        started = time.perf_counter()
+        assert len(hl.parquet(folder)) == count * len(table)
+        seconds = time.perf_counter() - started
+    results.facts[f"Opening {count:,} Parquet files"] = f"{seconds:.2f} s"
+
+
+BENCHMARKS = parquet, hugging_face, many_parquet_files

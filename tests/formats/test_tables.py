@@ -46,6 +46,7 @@ STACKING = [
     pa.array(["a" * 20, None, ""], pa.string_view()),
     pa.array([b"a\0", None, b"\0\0"], pa.binary(2)),
     pa.array(["b", None, "a"]).dictionary_encode(),
+    pa.DictionaryArray.from_arrays([1, None, 0], pa.array(["a", "b"], pa.string_view())),
     pa.array([None] * 3),
     pa.array([DAY, None, DAY]),
     pa.array([DAY.date(), None, DAY.date()]),
@@ -263,7 +264,7 @@ def outers():
 
 
 def test_a_dataclass_is_a_record(view):
-    batches, _ = view(hl.Loader(outers(), 3, pad_value={"weight": 9}), 2)
+    batches, _ = view(hl.Loader(outers(), 3, cache_size=2, pad_value={"weight": 9}), 2)
     assert isinstance(batches, Outer) and isinstance(batches.inner, Inner)
     assert batches.inner.x.tolist() == [[[0], [-1], [-2]], [[-3], [0], [0]]]
     assert batches.weight.tolist() == [[0, 0.5, 1], [1.5, 9, 9]]

@@ -33,7 +33,7 @@ class Piece:
         found = []
         for name, array, view in self._columns:
             if view is None:
-                found += arrow_values.leaves(_take(array, rows), name)
+                found += arrow_values.leaves(arrow_values.take(array, rows), name)
             else:
                 found.append(view.take(rows, axis=0))
         return found
@@ -41,7 +41,7 @@ class Piece:
     def records(self, rows: np.ndarray) -> list[Any]:
         try:
             columns = {
-                name: arrow_values.values(_take(array, rows))
+                name: arrow_values.values(arrow_values.take(array, rows))
                 if view is None
                 else list(view.take(rows, axis=0))
                 for name, array, view in self._columns
@@ -120,14 +120,6 @@ class ArrowRows(Source):
                 return None  # The search for the first record reports it.
             return self[index] if index else None
         return None
-
-
-def _take(array: Any, rows: np.ndarray) -> Any:
-    try:
-        return array.take(rows)
-    except pa.ArrowNotImplementedError:  # It has no `take` for the string views of Polars.
-        joined = pa.concat_arrays([array.slice(row, 1) for row in rows.tolist()])
-        return joined.cast(arrow_types.plain(array.type))
 
 
 def _form(kind: Any) -> Any:

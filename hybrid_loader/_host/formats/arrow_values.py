@@ -26,11 +26,23 @@ def decoded(array: Any) -> Any:
         return pa.FixedSizeListArray.from_arrays(items, shape[0], mask=array.is_null())
     if isinstance(array, pa.ExtensionArray):
         return decoded(array.storage)
-    return decoded(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
+    if isinstance(array, pa.DictionaryArray):
+        return decoded(_with_take(array.dictionary).take(array.indices))
+    return array
+
+
+def take(array: Any, rows: np.ndarray) -> Any:
+    try:
+        return array.take(rows)
+    except pa.ArrowNotImplementedError:  # It has no `take` for the string views of Polars.
+        return pa.concat_arrays([array.slice(row, 1) for row in rows.tolist()])
 
 
 def lengths(lists: Any) -> np.ndarray:
     """0 for a null."""
+    if isinstance(lists, pa.ListArray | pa.LargeListArray) and len(lists) and not lists.null_count:
+        offsets = lists.offsets.to_numpy()
+        return offsets[1:] - offsets[:-1]
     return pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
@@ -102,6 +114,11 @@ def values(array: Any) -> list[Any]:
 def dicts(names: list[str], columns: list[list[Any]], count: int) -> list[dict[str, Any]]:
     rows = zip(*columns, strict=True) if columns else [()] * count
     return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _with_take(array: Any) -> Any:
+    is_view = types.is_string_view(array.type) or types.is_binary_view(array.type)
+    return array.cast(arrow_types.plain(array.type)) if is_view else array
 
 
 def _lists(array: Any) -> list[Any]:

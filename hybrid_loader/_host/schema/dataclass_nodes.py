@@ -5,9 +5,10 @@ A batch is an instance of a subclass. To register the user's own class would mak
 """
 
 import dataclasses
+import operator
 import threading
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +28,22 @@ def is_unregistered(value: Any) -> bool:
 
 def as_node(value: Any) -> Any:
     return _build(type(value), _children(value))
+
+
+def columns(example: Any, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Each leaf of all the records, without a node for each. Raises ValueError or TypeError
+    unless they have the example's structure, with the user's classes in the place of ours."""
+    parts, outer = jax.tree.flatten(example, lambda node: type(node) in _subclasses.values())
+    found = zip(*map(outer.flatten_up_to, records), strict=True)
+    for part, values in zip(parts, found, strict=True):
+        if not dataclasses.is_dataclass(part):
+            yield values
+            continue
+        if not set(map(type, values)) <= {type(part), type(part).__base__}:
+            raise TypeError
+        for field in dataclasses.fields(part):
+            children = list(map(operator.attrgetter(field.name), values))
+            yield from columns(getattr(part, field.name), children)
 
 
 def occur_in(treedef: Any) -> bool:

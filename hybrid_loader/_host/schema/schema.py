@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from hybrid_loader._host.errors import MismatchError, ShapeError
 from hybrid_loader._host.schema import dataclass_nodes
 from hybrid_loader._host.schema.leaf import Leaf, jax_dtype
 from hybrid_loader._host.schema.values import OBJECT, is_leaf, is_python_number, leaf_name, to_array
+
+_RECORDS_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Schema:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._has_dataclasses:
             return Schema, (self.treedef, self.leaves)
-        return _from_example, (self.treedef.unflatten([0] * len(self.leaves)), self.leaves)
+        return _from_example, (self._example, self.leaves)
 
     @classmethod
     def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
@@ -62,6 +64,10 @@ class Schema:
     def _has_dataclasses(self) -> bool:
         return dataclass_nodes.occur_in(self.treedef)
 
+    @functools.cached_property
+    def _example(self) -> Any:
+        return self.treedef.unflatten([0] * len(self.leaves))
+
     def refuse_host_only(self, where: str) -> None:
         for leaf in self.leaves:
             if leaf.host_only:
@@ -91,12 +97,7 @@ class Schema:
             if is_python_number(value) and dtypes[number].kind in "ib"
         ]
         null = [number for number, x in enumerate(origin) if type(x) is float and x != x]
-        flatten = self._flatten if self._has_dataclasses else self.treedef.flatten_up_to
-        for record in records if whole or null else ():
-            try:
-                values = flatten(record)
-            except (ValueError, TypeError):
-                continue  # Its own step reports it.
+        for values in self._rows(records) if whole or null else ():
             for number in whole:
                 if _holds_float(values[number]):
                     dtypes[number] = np.dtype(float)
@@ -104,6 +105,18 @@ class Schema:
                 if isinstance(values[number], str | bytes):
                     dtypes[number] = OBJECT
         return self._with_dtypes(dtypes)
+
+    def _rows(self, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """The leaves of those that have this structure. The others' own steps report them."""
+        size = _RECORDS_AT_ONCE if self._has_dataclasses else 1
+        for start in range(0, len(records), size):
+            try:
+                if self._has_dataclasses:
+                    yield from zip(*self._columns(records[start : start + size]), strict=True)
+                else:
+                    yield self.treedef.flatten_up_to(records[start])
+            except (ValueError, TypeError):
+                continue
 
     def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Schema":
         pairs = zip(self.leaves, dtypes, strict=True)
@@ -117,12 +130,17 @@ class Schema:
                 for record in records:
                     _refuse_none(record)
             return [self.leaves[0].stack(records)]
+        pairs = zip(self.leaves, self._columns(records), strict=True)
+        return [leaf.stack(values) for leaf, values in pairs]
+
+    def _columns(self, records: Sequence[Any]) -> Iterable[Sequence[Any]]:
         try:
+            if self._has_dataclasses:
+                return list(dataclass_nodes.columns(self._example, records))
             flat = list(map(self.treedef.flatten_up_to, records))
         except (ValueError, TypeError):
             flat = list(map(self._flatten, records))
-        columns = zip(*flat, strict=True)
-        return [leaf.stack(values) for leaf, values in zip(self.leaves, columns, strict=True)]
+        return zip(*flat, strict=True)
 
     def conform(self, batch: Any, rows: int | None) -> list[np.ndarray]:
         """The leaves of a batch, which must have `rows` rows, or any one number."""

@@ -37,6 +37,7 @@ def with_pillow(data, height, width):
 
 def assert_close(found, expected, levels=LEVELS):
     assert (found.dtype, found.shape) == (np.uint8, np.shape(expected))
+    assert found.flags.c_contiguous and found.flags.writeable
     assert np.abs(found.astype(int) - expected).max() <= levels
 
 
@@ -61,15 +62,24 @@ def test_each_format_equals_pillow_and_raises_if_cut_short(format):
         whole(data[: len(data) // 2])
 
 
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}], ids=str)
+def test_a_jpeg_has_pillows_very_pixels_even_with_flaws_that_viewers_overlook(options):
+    clean = encode(NOISE, "JPEG", **options)
+    for data in clean, clean + b"more", clean.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1):
+        assert_close(whole(data), with_pillow(clean, 30, 44), 0)
+    for stop in range(0, len(clean) - 8, 7):
+        with pytest.raises((OSError, ValueError)):
+            whole(clean[:stop])
+
+
 def test_any_shape_to_any_size_equals_pillow():
     for height, width, *size in np.random.default_rng(0).integers(1, 30, (200, 4)).tolist():
         data = encode(NOISE[:height, :width], "BMP")
         assert_close(hl.DecodeImage(size)(data), with_pillow(data, *size))
 
 
-def test_an_image_of_the_right_size_is_unchanged_and_writable():
+def test_an_image_of_the_right_size_is_unchanged():
     assert_close(whole(PNG), NOISE, 0)
-    assert whole(PNG).flags.writeable
 
 
 @pytest.mark.parametrize("orientation", [1, 6, 7])
@@ -246,6 +256,9 @@ def test_too_many_pixels_are_refused_from_the_header(height):
     setting = Image.MAX_IMAGE_PIXELS
     with pytest.raises(ValueError, match="at most 134,217,728"):
         whole(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
+    jpeg = encode(NOISE, "JPEG").replace(struct.pack(">HH", 30, 44), b"\x40\0\x40\0", 1)
+    with pytest.raises(ValueError, match="16384 x 16384"):
+        whole(jpeg)
     assert setting == Image.MAX_IMAGE_PIXELS
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -46,7 +47,8 @@ class DecodeImage(grain.transforms.RandomMap):
         if not isinstance(flip, bool | np.bool_):
             raise TypeError(f"flip must be True or False, but is {flip!r}.")
         self._key, self._crop, self._flip = key, crop, bool(flip)
-        if self._size[0] * self._size[1] > (limit := _pixels().PIXEL_LIMIT):
+        _module("image_pixels")
+        if self._size[0] * self._size[1] > (limit := _module("image_files").PIXEL_LIMIT):
             raise ValueError(f"size is {size!r}, but an image may have at most {limit:,} pixels.")
 
     def __repr__(self) -> str:
@@ -66,16 +68,18 @@ class DecodeImage(grain.transforms.RandomMap):
 
     def _decode(self, value: Any, rng: np.random.Generator) -> np.ndarray:
         height, width = self._size
-        with _pixels().open_picture(value) as picture:
-            if self._crop == "random":
-                box = random_box(picture.width, picture.height, rng)
-            else:
-                box = center_box(picture.width, picture.height, width / height)
-            return picture.render(box, width, height, self._flip and rng.random() < 0.5)
+        picture = _module("image_pixels").Picture(value)
+        if self._crop == "random":
+            box = random_box(picture.width, picture.height, rng)
+        else:
+            box = center_box(picture.width, picture.height, width / height)
+        return picture.render(box, width, height, self._flip and rng.random() < 0.5)
 
 
-def _pixels() -> Any:
-    return extras.require("hybrid_loader._host.formats.image_pixels", "images", "hl.DecodeImage")
+@functools.cache
+def _module(name: str) -> Any:
+    """One of those that import optional libraries."""
+    return extras.require(f"{__package__}.{name}", "images", "hl.DecodeImage")
 
 
 def _height_and_width(size: Any) -> tuple[int, int]:

@@ -1,10 +1,13 @@
-"""JPEGs from ArrayRecord, decoded by two workers."""
+"""JPEGs decoded by two workers: by the same function, and by each loader's usual means."""
 
 import io
+import math
+import random
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import grain
@@ -106,4 +109,74 @@ def jpegs(results: Results, _: peers.Columns) -> None:
         results.facts[f"First JPEG batch with 2 workers: {name}"] = f"{np.median(seconds):.2f} s"
 
 
-BENCHMARKS = (jpegs,)
+def write_photos(folder: Path, count: int) -> None:
+    """500 x 375 cuts of scikit-learn's two photos, one class for each."""
+    from sklearn.datasets import load_sample_images
+
+    rng = np.random.default_rng(0)
+    for label, photo in enumerate(load_sample_images().images):
+        (folder / str(label)).mkdir()
+        for number in range(count // 2):
+            top, left = rng.integers(np.subtract(photo.shape[:2], (375, 500)))
+            cut = Image.fromarray(photo[top : top + 375, left : left + 500])
+            cut.save(folder / str(label) / f"{number}.jpg", quality=90)
+
+
+class CroppedPhotos:
+    """The Pillow calls of torchvision's ImageFolder with RandomResizedCrop. It stays in uint8."""
+
+    def __init__(self, folder: Path) -> None:
+        self.samples = [(str(path), int(path.parent.name)) for path in folder.glob("*/*.jpg")]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        path, label = self.samples[index]
+        image = Image.open(path).convert("RGB")
+        width = height = math.inf
+        while width > image.width or height > image.height:
+            area = image.width * image.height * random.uniform(0.08, 1)
+            aspect = (4 / 3) ** random.uniform(-1, 1)
+            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+        image = image.crop((left, top, left + width, top + height))
+        image = image.resize((224, 224), Image.Resampling.BILINEAR)
+        return {"image": np.array(image), "label": label}
+
+
+def count_labels(batches: Iterable[Any]) -> int:
+    """The crops differ from loader to loader, so only the labels can be checked."""
+    total = 0
+    for batch in batches:
+        assert batch["image"].shape[1:] == (224, 224, 3)
+        total += int(batch["label"].sum())
+    return total
+
+
+def photos(results: Results, _: peers.Columns) -> None:
+    from torch.utils.data import DataLoader
+
+    warnings.filterwarnings("ignore", "os.fork")
+    count, crop = 64 if results.quick else 1536, hl.DecodeImage(224, crop="random")
+
+    def race_new_workers(folder: Path) -> Race:
+        theirs = DataLoader(CroppedPhotos(folder), persistent_workers=True, **OPTIONS)
+        with hl.Loader(hl.image_folder(folder), transforms=[crop], **OPTIONS) as ours:
+
+            def cold_epoch() -> int:
+                ours.epoch += 10
+                return count_labels(ours)
+
+            runs = {"PyTorch": lambda: count_labels(theirs), "hybrid-loader": cold_epoch}
+            work = f"{count:,} photos, random crop to 224, 2 workers"
+            return results.race(work, runs, count // 2, rounds=3)
+
+    with tempfile.TemporaryDirectory() as name:
+        write_photos(Path(name), count)
+        for _ in range(1 if results.quick else 2):
+            race = race_new_workers(Path(name))
+    results.at_least("photos, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 1.4, 2)
+
+
+BENCHMARKS = (jpegs, photos)

@@ -4,6 +4,12 @@ from hybrid_loader import datasets
 from hybrid_loader._device import cpu_threads as _cpu_threads
 from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
+from hybrid_loader._host.combined.concat import concat
+from hybrid_loader._host.combined.mapped import mapped
+from hybrid_loader._host.combined.mix import mix
+from hybrid_loader._host.combined.pack import pack
+from hybrid_loader._host.combined.split import split
+from hybrid_loader._host.combined.subset import subset
 from hybrid_loader._host.errors import RecordError
 from hybrid_loader._host.formats.array_records import array_records
 from hybrid_loader._host.formats.decode_image import DecodeImage
@@ -31,10 +37,16 @@ __all__ = [
     "State",
     "Stats",
     "array_records",
+    "concat",
     "datasets",
     "image_folder",
     "json_lines",
+    "mapped",
+    "mix",
+    "pack",
     "parquet",
+    "split",
+    "subset",
     "tar_shards",
     "windows",
 ]

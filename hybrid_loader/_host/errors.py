@@ -13,7 +13,8 @@ class RecordError(RuntimeError):
     process and `jit`.
 
     Attributes:
-        index: The record's index in the source, or its position in a stream.
+        index: The record's index in the source, or its position in a stream. For a packed
+            row, the index of the record in it.
         file: The file that holds the record, or None.
     """
 
@@ -59,9 +60,15 @@ class Failure:
     index: int | None = None
     file: str | None = None
     cause: BaseException | None = None
+    inner_index: int | None = None
+    """For a packed row, the record in it that is to blame."""
 
     @classmethod
     def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
+        if isinstance(error, _InnerError):
+            inner = error.failure
+            message, blamed = f"in packed row {index}, {inner.message}", error.index
+            return cls(message, index, inner.file, inner.cause, blamed)
         file = None if source is None else source.file_of(index)
         place = None if source is None else source.place_of(index)
         where = ", ".join(filter(None, [file, place]))
@@ -83,9 +90,27 @@ class Failure:
         if self.index is None:
             error = RuntimeError(self.message)
         else:
-            error = RecordError(self.message, self.index, self.file)
+            index = self.index if self.inner_index is None else self.inner_index
+            error = RecordError(self.message, index, self.file)
         error.__cause__ = self.cause
         return error
+
+
+class _InnerError(RecordError):
+    failure: Failure
+
+
+class _InnerMismatchError(_InnerError, MismatchError):
+    pass
+
+
+def inner_error(error: BaseException, index: int, source: Places) -> RecordError:
+    """The error of a packed row, for that of one of its records."""
+    failure = Failure.of_record(error, index, source)
+    kind = _InnerMismatchError if isinstance(error, MismatchError) else _InnerError
+    inner = kind(failure.message, index, failure.file)
+    inner.failure, inner.__cause__ = failure, failure.cause
+    return inner
 
 
 def pass_on_interrupt(error: BaseException) -> None:

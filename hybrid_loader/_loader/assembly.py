@@ -14,6 +14,7 @@ from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
+from hybrid_loader._host.combined.mix import Mixture
 from hybrid_loader._host.executors.base import Executor
 from hybrid_loader._host.executors.caller import CallerExecutor
 from hybrid_loader._host.executors.processes.executor import ProcessExecutor
@@ -34,7 +35,7 @@ from hybrid_loader._host.sources.detection import open_source
 from hybrid_loader._host.sources.stream import Stream
 from hybrid_loader._loader import chunking, sampling, sizing
 from hybrid_loader._loader.advice import make_counters
-from hybrid_loader._loader.checkpoint import Checkpoints
+from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.options import Options
@@ -44,10 +45,17 @@ from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
 def assemble(given: Any, options: Options) -> Components:
     columns = _resident_columns(given, options)
     # Resident data stays where it is. The host gets a stand-in that only has its form.
+    mixture = given if isinstance(given, Mixture) else None
+    given = mixture.source if mixture else given
     opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
     source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
     sampling.check_length(options, opened.num_records, stream is not None)
-    order = sampling.make_order(options, source)
+    order = (
+        sampling.make_mixed_order(options, mixture)
+        if mixture
+        else sampling.make_order(options, source)
+    )
+    description = sampling.describe_order(options, order, source)
     if columns and not order.traceable:
         return assemble(jax.device_get(given), options)
 
@@ -61,7 +69,7 @@ def assemble(given: Any, options: Options) -> Components:
         cache = ChunkCache(options.chunk_memory)
         search = _search(options, cache)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        plan, placement, cache_size = _plan(schemas, source, order, options, cache)
+        plan, placement, cache_size = _plan(schemas, source, order, description, options, cache)
         schema, errors = schemas.batch, CallbackErrors()
         specs = _array_specs(schema, placement.batch_size)
 
@@ -88,13 +96,14 @@ def assemble(given: Any, options: Options) -> Components:
                 errors,
                 cache_size=cache_size,
                 pure=options.pure,
-                identities=_identities(options, order, plan, search.digest, stream is not None),
+                identities=_identities(
+                    options, description, plan, search.digest, stream is not None
+                ),
             )
         stages = make_stages(options.device, placement, errors)
         compiled = Compiled(Stepper(supply, schema.treedef, specs, stages, placement), errors)
         on_error.pop_all()
 
-    description = sampling.describe_order(options, order)
     checkpoints = Checkpoints(description, stream.bookmarks if stream else None, order.batch_size)
     ends_short = options.remainder == "pad" and plan.schemas.rows is None
     has_holes = (
@@ -116,13 +125,18 @@ def _search(options: Options, cache: ChunkCache) -> Search:
 
 
 def _plan(
-    schemas: Schemas, source: Source | None, order: Order, options: Options, cache: ChunkCache
+    schemas: Schemas,
+    source: Source | None,
+    order: Order,
+    description: dict[str, Any],
+    options: Options,
+    cache: ChunkCache,
 ) -> tuple[ReadPlan, Placement, int]:
     """Settles this process's rows and the `cache_size`."""
     schema, batch_size = schemas.batch, schemas.rows or order.batch_size
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in schema.leaves]
     shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
-    agreement.require_agreement(options.sharding, sampling.describe_order(options, order) | shared)
+    agreement.require_agreement(options.sharding, with_all_keys(description) | shared)
     sampling.check_has_steps(order)
 
     placement = place(options.sharding, batch_size)
@@ -193,11 +207,15 @@ def _stand_in(column: jax.Array) -> np.ndarray:
 
 
 def _identities(
-    options: Options, order: Order, plan: ReadPlan, first_record: str, is_stream: bool
+    options: Options,
+    description: dict[str, Any],
+    plan: ReadPlan,
+    first_record: str,
+    is_stream: bool,
 ) -> Identities:
     host = options.host
     settings = (
-        sampling.describe_order(options, order),
+        description,
         [(leaf.name, leaf.shape, leaf.dtype.name) for leaf in plan.schemas.batch.leaves],
         [name_of(x) for x in (*host.record, host.collate, *host.batch)],
         (str(plan.pad_values), options.skip, options.cache_size),

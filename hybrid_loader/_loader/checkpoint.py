@@ -1,5 +1,6 @@
 """The checkpoint format. What a released version wrote, every later one must read."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,16 @@ from hybrid_loader._host.sources.bookmarks import Bookmarks
 from hybrid_loader._order.base import MAX_STEPS
 
 VERSION = 1
+_OPTIONAL = "packing", "subset", "sizes", "stages", "window", "chunks"
+"""Only some loaders have these."""
+_CAUSES = "packing", "subset", "sizes"
+"""Compared first, since other keys differ because of them."""
+
+
+def with_all_keys(order: dict[str, Any]) -> dict[str, Any]:
+    """The same keys for every loader, in the order in which to compare them."""
+    names = [*_CAUSES, *(name for name in order if name not in _OPTIONAL), *_OPTIONAL]
+    return {name: order.get(name) for name in names}
 
 
 class Checkpoints:
@@ -21,7 +32,7 @@ class Checkpoints:
 
     def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
         """`seed`, `step` and `origin` are ints, or nested lists of them."""
-        saved = {"version": VERSION, "seed": seed, "step": step, **self._order}
+        saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._order)}
         if self._stream:
             earliest = np.argmin(step)
             position = int(np.ravel(step)[earliest]) * self._per_step
@@ -40,13 +51,16 @@ class Checkpoints:
                 f"the checkpoint has format version {version}, but this hybrid-loader reads up "
                 f"to {VERSION}. Upgrade hybrid-loader."
             )
-        for name, own in self._order.items():
-            if _field(saved, name) != own:
-                raise ValueError(
-                    f"the checkpoint was made with another order: {name} was {saved[name]!r}, but "
-                    f"is {own!r} here. Make the loader with the same {name}, or start afresh."
-                )
         seeds, steps = _integers(saved, "seed", 2**64 - 1), _integers(saved, "step", MAX_STEPS)
+        for name, own in with_all_keys(self._order).items():
+            found = saved.get(name) if name in _OPTIONAL else _field(saved, name)
+            if name == "stages":
+                found, own = (_begun(x, int(steps.max()) * self._per_step) for x in (found, own))
+            if found != own:
+                raise ValueError(
+                    f"the checkpoint was made with another order: {name} was {found!r}, but is "
+                    f"{own!r} here. Make the loader with the same {name}, or start afresh."
+                )
         if seeds.shape != steps.shape:
             raise _damaged(f"its seed has shape {seeds.shape}, but its step has {steps.shape}")
         if ("stream" in saved) != bool(self._stream):
@@ -71,6 +85,14 @@ class Checkpoints:
         if not isinstance(bookmark.get("start", {}), Mapping):
             raise _damaged(f"its stream's first state is {bookmark['start']!r}")
         return {**bookmark, "position": int(position)}
+
+
+def _begun(stages: Any, rows: int) -> Any:
+    """Those of a mixture's stages that bear on its first rows. Later ones may change."""
+    try:
+        return [stage for stage in stages or () if stage[0] < rows]
+    except (TypeError, LookupError):
+        raise _damaged(f"its stages are {stages!r}") from None
 
 
 def _damaged(why: str) -> ValueError:

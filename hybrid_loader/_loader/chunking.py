@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from hybrid_loader._host.combined.concat import Concat
 from hybrid_loader._host.executors.processes.sharing import Sharing
 from hybrid_loader._host.reading.chunk_use import ChunkUse
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
+from hybrid_loader._order.mixture import MixOrder
 
 _RECORDS_A_THREAD = 256
 """How many a thread may read before it comes back to a chunk."""
@@ -17,20 +19,27 @@ def chunk_use(
     cache: ChunkCache, source: Source | None, order: Order, options: Options, share: float
 ) -> ChunkUse:
     """`share` is this process's part of each batch."""
-    longest = 0 if source is None else source.longest_chunk()
     share /= max(1, options.num_workers)
-
-    def lifetime(records: int) -> int:
-        return int((records + order.batch_size) * share) + options.num_threads * _RECORDS_A_THREAD
-
-    in_passes = Access(lifetime(longest) if longest else None, in_order=True)
-    if order.in_order:
-        return ChunkUse(cache, in_passes, in_passes)
     size = options.chunk_shuffle and options.chunk_shuffle.size
-    # A `size` that cuts the source's chunks comes back to each of them at random.
-    cuts_chunks = size and size < longest and source is not None and source.decodes_chunks
-    is_random = not order.open_records or cuts_chunks
-    return ChunkUse(cache, Access(None if is_random else lifetime(order.open_records)), in_passes)
+
+    def access(source: Source, by: Order | None) -> Access:
+        """With no order, for a pass."""
+        longest, in_order = source.longest_chunk(), by is None or by.in_order
+        records = longest if by is None or in_order else by.open_records
+        # A `size` that cuts the source's chunks comes back to each of them at random.
+        if not records or (not in_order and size and size < longest and source.decodes_chunks):
+            return Access(None, in_order and not source.decodes_chunks)
+        slack = options.num_threads * _RECORDS_A_THREAD
+        return Access(int((records + order.batch_size) * share) + slack, in_order, source.rereads)
+
+    if source is None:
+        return ChunkUse(cache, Access(in_order=True), Access(in_order=True))
+    if not (isinstance(order, MixOrder) and isinstance(source, Concat)):
+        return ChunkUse(cache, access(source, order), access(source, None))
+    parts = tuple(map(access, source.sources, order.parts))
+    is_counted = any(x.lifetime is not None for x in parts)
+    whole = Access(in_order=order.in_order)
+    return ChunkUse(cache, whole, whole, parts if is_counted else ())
 
 
 def sharing(source: Source, order: Order, options: Options) -> Sharing | None:

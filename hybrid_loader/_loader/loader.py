@@ -11,6 +11,7 @@ from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State, is_concrete
 from hybrid_loader._host import interrupts
+from hybrid_loader._host.arguments import integer
 from hybrid_loader._host.reading.task import Series
 from hybrid_loader._host.sources.chunk_cache import DEFAULT_MEMORY
 from hybrid_loader._host.stats import Stats
@@ -19,7 +20,7 @@ from hybrid_loader._loader.assembly import assemble
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
-from hybrid_loader._loader.options import check_options, integer
+from hybrid_loader._loader.options import check_options
 from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
 from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
@@ -207,6 +208,20 @@ class Loader:
                 "HostCallback. Make a loader without them, and apply them after the pipeline."
             )
         return StepDataset(components.indexed(), order, options.seed)
+
+    def indices(self, step: Any, key: Any = None) -> np.ndarray:
+        """The record in each row of a step's global batch, as int64, and -1 in padding.
+
+        It reads nothing. `key` is the one that `init_state` got, if any.
+        """
+        components = self._components
+        if components.indexed is None:
+            raise ValueError("a stream's records have no indices. Count its elements instead.")
+        seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
+        steps = np.array([integer("step", step, 0, MAX_STEPS - 1)], np.uint32)
+        rows = np.arange(components.order.batch_size, dtype=np.uint32)
+        located = components.order.locate(np.asarray(seed), steps, rows)
+        return np.where(located.mask, located.indices.astype(np.int64), -1)[0]
 
     def init_state(self, key: Any = None, *, step: Any = 0) -> State:
         """A state at `step`, with a PRNG key in the place of the seed if one is given.

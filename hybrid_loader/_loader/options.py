@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,8 +11,9 @@ import numpy as np
 
 from hybrid_loader._device.placement import as_sharding
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
+from hybrid_loader._host.arguments import integer
 from hybrid_loader._host.reading.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
-from hybrid_loader._order.base import MAX_RECORDS, MAX_STEPS
+from hybrid_loader._order.base import MAX_RECORDS
 from hybrid_loader._order.chunks import MAX_WINDOW, ChunkShuffle
 from hybrid_loader._order.epochs import Remainder
 
@@ -87,18 +87,6 @@ def check_options(given: Mapping[str, Any]) -> Options:
             "already: change them with a transform."
         )
     return options
-
-
-def integer(name: str, value: Any, least: int, most: int = MAX_STEPS) -> int:
-    """A Python or NumPy integer in a range, as a Python int."""
-    try:
-        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
-    if not least <= number <= most:
-        limit = "2^31 - 1" if most == MAX_STEPS else most
-        raise ValueError(f"{name} must be from {least} to the limit of {limit}, but is {number}.")
-    return number
 
 
 def _bytes(name: str, value: Any) -> int:

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_loader._host.combined.mix import Mixture
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_RECORDS, Order
-from hybrid_loader._order.chunks import MAX_CHUNKS, ChunkOrder
+from hybrid_loader._order.chunks import MAX_CHUNKS, ChunkOrder, ChunkShuffle
 from hybrid_loader._order.draws import AliasTable, DrawOrder, build_alias_table
 from hybrid_loader._order.endless import EndlessOrder
-from hybrid_loader._order.epochs import EpochOrder
+from hybrid_loader._order.epochs import EpochOrder, Remainder
+from hybrid_loader._order.mixture import MixOrder
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
@@ -52,16 +54,38 @@ def make_order(options: Options, source: Source | None) -> Order:
     batch_size = options.batch_size or 1
     if source is None or (num_records := source.num_records) is None:
         return EndlessOrder(batch_size)
-    if shuffle := options.chunk_shuffle:
-        edges, window = _chunk_edges(source, shuffle.size), shuffle.window
-        return ChunkOrder(
-            num_records, batch_size, True, options.remainder, edges=edges, window=window
-        )
     if options.weights is not None:
         return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
     if options.replace:
         return DrawOrder(num_records, batch_size)
-    return EpochOrder(num_records, batch_size, options.shuffle, options.remainder)
+    return _epochs(source, batch_size, options.remainder, options.shuffle, options.chunk_shuffle)
+
+
+def make_mixed_order(options: Options, mixture: Mixture) -> Order:
+    if options.replace:
+        raise ValueError(
+            "a mixture takes each source through its own epochs, so it refuses replace and "
+            "weights. Give the weights to hl.mix, or draw from hl.concat of the sources."
+        )
+    by_chunks, parts = options.chunk_shuffle, []
+    any_has_chunks = bool(mixture.source.longest_chunk())
+    for source in mixture.source.sources:
+        # Beside files, a part that has no chunks is read at random.
+        has_none = (
+            by_chunks and not by_chunks.size and any_has_chunks and not source.longest_chunk()
+        )
+        own = None if has_none or not len(source) else by_chunks
+        parts.append(_epochs(source, 1, "pad", options.shuffle, own))
+    return MixOrder(tuple(parts), mixture.stages, options.batch_size or 1)
+
+
+def _epochs(
+    source: Source, batch_size: int, remainder: Remainder, shuffle: bool, by: ChunkShuffle | None
+) -> EpochOrder:
+    if by is None:
+        return EpochOrder(len(source), batch_size, shuffle, remainder)
+    edges = _chunk_edges(source, by.size)
+    return ChunkOrder(len(source), batch_size, True, remainder, edges=edges, window=by.window)
 
 
 def check_has_steps(order: Order) -> None:
@@ -72,16 +96,20 @@ def check_has_steps(order: Order) -> None:
         )
 
 
-def describe_order(options: Options, order: Order) -> dict[str, Any]:
-    """The options that decide the order, as JSON values."""
-    return {
-        "num_records": order.num_records,
-        "batch_size": options.batch_size,
-        "shuffle": options.shuffle,
-        "weights": None,
-        "replace": options.replace,
-        "remainder": options.remainder,
-    } | order.describe()
+def describe_order(options: Options, order: Order, source: Source | None) -> dict[str, Any]:
+    """What decides the order, as JSON values."""
+    return (
+        ({} if source is None else source.describe())
+        | {
+            "num_records": order.num_records,
+            "batch_size": options.batch_size,
+            "shuffle": options.shuffle,
+            "weights": None,
+            "replace": options.replace,
+            "remainder": options.remainder,
+        }
+        | order.describe()
+    )
 
 
 def _chunk_edges(source: Source, size: int | None) -> np.ndarray:
@@ -89,7 +117,8 @@ def _chunk_edges(source: Source, size: int | None) -> np.ndarray:
     if edges is None and size is None:
         raise ValueError(
             "the source has no chunks of its own, so ChunkShuffle needs a size in records, as in "
-            "hl.ChunkShuffle(size=1024). For data in memory, shuffle=True mixes better."
+            "hl.ChunkShuffle(size=1024). For data in memory, shuffle=True mixes better. A subset "
+            "keeps its source's chunks only if its indices are sorted."
         )
     count = -(-len(source) // (size or 1)) if edges is None else len(edges) - 1
     if count > MAX_CHUNKS:

@@ -72,6 +72,11 @@ class EpochOrder(Order):
             position = permute(keys, position, size, walk)
         return Located(position, np.True_, (epoch, position))
 
+    def arrange_wide(self, seed: np.ndarray, epoch: np.ndarray, position: np.ndarray) -> Located:
+        """The same on the host, for uint64 arrays and a batch size of 1."""
+        position = position.astype(U32) if self.num_records <= MAX_NARROW_RECORDS else position
+        return self.arrange(seed, epoch.astype(U32), position, np.zeros(1, U32))
+
 
 def order_for(purpose: Purpose, order: Order) -> Order:
     """The order itself, or that of one pass over the same records."""

@@ -25,6 +25,8 @@ class Use(enum.IntEnum):
     DRAW = 2
     DEVICE_MAP = 3
     CHUNKS = 4
+    MIX = 5
+    SPLIT = 6
 
 
 def split_seed(seed: int | np.ndarray) -> np.ndarray:

@@ -34,6 +34,10 @@ class ArrowDataset(Records):
         table = ArrowTable(dataset.data.table.select(list(dict.fromkeys(form["columns"]))))
         return table, internals.table_rows(dataset), _FLOATS[form["type"]]
 
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        table, rows, _ = self._rows
+        return table.lengths_of(indices if rows is None else rows[indices].astype(np.int64))
+
     def gather(self, indices: np.ndarray, empty: Empty) -> Any:
         table, rows, floats = self._rows
 

@@ -1,6 +1,7 @@
 """Records and batches from rows that lie in pieces of Arrow data."""
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from hybrid_loader._host.errors import Raised, ShapeError
 from hybrid_loader._host.formats import arrow_types, arrow_values
-from hybrid_loader._host.sources.arrays import rows_at_once
+from hybrid_loader._host.sources.arrays import new_array, rows_at_once
 from hybrid_loader._host.sources.base import Empty, Source
 from hybrid_loader._host.sources.chunks import Visit
 
@@ -27,6 +28,15 @@ class Piece:
             name: x if type(x) is np.ndarray else arrow_values.view(x) for name, x in arrays.items()
         }
         self._columns = [(name, arrays[name], self.views[name]) for name in sorted(arrays)]
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray | None:
+        """Of each row, if all the columns are lists of the same lengths and none is null."""
+        arrays = list(map(arrow_values.decoded, self.arrays.values()))
+        if not all(arrow_types.is_list(x.type) and not x.null_count for x in arrays):
+            return None
+        first, *others = map(arrow_values.lengths, arrays)
+        return first if all(np.array_equal(first, x) for x in others) else None
 
     def leaves(self, rows: np.ndarray) -> list[np.ndarray]:
         """In the order in which JAX flattens a record."""
@@ -108,12 +118,20 @@ class ArrowRows(Source):
                 target[places] = leaf
         return self._treedef.unflatten(out)
 
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        found = np.empty(len(indices), np.int64)
+        for _, piece, places, rows in self.visit(indices):
+            if type(piece) is Raised or piece.lengths is None:
+                return None
+            found[places] = piece.lengths[rows]
+        return found
+
     def blank(self) -> Any:
         """A first record with a null would make its column pass for text, and put the blame on
         the records that have a number there. So a later one stands in."""
         for index in range(min(len(self), _RECORDS_AT_ONCE) if self.can_gather else 0):
             try:
-                self.gather(np.array([index]), lambda _, shape, dtype: np.empty(shape, dtype))
+                self.gather(np.array([index]), new_array)
             except arrow_values.NullError:
                 continue
             except (OSError, ValueError, pa.ArrowException):

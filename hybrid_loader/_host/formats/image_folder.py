@@ -15,7 +15,7 @@ from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.chunks import RECORD_LIMIT
 from hybrid_loader._host.storage import urls
 from hybrid_loader._host.storage.files import LocalFile
-from hybrid_loader._host.storage.paths import Entries, _local_entries, listed
+from hybrid_loader._host.storage.paths import Entries, local_entries, listed
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
@@ -105,7 +105,7 @@ def image_folder(
     (path,) = listed(folder, "hl.image_folder")
     store = urls.Store(path, storage_options, "hl.image_folder") if urls.is_url(path) else None
     root = store.root if store else os.path.abspath(path)
-    entries, each = (store.entries, urls.at_once) if store else (_local_entries, map)
+    entries, each = (store.entries, urls.at_once) if store else (local_entries, map)
     classes = _classes(entries, root, _shown(root, store))
     counts, packer, packed = {}, zlib.compressobj(1), []
     listings = each(functools.partial(_images_under, entries, root), list(classes.values()))

@@ -13,7 +13,9 @@ class ChunkUse:
     cache: ChunkCache
     in_steps: Access
     in_passes: Access
+    in_parts: tuple[Access, ...] = ()
+    """For each source of a mixture, unless all are read at random."""
 
     def reading(self, series: Series) -> Reading:
         access = self.in_steps if series.purpose is Purpose.STEPS else self.in_passes
-        return Reading(self.cache, self.cache.run(series, access))
+        return Reading(self.cache, self.cache.run(series, access), self.in_parts)

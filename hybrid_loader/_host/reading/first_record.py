@@ -19,6 +19,7 @@ from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordErr
 from hybrid_loader._host.reading.plan import Schemas
 from hybrid_loader._host.reading.transforms import HostTransforms, jax_on_cpu
 from hybrid_loader._host.schema.schema import Schema
+from hybrid_loader._host.sources.arrays import new_array
 from hybrid_loader._host.sources.base import FILTERED, Source
 from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache, Run
 from hybrid_loader._host.sources.chunks import Reading
@@ -90,7 +91,39 @@ class Search:
         reading = Reading(self.cache, Run(Access(in_order=True)))
         # Each notice comes again when the record is read for a batch.
         with jax_on_cpu(), notices.collected(), reading.of(0):
-            return self._first_good(records, source)
+            schemas = self._first_good(records, source)
+            if source is not None and not self.transforms.collate:
+                for name, indices in source.parts():
+                    self._check_part(name, indices, source, schemas.stacked)
+            return schemas
+
+    def _check_part(self, name: str, indices: range, source: Source, schema: Schema) -> None:
+        """Raises if the first record of it that loads has another form."""
+        gathers = source.can_gather and not self.transforms.by_record and not self.prebatched
+        for index in indices[:_FAILURES]:
+            try:
+                record = next(source.read_copies([index]))
+                if record is not FILTERED and type(record) is not Raised:
+                    record = self.transforms.apply(record, index, self.seed, (0, index))
+                batch = source.gather(np.array([index]), new_array) if gathers else None
+            except Exception:
+                continue  # Its own step reports it.
+            try:
+                if gathers:
+                    schema.conform(batch, 1)
+                elif record is FILTERED or type(record) is Raised:
+                    continue
+                elif self.prebatched:
+                    schema.conform(record, None)
+                else:
+                    schema.stack([record])
+                return
+            except MismatchError as error:
+                finding = Failure.of_record(error, index, source).message
+                raise ValueError(
+                    f"{name} differs in form from the first. Give the parts one form with "
+                    f"hl.mapped. In {finding}"
+                ) from None
 
     def _first_good(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
         first_failure, tried, failed = None, 0, 0

@@ -63,6 +63,11 @@ def take(
     return as_array(column[first : last + 1] if run else column[unique])[inverse]
 
 
+def new_array(_: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An `Empty` for a gather whose result has no place of its own to go."""
+    return np.empty(shape, dtype)
+
+
 def mapped_file(array: Any) -> np.memmap | None:
     """The whole memmap of which `array` is a view, if it is one."""
     while array is not None:

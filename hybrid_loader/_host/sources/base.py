@@ -38,6 +38,8 @@ class Source(abc.ABC):
     """True if its own arrays may come masked, which the user's code may not expect."""
     decodes_chunks = False
     """True if to read one record costs as much as to read its whole chunk."""
+    rereads = False
+    """True if an epoch may read the same place of a chunk more than once."""
     unroundable: np.ndarray | None = None
     """Integers that come as floats because of nulls, and that float32 would round."""
 
@@ -60,6 +62,18 @@ class Source(abc.ABC):
     def listed(self) -> Sequence[Any] | None:
         """All the records, if to look at each costs next to nothing."""
         return None
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        """The first axis that all of each record's arrays share, if that is known in bulk."""
+        return None
+
+    def parts(self) -> list[tuple[str, range]]:
+        """The name and the records of each source that was joined to make it."""
+        return []
+
+    def describe(self) -> dict[str, str]:
+        """Digests of what decides which records it has, for a checkpoint."""
+        return {}
 
     def check_plain(self, x64: bool) -> None:  # noqa: B027
         """Raises if it holds what no batch can, short of a transform that mends it."""
@@ -86,6 +100,10 @@ class Source(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Lets go of open files. A later read opens them again."""
+
+    def __repr__(self) -> str:
+        """The same in every process, as Grain's checkpoints need."""
+        return f"{type(self).__name__}({self.num_records} records)"
 
     def __len__(self) -> int:
         if self.num_records is None:

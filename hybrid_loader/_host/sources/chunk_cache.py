@@ -21,6 +21,12 @@ class Access(NamedTuple):
     """Once so many records have been read without one of a chunk's, it is not needed again
     in this epoch. None if any chunk may be needed at any time."""
     in_order: bool = False
+    rereads: bool = False
+    """A chunk may be needed even after each of its records has been read."""
+
+    @property
+    def is_random(self) -> bool:
+        return self.lifetime is None and not self.in_order
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +45,8 @@ class Run:
     """Reads that follow one order, and the chunks that they have open."""
 
     access: Access
+    name: Hashable = None
+    """The same for the runs of one mixture's parts."""
     clock: int = 0
     """How many records it has read."""
     entries: collections.OrderedDict[Hashable, Entry] = dataclasses.field(
@@ -60,12 +68,13 @@ class ChunkCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, (self.memory,)
 
-    def run(self, name: Hashable, access: Access) -> Run:
+    def run(self, name: Hashable, access: Access, part: int | None = None) -> Run:
         with self._lock:
-            if name not in self._runs:
-                self._runs = {key: run for key, run in self._runs.items() if run.entries}
-                self._runs[name] = Run(access)
-            return self._runs[name]
+            if (name, part) not in self._runs:
+                kept = self._runs.items()
+                self._runs = {key: run for key, run in kept if run.entries or run.name == name}
+                self._runs[name, part] = Run(access, name)
+            return self._runs[name, part]
 
     def entry(self, key: Hashable, size: int, offsets: np.ndarray, run: Run) -> Entry:
         """The entry of a chunk of `size` records, which is empty until someone decodes it."""
@@ -84,7 +93,8 @@ class ChunkCache:
                     np.zeros(size * bool(adopts), bool),
                 )
             if entry.run:
-                entry.clock, entry.taken[offsets], run.entries[key] = run.clock, True, entry
+                entry.taken[offsets] = not run.access.rereads
+                entry.clock, run.entries[key] = run.clock, entry
                 run.entries.move_to_end(key)
             return entry
 
@@ -108,7 +118,8 @@ class ChunkCache:
                     break
                 self._drop(key)
             self._make_room(run)
-            held = sum(x.nbytes for x in run.entries.values()) if self._is_over else 0
+            runs = [x for x in self._runs.values() if x.name == run.name] if self._is_over else []
+            held = sum(entry.nbytes for x in runs for entry in x.entries.values())
             if held > self.memory and not run.access.in_order:
                 self._warn(
                     f"the open window of chunks takes {_size(held)}, and is held although "
@@ -132,13 +143,13 @@ class ChunkCache:
         for key, entry in self._entries.items():
             if excess <= 0:
                 break
-            is_open = entry.run is run and not entry.taken.all()
+            is_open = entry.run and entry.run.name == run.name and not entry.taken.all()
             if entry is not spared and entry.nbytes and not is_open:
                 dropped.append(key)
                 excess -= entry.nbytes
         for key in dropped:
             self._drop(key)
-        if dropped and run.access == Access():
+        if dropped and run.access.is_random:
             self._warn(
                 f"the data's chunks do not fit chunk_memory ({_size(self.memory)}), so random "
                 "reads decode them again and again. Use shuffle=hl.ChunkShuffle(), or raise "
@@ -155,7 +166,7 @@ class ChunkCache:
 
     def _warn(self, message: str, run: Run) -> None:
         """In the same words each time, since the loader drops a message that it has given."""
-        notices.warn(self._warned.setdefault(run.access == Access(), message))
+        notices.warn(self._warned.setdefault(run.access.is_random, message))
 
 
 def _size(nbytes: int) -> str:

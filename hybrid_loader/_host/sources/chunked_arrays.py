@@ -77,7 +77,7 @@ class ChunkedArray(LazyArray):
         reading = current_reading()
         if reading is None or self._chunk_bytes > CHUNK_LIMIT:
             return False
-        lifetime, in_order = reading.run.access
+        lifetime, in_order, _ = reading.run.access
         if lifetime is not None and not in_order:
             return True
         fits = self._chunk_bytes <= reading.cache.memory

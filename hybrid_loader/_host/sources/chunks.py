@@ -27,6 +27,8 @@ class Reading:
 
     cache: ChunkCache
     run: Run
+    parts: Sequence[Access] = ()
+    """How each source of a mixture is read."""
     failures: dict[Hashable, tuple[BaseException, TracebackType | None]] = dataclasses.field(
         default_factory=dict
     )
@@ -42,6 +44,18 @@ class Reading:
         finally:
             _local.reading = outer
         self.cache.trim(self.run)
+
+    def each(self, records: Iterator[Any]) -> Iterator[Any]:
+        """Has each of these records read inside."""
+        while True:
+            with self.of(1):
+                record = next(records)
+            yield record
+
+    def part(self, number: int) -> "Reading":
+        """For one source of a mixture."""
+        run = self.cache.run(self.run.name, self.parts[number], number)
+        return Reading(self.cache, run, (), self.failures)
 
 
 class _Local(threading.local):

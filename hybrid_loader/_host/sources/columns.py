@@ -22,6 +22,7 @@ from hybrid_loader._host.sources.arrays import (
 from hybrid_loader._host.sources.base import Empty, Source
 from hybrid_loader._host.sources.chunked_arrays import by_chunks, common_chunk_rows
 from hybrid_loader._host.sources.copies import copy_record
+from hybrid_loader._host.sources.pickling import by_path
 
 _RECORDS_AT_ONCE = 256
 _HUGE_ROW = 2**26
@@ -59,6 +60,9 @@ class Columns(Source):
         self.can_gather = all(
             isinstance(x, np.ndarray) and frames.is_text(x) for x in columns if x.dtype == object
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_columns": list(map(by_path, self._columns))}
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
         size = min(_RECORDS_AT_ONCE, rows_at_once(self._row_bytes))

@@ -69,7 +69,7 @@ def expand_braces(path: str) -> list[str]:
 
 def find_local(pattern: str) -> list[File]:
     if os.path.isdir(pattern):
-        matches = _match(_local_entries, os.path.abspath(pattern), ["**"])
+        matches = _match(local_entries, os.path.abspath(pattern), ["**"])
     elif os.path.lexists(pattern):
         matches = [os.path.abspath(pattern)]
     else:
@@ -77,7 +77,7 @@ def find_local(pattern: str) -> list[File]:
         while len(parts) > 1 and os.path.isdir(os.path.join(folder, parts[0])):
             folder = os.path.join(folder, parts.pop(0))
         folder = os.path.abspath(folder)
-        matches = _match(_local_entries, folder, parts) if os.path.isdir(folder) else []
+        matches = _match(local_entries, folder, parts) if os.path.isdir(folder) else []
     if not matches and os.path.isdir(pattern):
         raise FileNotFoundError(f"the folder {pattern} holds no files, except any hidden ones.")
     if not matches:
@@ -143,7 +143,7 @@ def _fits(name: str, part: str) -> bool:
     return name == part or fnmatch.fnmatchcase(name, part)
 
 
-def _local_entries(folder: str) -> list[tuple[str, str, bool]]:
+def local_entries(folder: str) -> list[tuple[str, str, bool]]:
     with os.scandir(folder) as found:
         return [(x.name, x.path, x.is_dir()) for x in found if not _leads_back(x)]
 

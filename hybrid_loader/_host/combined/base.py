@@ -1,0 +1,83 @@
+"""What every source that is made of others has in common."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._host.sources.base import Source
+from hybrid_loader._host.sources.detection import open_source
+
+
+class Endless:
+    """What only a loader takes, and no other source."""
+
+
+class Combined(Source):
+    """It can do what all of its sources can, and costs what any of them does."""
+
+    def __init__(self, sources: Sequence[Source], num_records: int) -> None:
+        self.sources, self.num_records = tuple(sources), num_records
+        filled = [source for source in sources if len(source)] or sources
+        self.in_memory = all(x.in_memory for x in filled)
+        self.columnar = all(x.columnar for x in filled)
+        self.can_gather = all(x.can_gather for x in filled)
+        self.reads_batches = any(x.reads_batches for x in filled)
+        self.least_read = max(x.least_read for x in filled)
+        self.filters = any(x.filters for x in filled)
+        self.may_mask = any(x.may_mask for x in filled)
+        self.decodes_chunks = any(x.decodes_chunks for x in filled)
+        self.rereads = any(x.rereads for x in filled)
+        unroundable = [x.unroundable for x in filled if x.unroundable is not None]
+        self.unroundable = np.concatenate(unroundable) if unroundable else None
+
+    def describe(self) -> dict[str, str]:
+        found = [source.describe() for source in self.sources]
+        names = sorted(set().union(*found))
+        return {name: digest(*(x.get(name) for x in found)) for name in names}
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.close()
+
+
+def finite(given: Any, name: str) -> Source:
+    """The user's object as a source with a length. `name` is how a message speaks of it."""
+    try:
+        source = None if isinstance(given, Endless) else open_source(given)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+    if not isinstance(source, Source) or source.num_records is None:
+        raise TypeError(
+            f"{name} has no length: it is a stream, an endless dataset or a mixture. Pass a finite "
+            "source, and call hl.mix last."
+        )
+    return source
+
+
+def digest(*values: Any) -> str:
+    """The same on every platform, whatever the width of an array's integers."""
+    found = hashlib.sha256()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            found.update(f"{len(value)}:".encode())
+            for start in range(0, len(value), 2**20):
+                found.update(value[start : start + 2**20].astype("<i8").data)
+        else:
+            found.update(f"{value};".encode())
+    return found.hexdigest()[:32]
+
+
+def compact(values: np.ndarray) -> np.ndarray:
+    """A read-only copy of integers that are not negative, in 32 bits if they fit."""
+    kept = values.astype(np.int32 if values.max(initial=0) < 2**31 else np.int64)
+    kept.flags.writeable = False
+    return kept
+
+
+def search(ascending: np.ndarray, values: Any, side: Any = "left") -> np.ndarray:
+    """`searchsorted`, which would convert the whole array to the dtype of wider values."""
+    limit = np.iinfo(ascending.dtype).max
+    found = ascending.searchsorted(np.minimum(values, limit).astype(ascending.dtype), side)
+    return np.where(np.greater(values, limit), len(ascending), found)

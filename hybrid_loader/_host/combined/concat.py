@@ -1,0 +1,148 @@
+"""Several sources, one after another."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._host.combined.base import Combined, finite
+from hybrid_loader._host.errors import ShapeError
+from hybrid_loader._host.sources import chunks
+from hybrid_loader._host.sources.arrays import is_array, new_array
+from hybrid_loader._host.sources.base import Empty, Source
+
+_RECORDS_AT_ONCE = 256
+_REMEDY = "Give them one form with hl.mapped."
+
+
+class Concat(Combined):
+    def __init__(
+        self, sources: Sequence[Source], names: Sequence[Any], mixed: bool = False
+    ) -> None:
+        """If they are `mixed`, each source goes through its chunks at its own pace."""
+        self.names, self._mixed = [f"part {name!r}" for name in names], mixed
+        if (total := sum(map(len, sources))) >= 2**63:
+            raise ValueError(f"the sources have {total} records together, past the limit of 2^48.")
+        self.starts = np.cumsum([0, *map(len, sources)])
+        super().__init__(sources, total)
+
+    def __repr__(self) -> str:
+        return f"concat({list(self.sources)!r})"
+
+    def read(self, indices: Sequence[int]) -> Iterator[Any]:
+        return self._read(indices, copies=False)
+
+    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
+        return self._read(indices, copies=True)
+
+    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
+        found = []
+        for number, places, own in chunks.split(self.starts, indices):
+            with self._reading(number, len(own)):
+                if len(own) == len(indices):
+                    return self.sources[number].gather(own, empty)
+                found.append((places, self.sources[number].gather(own, new_array)))
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(found[0][1])
+        try:
+            flat = [treedef.flatten_up_to(batch) for _, batch in found]
+        except ValueError:
+            raise ShapeError("the parts differ in their keys", _REMEDY) from None
+        for number, pieces in enumerate(zip(*flat, strict=True)):
+            if len({piece.shape[1:] for piece in pieces}) > 1:
+                raise ShapeError("the parts differ in shape", _REMEDY)
+            shape = len(indices), *pieces[0].shape[1:]
+            leaves[number] = rows = empty(number, shape, np.result_type(*pieces))
+            for (places, _), piece in zip(found, pieces, strict=True):
+                rows[places] = piece
+        return treedef.unflatten(leaves)
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        found = np.empty(len(indices), np.int64)
+        for number, places, own in chunks.split(self.starts, indices):
+            if (lengths := self.sources[number].lengths_of(own)) is None:
+                return None
+            found[places] = lengths
+        return found
+
+    def parts(self) -> list[tuple[str, range]]:
+        found = []
+        for name, source, start in zip(
+            self.names, self.sources, self.starts.tolist(), strict=False
+        ):
+            for inner, own in source.parts() or [("", range(len(source)))]:
+                where = f"{inner} of {name}" if inner else name
+                found.append((where, range(start + own.start, start + own.stop)))
+        return found
+
+    def check_plain(self, x64: bool) -> None:
+        for source in self.sources:
+            source.check_plain(x64)
+
+    def file_of(self, index: int) -> str | None:
+        number, own = self._find(index)
+        return self.sources[number].file_of(own)
+
+    def place_of(self, index: int) -> str:
+        number, own = self._find(index)
+        return f"{self.sources[number].place_of(own) or f'record {own}'} of {self.names[number]}"
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """A part that has no chunks is cut into some as long as the others' longest."""
+        if not (size := self.longest_chunk()):
+            return None
+        found = []
+        for source, start in zip(self.sources, self.starts, strict=False):
+            edges = source.chunk_edges()
+            found.append(start + (np.arange(0, len(source), size) if edges is None else edges[:-1]))
+        return np.concatenate([*found, self.starts[-1:]])
+
+    def longest_chunk(self) -> int:
+        return max(source.longest_chunk() for source in self.sources)
+
+    def _find(self, index: int) -> tuple[int, int]:
+        number = int(self.starts.searchsorted(index, side="right")) - 1
+        return number, index - int(self.starts[number])
+
+    def _reading(self, number: int, records: int) -> contextlib.AbstractContextManager[Any]:
+        reading = self._own_reading(number)
+        return reading.of(records) if reading else contextlib.nullcontext()
+
+    def _own_reading(self, number: int) -> chunks.Reading | None:
+        reading = chunks.current_reading() if self._mixed else None
+        return reading.part(number) if reading and reading.parts else None
+
+    def _read(self, indices: Sequence[int], copies: bool) -> Iterator[Any]:
+        size = max(1, len(indices)) if self.reads_batches else _RECORDS_AT_ONCE
+        for start in range(0, len(indices), size):
+            wanted = np.array(indices[start : start + size], np.int64)
+            readers: list[Any] = [None] * len(wanted)
+            for number, places, own in chunks.split(self.starts, wanted):
+                source = self.sources[number]
+                records = (source.read_copies if copies else source.read)(own.tolist())
+                reading = self._own_reading(number)
+                reader = reading.each(records) if reading else records
+                for place in places.tolist():
+                    readers[place] = reader
+            yield from map(next, readers)
+
+
+def open_parts(sources: Any, caller: str) -> tuple[list[Source], list[Any]]:
+    """The sources of a list or a dict, and their names."""
+    if isinstance(sources, Source | str) or is_array(sources) or not isinstance(sources, Iterable):
+        raise TypeError(f"{caller} takes a list of sources, but got a {type(sources).__name__}.")
+    named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
+    if not named:
+        raise ValueError(f"{caller} needs at least one source.")
+    return [finite(x, f"part {name!r} of {caller}") for name, x in named.items()], list(named)
+
+
+def concat(sources: Iterable[Any]) -> Concat:
+    """The records of several finite sources, one source after another.
+
+    >>> len(concat([np.arange(3), [7, 8]]))
+    5
+    """
+    return Concat(*open_parts(sources, "hl.concat"))

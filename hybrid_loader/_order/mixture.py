@@ -1,0 +1,127 @@
+"""Rows from several sources, in shares that hold for every prefix.
+
+The sources are the leaves of a balanced tree. Of the first n rows that reach a node, the
+nearest whole number to n times the right side's share go right. So a row finds its source,
+and how many rows that source has had, in one walk down; and each level adds at most half a
+row to the error.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_loader._order import words
+from hybrid_loader._order.base import Located, Order
+from hybrid_loader._order.epochs import EpochOrder
+from hybrid_loader._order.permutation import Walk, walk_in_numpy
+from hybrid_loader._order.words import U32, Array, Use
+
+MAX_ROWS = 2**62
+_ONE = 2**64
+"""A share is a whole number of these parts."""
+_U64 = np.uint64
+
+
+class Stage(NamedTuple):
+    row: int
+    shares: tuple[Fraction, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MixOrder(Order):
+    parts: tuple[EpochOrder, ...]
+    """How each source goes through its epochs, with a batch size of 1."""
+    stages: tuple[Stage, ...]
+    batch_size: int
+    num_records = None
+    repeats = True
+
+    @property
+    def in_order(self) -> bool:
+        return all(part.in_order for part in self.parts)
+
+    @property
+    def open_records(self) -> int:
+        return sum(part.open_records for part in self.parts)
+
+    def describe(self) -> dict[str, Any]:
+        first, *later = ([row, list(map(str, shares))] for row, shares in self.stages)
+        found = {"sizes": [x.num_records for x in self.parts], "weights": first[1], "stages": later}
+        parts = [part.describe() for part in self.parts]
+        if chunked := next(filter(None, parts), None):
+            chunks = ",".join(part.get("chunks", "") for part in parts)
+            found |= chunked | {"chunks": hashlib.sha256(chunks.encode()).hexdigest()[:32]}
+        return found
+
+    def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
+        numbers = steps[:, None].astype(_U64) * _U64(self.batch_size) + rows
+        sources, taken = self._walk(numbers.reshape(-1))
+        indices, epochs = np.empty(numbers.size, np.int64), np.empty(numbers.size, np.int64)
+        shares, counts = np.empty(numbers.size), np.bincount(sources, minlength=len(self.parts))
+        by_source = sources.astype(np.min_scalar_type(len(self.parts))).argsort(kind="stable")
+        seeds = np.stack(words.derive(seed, Use.MIX, np.arange(len(self.parts), dtype=U32)), 1)
+        start = stop = 0
+        for part, count, own_seed in zip(self.parts, counts.tolist(), seeds, strict=True):
+            if count:
+                own = by_source[stop : (stop := stop + count)]
+                epoch, position = np.divmod(taken[own], _U64(part.num_records))
+                found = part.arrange_wide(own_seed, epoch, position)
+                indices[own], epochs[own] = start + found.indices.astype(np.int64), epoch
+                shares[own] = (
+                    found.indices / part.num_records if found.share is None else found.share
+                )
+            start += part.num_records
+        indices, epochs, shares = (x.reshape(numbers.shape) for x in (indices, epochs, shares))
+        return Located(indices, self._live(steps[:, None]), (epochs, indices), shares)
+
+    @functools.cached_property
+    def _trees(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each stage: its first row, each node's share that goes right, and the rows that
+        each source has had before. Node k has the children 2k and 2k + 1."""
+        leaves = 1 << (len(self.parts) - 1).bit_length()
+        firsts = [stage.row for stage in self.stages]
+        rights, before = [], [[0] * leaves]
+        for stage, stop in zip(self.stages, [*firsts[1:], firsts[-1]], strict=True):
+            sums = [Fraction()] * leaves + [*stage.shares, *[Fraction()] * leaves][:leaves]
+            right, counts = [0] * leaves, [0, stop - stage.row]
+            for node in range(leaves - 1, 0, -1):
+                sums[node] = sums[2 * node] + sums[2 * node + 1]
+                right[node] = min(_ONE - 1, round(_ONE * sums[2 * node + 1] / (sums[node] or 1)))
+            for node in range(1, leaves):
+                gone_right = (counts[node] * right[node] + _ONE // 2) // _ONE
+                counts += [counts[node] - gone_right, gone_right]
+            rights.append(right)
+            before.append([a + b for a, b in zip(before[-1], counts[leaves:], strict=True)])
+        return np.array(firsts, _U64), np.array(rights, _U64), np.array(before, _U64)
+
+    def _walk(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's source, and how many rows that has had before."""
+        firsts, rights, before = self._trees
+        stage = firsts.searchsorted(numbers, side="right") - 1
+        node, leaves, counts = (
+            np.ones(len(numbers), np.intp),
+            rights.shape[1],
+            numbers - firsts[stage],
+        )
+        for _ in range(leaves.bit_length() - 1):
+            share = rights.take(stage * leaves + node)
+            whole, rest = _multiply(counts, share)
+            gone_right = whole + (rest >> _U64(63))
+            goes_right = rest + _U64(_ONE // 2) > ~share
+            counts = np.where(goes_right, gone_right, counts - gone_right)
+            node = 2 * node + goes_right
+        sources = node - leaves
+        return sources, before.take(stage * leaves + sources) + counts
+
+
+def _multiply(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The high and the low word of the product of two uint64s."""
+    bits, low_half = _U64(32), _U64(2**32 - 1)
+    x1, x0, y1, y0 = x >> bits, x & low_half, y >> bits, y & low_half
+    first = x1 * y0 + (x0 * y0 >> bits)
+    second = x0 * y1 + (first & low_half)
+    return x1 * y1 + (first >> bits) + (second >> bits), x * y

@@ -71,7 +71,9 @@ def parquet(results: Results, _: peers.Columns) -> None:
     counts = (1, 1) if results.quick else (160, 20)
 
     def read_table() -> int:
-        return expected * len(pq.read_table(paths, use_threads=False)) // rows
+        """File by file: given several, it decodes them side by side even without use_threads."""
+        tables = [pq.read_table(path, use_threads=False, pre_buffer=False) for path in paths]
+        return expected * sum(map(len, tables)) // rows
 
     def stream_seconds(batched: Callable[[Any], Iterator[Any]], count: int) -> float:
         """For an epoch, from the start and the steady rate of `count` batches."""

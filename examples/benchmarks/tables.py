@@ -71,9 +71,12 @@ def parquet(results: Results, _: peers.Columns) -> None:
     counts = (1, 1) if results.quick else (160, 20)
 
     def read_table() -> int:
-        """File by file: given several, it decodes them side by side even without use_threads."""
-        tables = [pq.read_table(path, use_threads=False, pre_buffer=False) for path in paths]
-        return expected * sum(map(len, tables)) // rows
+        """Even with use_threads=False, it decodes on as many cores as Arrow's pool has."""
+        cores = pa.cpu_count()
+        pa.set_cpu_count(1)
+        found = pq.read_table(paths, use_threads=False)
+        pa.set_cpu_count(cores)
+        return expected * len(found) // rows
 
     def stream_seconds(batched: Callable[[Any], Iterator[Any]], count: int) -> float:
         """For an epoch, from the start and the steady rate of `count` batches."""

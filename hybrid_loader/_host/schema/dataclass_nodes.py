@@ -33,6 +33,7 @@ def as_node(value: Any) -> Any:
 def columns(example: Any, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """Each leaf of all the records, without a node for each. Raises ValueError or TypeError
     unless they have the example's structure, with the user's classes in the place of ours."""
+    outer: Any
     parts, outer = jax.tree.flatten(example, lambda node: type(node) in _subclasses.values())
     found = zip(*map(outer.flatten_up_to, records), strict=True)
     for part, values in zip(parts, found, strict=True):

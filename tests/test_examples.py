@@ -61,9 +61,11 @@ def test_parquet_trains_a_classifier():
     assert numbers(run("parquet.py"), "test accuracy")[0][0] > 93
 
 
-def test_packed_text_loses_no_pair():
-    out = run("packed_text.py")
-    assert numbers(out, "counted in scan:") == numbers(out, "in the texts:") != []
+def test_a_language_model_learns_packed_text_and_resumes_with_the_same_losses():
+    out = run("language_model.py")
+    (code, _), (prose, _) = numbers(out, "perplexity")
+    assert code < 20 and prose < 20
+    assert numbers(out, "undisturbed:") == numbers(out, "resumed:") != []
 
 
 def test_sharded_evaluation_equals_numpy():

@@ -16,6 +16,7 @@ import footprint
 import in_memory
 import numpy as np
 import on_storage
+import packing
 import report
 import tables
 from harness import Results
@@ -24,7 +25,7 @@ import hybrid_loader as hl
 
 
 def main() -> None:
-    modules = in_memory, on_storage, decoding, tables, files, chunks, defaults, footprint
+    modules = in_memory, on_storage, decoding, tables, files, chunks, packing, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")

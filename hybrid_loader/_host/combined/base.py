@@ -1,7 +1,7 @@
 """What every source that is made of others has in common."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,11 @@ def finite(given: Any, name: str) -> Source:
             "source, and call hl.mix last."
         )
     return source
+
+
+def is_ordered(values: Any) -> bool:
+    """True if it can be iterated, in the order in which the user wrote it."""
+    return isinstance(values, Iterable) and not isinstance(values, set | frozenset)
 
 
 def digest(*values: Any) -> str:

@@ -1,20 +1,19 @@
 """Several sources, one after another."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from hybrid_loader._host.combined.base import Combined, finite
-from hybrid_loader._host.errors import ShapeError
+from hybrid_loader._host.combined.base import Combined, finite, is_ordered
+from hybrid_loader._host.combined.joined import Joined
 from hybrid_loader._host.sources import chunks
-from hybrid_loader._host.sources.arrays import is_array, new_array
+from hybrid_loader._host.sources.arrays import new_array
 from hybrid_loader._host.sources.base import Empty, Source
 
 _RECORDS_AT_ONCE = 256
-_REMEDY = "Give them one form with hl.mapped."
 
 
 class Concat(Combined):
@@ -38,26 +37,18 @@ class Concat(Combined):
         return self._read(indices, copies=True)
 
     def gather(self, indices: np.ndarray, empty: Empty) -> Any:
-        found = []
+        joined = Joined(len(indices), empty)
         for number, places, own in chunks.split(self.starts, indices):
             with self._reading(number, len(own)):
                 if len(own) == len(indices):
                     return self.sources[number].gather(own, empty)
-                found.append((places, self.sources[number].gather(own, new_array)))
-        treedef: Any
-        leaves, treedef = jax.tree.flatten(found[0][1])
-        try:
-            flat = [treedef.flatten_up_to(batch) for _, batch in found]
-        except ValueError:
-            raise ShapeError("the parts differ in their keys", _REMEDY) from None
-        for number, pieces in enumerate(zip(*flat, strict=True)):
-            if len({piece.shape[1:] for piece in pieces}) > 1:
-                raise ShapeError("the parts differ in shape", _REMEDY)
-            shape = len(indices), *pieces[0].shape[1:]
-            leaves[number] = rows = empty(number, shape, np.result_type(*pieces))
-            for (places, _), piece in zip(found, pieces, strict=True):
-                rows[places] = piece
-        return treedef.unflatten(leaves)
+                joined.add(places, self.sources[number].gather(own, new_array))
+        return joined.batch()
+
+    def listed(self) -> Sequence[Any] | None:
+        found = [source.listed() for source in self.sources if len(source)]
+        lists = [records for records in found if records is not None]
+        return list(itertools.chain(*lists)) if len(lists) == len(found) else None
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         found = np.empty(len(indices), np.int64)
@@ -131,7 +122,8 @@ class Concat(Combined):
 
 def open_parts(sources: Any, caller: str) -> tuple[list[Source], list[Any]]:
     """The sources of a list or a dict, and their names."""
-    if isinstance(sources, Source | str) or is_array(sources) or not isinstance(sources, Iterable):
+    is_one = hasattr(sources, "__getitem__") and not isinstance(sources, list | tuple | Mapping)
+    if is_one or not is_ordered(sources):
         raise TypeError(f"{caller} takes a list of sources, but got a {type(sources).__name__}.")
     named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
     if not named:

@@ -1,10 +1,12 @@
-"""The records that go into packed rows: their form, their lengths and their arrays."""
+"""The records that go into packed rows: their form and their arrays."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+import operator
+import re
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybrid_loader._host.errors import (
@@ -22,8 +24,8 @@ from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache, Run
 from hybrid_loader._host.sources.chunks import Reading
 
 ADDED_KEYS = "segment_ids", "positions"
-_AT_ONCE = 2**14
 _TRIES = 64
+_dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 def as_dict(record: Any) -> Mapping[Any, Any]:
@@ -31,6 +33,11 @@ def as_dict(record: Any) -> Mapping[Any, Any]:
         raise record.error
     if type(record) is dict or (type(record) is not np.ndarray and isinstance(record, Mapping)):
         return record
+    if isinstance(record, tuple) and record and np.ndim(record[0]):
+        raise MismatchError(
+            "hl.pack needs an array or a dict of arrays, but it is a tuple of arrays. Give each a "
+            "key with hl.mapped."
+        )
     return {"tokens": () if record is FILTERED else record}
 
 
@@ -52,50 +59,20 @@ def length_of(record: Any) -> int:
     return max(0, found)
 
 
+def plain_columns(records: list[Any]) -> dict[Any, list[Any]]:
+    """Each key's arrays, if the records are NumPy's arrays or like dicts of them. Else empty."""
+    kinds = set(map(type, records))
+    if kinds == {np.ndarray}:
+        return {"tokens": records}
+    if kinds != {dict} or len(set(map(len, records))) > 1:
+        return {}
+    columns = {key: [record.get(key) for record in records] for key in records[0]}
+    return columns if all(set(map(type, x)) == {np.ndarray} for x in columns.values()) else {}
+
+
 def one_pass(source: Source) -> Reading:
     """For reads in order outside a loader, which so hold only a few chunks."""
     return Reading(ChunkCache(), Run(Access(source.longest_chunk() or None, in_order=True)))
-
-
-def measure(source: Source) -> np.ndarray:
-    """The length of each record."""
-    lengths, reading = np.empty(len(source), np.int64), one_pass(source)
-    size = min(_AT_ONCE, source.longest_chunk() or _AT_ONCE)
-    with _progress(source) as advance, jax_on_cpu():
-        for start in range(0, len(source), size):
-            indices = np.arange(start, min(start + size, len(source)))
-            with reading.of(len(indices)):
-                known = source.lengths_of(indices)
-                if known is None:
-                    known = np.fromiter(_read_lengths(source, indices.tolist(), advance), np.int64)
-                else:
-                    advance(len(indices))
-            lengths[indices] = known
-    return lengths
-
-
-def _read_lengths(source: Source, indices: list[int], advance: Any) -> Iterator[int]:
-    for start in range(0, len(indices), 256):
-        run = indices[start : start + 256]
-        for index, record in zip(run, source.read(run), strict=True):
-            try:
-                yield length_of(record)
-            except Exception as error:
-                failure = Failure.of_record(error, index, source)
-                raise failure.to_error() from failure.cause
-        advance(len(run))
-
-
-@contextlib.contextmanager
-def _progress(source: Source) -> Iterator[Any]:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        yield lambda count: None
-        return
-    options = {"desc": "hl.pack: lengths", "unit": "record", "delay": float(source.in_memory)}
-    with tqdm(total=len(source), leave=False, **options) as bar:
-        yield bar.update
 
 
 class Form:
@@ -110,7 +87,7 @@ class Form:
                 length_of(record)
                 self._learn(index, {k: _listed(x) for k, x in as_dict(record).items()})
             except MismatchError as error:
-                raise Failure.of_record(error, index, source).to_error() from None
+                raise Failure.of_record(_reworded(error), index, source).to_error() from None
             for name, indices in source.parts():
                 try:
                     index, record = self._first(indices)
@@ -121,16 +98,24 @@ class Form:
                 except MismatchError as error:
                     raise ValueError(f"{name} differs in form from the first: {error}") from None
 
+    def columns(self, indices: list[int]) -> list[Any]:
+        """For each key, the arrays of these records."""
+        if not indices:
+            return [()] * len(self.keys)
+        records, lengths = list(self._source.read(indices)), self._lengths[indices].tolist()
+        found = plain_columns(records)
+        if found.keys() == set(self.keys) and all(
+            list(map(_dtype, found[key])).count(leaf.dtype) == len(records)
+            and list(map(_shape, found[key])) == [(x,) + leaf.shape for x in lengths]  # noqa: RUF005
+            for key, leaf in zip(self.keys, self.schema.leaves, strict=True)
+        ):
+            return [found[key] for key in self.keys]
+        return list(zip(*map(self.arrays, indices, records), strict=True))
+
     def arrays(self, index: int, record: Any) -> list[np.ndarray]:
         """The record's leaves, or an error that names it."""
         try:
-            length, values = self._lengths[index], as_dict(record)
-            arrays = list(map(values.get, self.keys))
-            is_plain = len(values) == len(arrays)
-            for array, leaf in zip(arrays, self.schema.leaves, strict=True):
-                is_plain = is_plain and type(array) is np.ndarray and array.dtype == leaf.dtype
-                is_plain = is_plain and array.shape == (length, *leaf.shape)  # type: ignore[union-attr]
-            return arrays if is_plain else self._conform(record, length)  # type: ignore[return-value]
+            return self._conform(record, self._lengths[index])
         except BaseException as error:
             pass_on_interrupt(error)
             found = inner_error(error, index, self._source)
@@ -144,17 +129,22 @@ class Form:
             )
         try:
             values = {key: _listed(value) for key, value in as_dict(record).items()}
-            return self.schema.conform(values, length) if length else []
+            return self.schema.conform(values, length) if length else [np.empty(0)] * len(self.keys)
         except MismatchError as error:
-            message = str(error).replace("in a record transform", "with hl.mapped")
-            raise MismatchError(message) from None
+            raise _reworded(error) from None
 
     def _learn(self, index: int, values: dict[Any, Any]) -> None:
         if taken := [key for key in ADDED_KEYS if key in values]:
             raise MismatchError(
                 f"it has the key {taken[0]!r}, which hl.pack adds. Rename it with hl.mapped."
             )
-        self.schema = Schema.learn(values, batched=True, origin=index, x64=False)
+        if others := [key for key in values if not isinstance(key, str)]:
+            raise MismatchError(
+                f"hl.pack needs strings as keys, not {others[0]!r}. Rename it with hl.mapped."
+            )
+        self.schema = Schema.learn(
+            values, batched=True, origin=index, x64=jax.config.read("jax_enable_x64")
+        )
         if any(len(leaf.path) > 1 or leaf.host_only for leaf in self.schema.leaves):
             raise MismatchError(
                 "hl.pack needs arrays of numbers, but it holds text, nulls or a list of arrays or "
@@ -171,6 +161,11 @@ class Form:
         if failure:
             raise failure.to_error()
         raise ValueError("hl.pack has nothing to pack: the source, or every record, is empty.")
+
+
+def _reworded(error: MismatchError) -> MismatchError:
+    """A transform would come too late, after the packing."""
+    return MismatchError(re.sub("in a (record )?transform", "with hl.mapped", str(error)))
 
 
 def _listed(value: Any) -> Any:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from hybrid_loader._host.arguments import fraction, integer
-from hybrid_loader._host.combined.base import Endless
+from hybrid_loader._host.combined.base import Endless, is_ordered
 from hybrid_loader._host.combined.concat import Concat, open_parts
 from hybrid_loader._order.mixture import MAX_ROWS, Stage
 
@@ -48,7 +48,7 @@ def mix(
 
 
 def _shares(name: str, weights: Any, keys: list[Any], source: Concat) -> tuple[Fraction, ...]:
-    if not isinstance(weights, Iterable):
+    if not is_ordered(weights):
         raise TypeError(f"{name} must be a list or a dict of numbers, but is {weights!r}.")
     given = dict(weights if isinstance(weights, Mapping) else enumerate(weights))
     if set(given) != set(keys):

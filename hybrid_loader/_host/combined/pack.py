@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hybrid_loader._host.arguments import integer
+from hybrid_loader._host.arguments import checked_lengths, integer
 from hybrid_loader._host.combined import documents
 from hybrid_loader._host.combined.base import Combined, compact, digest, finite, search
+from hybrid_loader._host.combined.lengths import measure
+from hybrid_loader._host.combined.pack_layout import Layout
 from hybrid_loader._host.combined.pack_plans import ConcatPlan, FitPlan, Pieces
 from hybrid_loader._host.errors import Raised, pass_on_interrupt
 from hybrid_loader._host.schema.padding import resolve_pad_values
 from hybrid_loader._host.sources.arrays import mapped_file, new_array, rows_at_once
 from hybrid_loader._host.sources.base import Empty, Source
 from hybrid_loader._host.sources.chunks import Chunks
-from hybrid_loader._order.base import MAX_RECORDS
 
 _PLANS = {"fit": FitPlan, "concat": ConcatPlan}
 _MAX_LENGTH = 2**24
@@ -41,7 +42,7 @@ class Packed(Combined):
         self, source: Source, length: int, method: str, lengths: Any, most: int, pad_value: Any
     ) -> None:
         self._source, self._length, self._settings = source, length, (length, method, most)
-        self.lengths = compact(documents.measure(source) if lengths is None else lengths)
+        self.lengths = compact(measure(source) if lengths is None else lengths)
         self._form = documents.Form(source, self.lengths)
         self._pad_values = resolve_pad_values(pad_value, self._form.schema)
         self._plan = _PLANS[method](self.lengths, length, most)
@@ -76,27 +77,19 @@ class Packed(Combined):
 
     def gather(self, indices: np.ndarray, empty: Empty) -> Any:
         pieces, shape = self._plan.pieces(indices.astype(np.int64)), (len(indices), self._length)
-        arrays = self._arrays(np.unique(pieces.record))
-        numbers = {
-            key: n for n, key in enumerate(sorted([*self._form.keys, *documents.ADDED_KEYS]))
-        }
-        segment, column = _places(pieces)
-        spans = [x.tolist() for x in (*pieces, column)]
-        batch = {}
-        for number, (key, leaf) in enumerate(
-            zip(self._form.keys, self._form.schema.leaves, strict=True)
+        keys, leaves = self._form.keys, self._form.schema.leaves
+        numbers = {key: n for n, key in enumerate(sorted([*keys, *documents.ADDED_KEYS]))}
+        layout, batch = Layout(pieces, self._length), {}
+        columns = self._columns(pieces)
+        for key, leaf, pad_value, arrays in zip(
+            keys, leaves, self._pad_values, columns, strict=True
         ):
-            batch[key] = rows = empty(numbers[key], shape + leaf.shape, leaf.dtype)
-            rows[...] = self._pad_values[number]
-            for place, record, start, size, first in zip(*spans, strict=True):
-                rows[place, first : first + size] = arrays[record][number][start : start + size]
+            batch[key] = empty(numbers[key], shape + leaf.shape, leaf.dtype)
+            layout.write(batch[key], arrays, pad_value)
         ids, positions = (
             empty(numbers[x], shape, np.dtype(np.int32)) for x in documents.ADDED_KEYS
         )
-        ids[...], positions[...], counting = 0, 0, np.arange(self._length, dtype=np.int32)
-        for place, _, _, size, first, number in zip(*spans, segment.tolist(), strict=True):
-            ids[place, first : first + size] = number
-            positions[place, first : first + size] = counting[:size]
+        layout.number(ids, positions)
         return batch | dict(zip(documents.ADDED_KEYS, (ids, positions), strict=True))
 
     def describe(self) -> dict[str, str]:
@@ -128,31 +121,32 @@ class Packed(Combined):
             return [self._read_together([index])[0] for index in indices]
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
-    def _arrays(self, records: np.ndarray) -> dict[int, list[np.ndarray]]:
-        """The leaves of these records, which are ascending."""
+    def _columns(self, pieces: Pieces) -> list[list[np.ndarray]]:
+        """For each key, the array of each piece."""
+        records = np.unique(pieces.record)
         is_long = self.lengths[records] > _LONG * self._length
         wanted = records[~is_long].tolist()
         if len(self._empty):
             bounds = (search(self._checked_with, records, x).tolist() for x in ("left", "right"))
             wanted += [x for a, b in zip(*bounds, strict=True) for x in self._empty[a:b].tolist()]
-        pairs = zip(wanted, self._source.read(wanted) if wanted else (), strict=True)
-        found = {index: self._form.arrays(index, record) for index, record in pairs}
+        found = [dict(zip(wanted, x, strict=True)) for x in self._form.columns(wanted)]
         for index, arrays, _, _ in self._long_records.visit(records[is_long], self._read_long):
             if type(arrays) is Raised:
                 raise arrays.error
-            found[index] = arrays
-        return found
+            for by_record, array in zip(found, arrays, strict=True):
+                by_record[index] = array
+        columns = [list(map(x.__getitem__, pieces.record.tolist())) for x in found]
+        cut = np.flatnonzero(pieces.size < self.lengths[pieces.record])
+        spans = np.stack([cut, pieces.start[cut], (pieces.start + pieces.size)[cut]], 1).tolist()
+        for column in columns:
+            for number, start, stop in spans:
+                column[number] = column[number][start:stop]
+        return columns
 
     def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
         arrays = self._form.arrays(index, next(self._source.read([index])))
         held = [x.nbytes for x in arrays if mapped_file(x) is None]
         return arrays, 0 if self._source.in_memory else sum(held)
-
-
-def _places(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
-    """The number of each piece in its row, from 1, and its first column there."""
-    first, before = pieces.place.searchsorted(pieces.place), pieces.size.cumsum() - pieces.size
-    return np.arange(1, len(first) + 1) - first, before - before[first]
 
 
 def pack(
@@ -195,19 +189,5 @@ def pack(
             f"hl.pack keeps a plan for each record, up to its limit of 2^32 - 1, but the source "
             f"has {len(opened)}. Pack it once, and store the rows."
         )
-    lengths = None if lengths is None else _checked(np.asarray(lengths), len(opened))
+    lengths = None if lengths is None else checked_lengths(lengths, len(opened))
     return Packed(opened, length, method, lengths, most, pad_value)
-
-
-def _checked(lengths: np.ndarray, count: int) -> np.ndarray:
-    if lengths.shape != (count,):
-        raise ValueError(
-            f"lengths has shape {lengths.shape}, but needs one for each of the {count} records."
-        )
-    if lengths.dtype.kind not in "iuf":
-        raise TypeError(f"lengths must be integers, but are {lengths.dtype}.")
-    if len(bad := np.flatnonzero(~(lengths >= 0) | (lengths != np.floor(lengths)))):
-        raise ValueError(f"lengths[{bad[0]}] is {lengths[bad[0]]}, which is not a length.")
-    if lengths.sum(dtype=float) > MAX_RECORDS:
-        raise ValueError("the lengths add up to more than the limit of 2^48 tokens.")
-    return lengths

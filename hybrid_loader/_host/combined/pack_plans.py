@@ -47,8 +47,7 @@ class FitPlan(Plan):
     def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
         self._lengths, self._length = lengths, length
         kept = np.flatnonzero(lengths)
-        starts = lengths[kept].cumsum(dtype=np.int64) - lengths[kept]
-        firsts = np.flatnonzero(np.diff(starts // (_NEIGHBOURHOOD_ROWS * length), prepend=-1))
+        firsts = _neighbourhoods(lengths[kept], _NEIGHBOURHOOD_ROWS * length)
         members, sizes, rows = [], [], []
         for own in np.split(kept, firsts[1:]):
             full, rests = np.divmod(lengths[own].astype(np.int64) - 1, length)
@@ -82,6 +81,15 @@ class FitPlan(Plan):
         return rows[firsts.searchsorted(records)]
 
 
+def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
+    """The first record that starts in each stretch of so many tokens."""
+    starts = np.zeros(len(lengths), np.int64)
+    starts[1:] = lengths[:-1]
+    starts.cumsum(out=starts)
+    starts //= tokens
+    return np.flatnonzero(np.append(True, starts[1:] != starts[:-1]))
+
+
 def _best_fit(sizes: np.ndarray, length: int, max_records: int) -> np.ndarray:
     """The bin of each size. Bins are numbered in the order of their first members."""
     order, count = (-sizes).argsort(kind="stable"), len(sizes)
@@ -111,7 +119,9 @@ class ConcatPlan(Plan):
     def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
         self._length, self._max_records = length, max_records
         self._members = compact(np.flatnonzero(lengths))
-        self._starts = np.concatenate([[0], lengths[self._members].cumsum(dtype=np.int64)])
+        self._starts = np.zeros(len(self._members) + 1, np.int64)
+        self._starts[1:] = lengths[self._members]
+        self._starts.cumsum(out=self._starts)
         # After a row that ends early, rows are full again from the start of a member.
         rows, members = [0], [0]
         starts, row, token = self._starts.data, 0, 0

@@ -4,13 +4,13 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from hybrid_loader._host.arguments import fraction, integer
-from hybrid_loader._host.combined.base import compact, finite
+from hybrid_loader._host.combined.base import compact, finite, is_ordered
 from hybrid_loader._host.combined.subset import Subset
 from hybrid_loader._order import words
 from hybrid_loader._order.base import MAX_NARROW_RECORDS
@@ -50,7 +50,7 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
 
 
 def _counts(sizes: Any, count: int) -> list[int]:
-    if isinstance(sizes, numbers.Number):
+    if isinstance(sizes, Mapping) or not is_ordered(sizes):
         raise TypeError(f"sizes must be a list, such as [0.9, 0.1], but is {sizes!r}.")
     given = list(sizes)
     exact = [fraction(f"sizes[{number}]", size) for number, size in enumerate(given)]

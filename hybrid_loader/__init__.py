@@ -4,6 +4,7 @@ from hybrid_loader import datasets
 from hybrid_loader._device import cpu_threads as _cpu_threads
 from hybrid_loader._device.state import State
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
+from hybrid_loader._host.by_length import by_length
 from hybrid_loader._host.combined.concat import concat
 from hybrid_loader._host.combined.mapped import mapped
 from hybrid_loader._host.combined.mix import mix
@@ -37,6 +38,7 @@ __all__ = [
     "State",
     "Stats",
     "array_records",
+    "by_length",
     "concat",
     "datasets",
     "image_folder",

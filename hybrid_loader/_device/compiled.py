@@ -13,6 +13,7 @@ from hybrid_loader._device.placement import REPLICATED, Placement, sending_argum
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import MapStage
+from hybrid_loader._order.base import MAX_ORIGINS
 from hybrid_loader._order.words import join_seed, split_seed
 
 
@@ -32,6 +33,11 @@ class Compiled:
 
     def init(self, seed: Any, step: Any, origin: int = 0) -> State:
         """A state for a uint32[..., 2] seed and a step. Leading axes are chains."""
+        if origin >= MAX_ORIGINS:
+            raise ValueError(
+                f"a state tells apart up to the limit of {MAX_ORIGINS} passes and checkpoints of "
+                "one loader's stream. Make a new loader, or use get_state and set_state."
+            )
         given = self._put(np.int32(origin)) if origin else None
         init: Callable[..., State] = functools.partial(self._init, given)
         for _ in range(np.ndim(step)):

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._order.base import Purpose
 from hybrid_loader._order.blocks import BlockRequest, Position
 from hybrid_loader._order.words import split_seed
+
+StepsLeft = Callable[[int, int], int]
+"""How many steps a stream has from one on, as far as a number of them."""
 
 _LENGTHS = 1024, 32, 1
 """Any rest of a loop is made up of these, so that few programs serve every length."""
@@ -37,11 +40,19 @@ class FedLoop:
         self._first_rest: int | None = None
 
     def run(
-        self, carry: Carry, start: Position, steps: int, *, progress: bool, place: Any = None
+        self,
+        carry: Carry,
+        start: Position,
+        steps: int,
+        *,
+        progress: bool,
+        place: Any = None,
+        steps_left: StepsLeft | None = None,
     ) -> tuple[Carry, list[Any]]:
         """The last carry, which may still be computing, and the `y`s of each block.
 
-        `place` is where to run, for a loader with no sharding of its own.
+        `place` is where to run, for a loader with no sharding of its own. `steps_left` ends the
+        loop sooner.
         """
         placement, results = self._stepper.placement, []
         running: collections.deque[tuple[int, jax.Array]] = collections.deque()
@@ -64,7 +75,7 @@ class FedLoop:
 
             carry = self._own(carry, seed, number)
             try:
-                for step, count, block in self._blocks(start, steps):
+                for step, count, block in self._blocks(start, steps, steps_left):
                     if needs_number:
                         number = argument(np.array(step, np.int32))
                     with sending_arguments():
@@ -79,15 +90,17 @@ class FedLoop:
                 wait(0)
         return carry, results
 
-    def _blocks(self, start: Position, steps: int) -> Iterator[tuple[int, int, Any]]:
+    def _blocks(
+        self, start: Position, steps: int, steps_left: StepsLeft | None
+    ) -> Iterator[tuple[int, int, Any]]:
         """Each block's first step, its length, and its arrays or the resident data."""
         supply, taken = self._stepper.supply, 0
         # Several processes must run the same programs, whichever of them has the bad record.
         may_be_short = (
             self._purpose is Purpose.STEPS and not self._stepper.placement.spans_processes
         )
-        while taken < steps:
-            count = self._length(steps - taken)
+        while left := steps_left(taken, supply.cache_size) if steps_left else steps - taken:
+            count = self._length(left)
             if not isinstance(supply, HostSupply):
                 yield start.step + taken, count, supply.operands()
                 taken += count

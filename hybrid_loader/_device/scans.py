@@ -13,12 +13,12 @@ from hybrid_loader._device import loops
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.compiled import Compiled
-from hybrid_loader._device.feeding import FedLoop
+from hybrid_loader._device.feeding import FedLoop, StepsLeft
 from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging, is_tracing
 from hybrid_loader._device.stepper import Stepper
-from hybrid_loader._order.base import Purpose
+from hybrid_loader._order.base import MAX_STEPS, Purpose
 from hybrid_loader._order.blocks import Position
 from hybrid_loader._order.words import split_seed
 
@@ -90,6 +90,14 @@ class Scans:
 
     def reduce(self, fn: Callable[..., Any], init: Any, steps: int, seed: int) -> Any:
         return self._pass(Purpose.REDUCE, lambda *args: (fn(*args), None), init, steps, seed)[0]
+
+    def reduce_stream(
+        self, fn: Callable[..., Any], init: Any, start: Position, steps_left: StepsLeft
+    ) -> Any:
+        """Outside any trace."""
+        programs = self._make(Purpose.REDUCE, lambda *args: (fn(*args), None))
+        run = functools.partial(programs.fed.run, start=start, steps=MAX_STEPS, progress=False)
+        return programs.with_carry(init, functools.partial(run, steps_left=steps_left))[0]
 
     def _pass(
         self, purpose: Purpose, fn: Any, init: Any, steps: int, seed: int, rows: int | None = None

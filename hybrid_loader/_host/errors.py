@@ -62,6 +62,8 @@ class Failure:
     cause: BaseException | None = None
     inner_index: int | None = None
     """For a packed row, the record in it that is to blame."""
+    kind: type[Exception] = RuntimeError
+    """Of its error, if no record is to blame."""
 
     @classmethod
     def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
@@ -85,10 +87,10 @@ class Failure:
             return cls(f"no memory for a block: {error}. Lower cache_size.")
         return cls(f"the loader could not read a batch.\n\n{describe(error)}", cause=error)
 
-    def to_error(self) -> RuntimeError:
+    def to_error(self) -> Exception:
         """A new exception each time, so that no stored one pins its caller's frames."""
         if self.index is None:
-            error = RuntimeError(self.message)
+            error = self.kind(self.message)
         else:
             index = self.index if self.inner_index is None else self.inner_index
             error = RecordError(self.message, index, self.file)

@@ -3,6 +3,7 @@ test, and `pyproject.toml` holds Grain to the minor release that they pass on.""
 
 import contextlib
 import ctypes
+import inspect
 import multiprocessing.process
 import multiprocessing.spawn
 import multiprocessing.util
@@ -38,6 +39,12 @@ def _pipeline(dataset: grain.MapDataset[Any]) -> list[Any]:
     for node in nodes:
         nodes.extend(node.parents)
     return nodes
+
+
+def generator_of(dataset: grain.IterDataset[Any]) -> Callable[[Any], Iterator[Any]] | None:
+    """Its `__iter__` as the user wrote it, if that yields. Grain's wrapper would then raise."""
+    written = inspect.unwrap(type(dataset).__iter__)
+    return written if inspect.isgeneratorfunction(written) else None
 
 
 def table_rows(dataset: Any) -> Any:

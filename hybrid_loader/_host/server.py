@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class BlockServer:
         sizes: ReadSizes,
         counters: Counters,
         timeout: float | None,
+        epoch_of: Callable[[int], int] | None,
     ) -> None:
         self.counters = counters
         self.lock = executor.lock
@@ -61,7 +62,8 @@ class BlockServer:
         self._executor, self._plan, self._order, self._timeout = executor, plan, order, timeout
         self._skips = Skips(order, counters)
         self._warned: set[str] = set()
-        make_span = functools.partial(Span, plan=plan, locator=Locator(order, plan))
+        locator = Locator(order, plan, epoch_of)
+        make_span = functools.partial(Span, plan=plan, locator=locator, lock=self.lock)
         self._ahead = ReadAhead(executor, sizes, make_span)
         self._finalize = internals.finalizer(self, executor.close)
         _servers.add(self)
@@ -96,6 +98,20 @@ class BlockServer:
         with self.lock:
             span = self._ahead.find(series, step)
             return bool(span and span.given <= step < span.ready)
+
+    def steps_left(self, series: Series, step: int, most: int) -> int:
+        """How many steps a stream has from this one on, as far as `most`."""
+        request, reached, stop = (
+            Request(series, step, MAX_STEPS, range(MAX_STEPS)),
+            step,
+            step + most,
+        )
+        while reached < stop:
+            span = self._good_span(request, reached, stop)
+            if span.end is not None and span.end <= min(stop, span.ready):
+                return max(0, span.end - step)
+            reached = span.ready
+        return most
 
     def abandon(self, span: Span) -> None:
         """The iterator that held this span wants neither the rest of it nor what follows."""

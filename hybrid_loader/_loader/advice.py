@@ -12,10 +12,10 @@ def make_counters(source: Source | None, options: Options) -> Counters:
     waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
     if not options.num_threads:
         computing = waiting = "nothing is read ahead, so raise num_threads (now 0)"
-    elif source is None:
-        computing = "add mp_prefetch to the stream"
-        waiting = "raise num_threads in the stream's ReadOptions"
-    elif cost_of(source, options) is Cost.COPY and source.can_gather:
+    elif source is None and not options.host:
+        computing = "the stream is slow, so move its work into transforms, or add mp_prefetch to it"
+        waiting = "the stream waits, so move that into transforms, or raise its own ReadOptions"
+    elif source is not None and cost_of(source, options) is Cost.COPY and source.can_gather:
         computing = waiting = (
             "steps are shorter than a copy of their batch, so use a smaller dtype, or with cores "
             f"to spare raise num_threads (now {options.num_threads})"

@@ -32,11 +32,12 @@ from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.chunk_cache import ChunkCache
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.detection import open_source
-from hybrid_loader._host.sources.stream import Stream
+from hybrid_loader._host.streams.resuming import Resumer
+from hybrid_loader._host.streams.stream import Stream
 from hybrid_loader._loader import chunking, sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
-from hybrid_loader._loader.components import Components
+from hybrid_loader._loader.components import Components, check_one_form
 from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
@@ -87,7 +88,7 @@ def assemble(given: Any, options: Options) -> Components:
             else:
                 reader = shared = IndexedReader(opened, plan, max(1, options.num_threads))
                 indexed = lambda: shared  # noqa: E731
-            server = _server(reader, for_workers, source, plan, order, cache_size, options)
+            server = _server(reader, for_workers, opened, plan, order, cache_size, options)
             on_error.callback(server.close)
             supply = HostSupply(
                 server.fetch,
@@ -104,12 +105,25 @@ def assemble(given: Any, options: Options) -> Components:
         compiled = Compiled(Stepper(supply, schema.treedef, specs, stages, placement), errors)
         on_error.pop_all()
 
-    checkpoints = Checkpoints(description, stream.bookmarks if stream else None, order.batch_size)
+    resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None
+    checkpoints = Checkpoints(description, order, resumer)
     ends_short = options.remainder == "pad" and plan.schemas.rows is None
     has_holes = (
         options.skip or options.host.filters or (ends_short if source is None else source.filters)
     )
-    return Components(options, order, schema, server, indexed, compiled, checkpoints, has_holes)
+    has_holes |= order.has_short_batches
+    return Components(
+        options,
+        order,
+        schema,
+        server,
+        indexed,
+        compiled,
+        checkpoints,
+        has_holes,
+        stream,
+        schemas.formless,
+    )
 
 
 def _array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
@@ -120,8 +134,9 @@ def _array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
 
 def _search(options: Options, cache: ChunkCache) -> Search:
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    prebatched = options.batch_size is None
-    return Search(options.host, prebatched, options.seed, x64, options.skip, options.timeout, cache)
+    return Search(
+        options.host, options.batch_size, options.seed, x64, options.skip, options.timeout, cache
+    )
 
 
 def _plan(
@@ -139,6 +154,8 @@ def _plan(
     agreement.require_agreement(options.sharding, with_all_keys(description) | shared)
     sampling.check_has_steps(order)
 
+    if options.device or options.sharding is not None:
+        check_one_form(schemas.formless)
     placement = place(options.sharding, batch_size)
     for leaf in schema.leaves:
         placement.check(leaf.name, (batch_size, *leaf.shape))
@@ -152,7 +169,7 @@ def _plan(
     rows = np.concatenate(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
-    pad_values = resolve_pad_values(options.pad_value, schema)
+    pad_values = resolve_pad_values(0 if schemas.formless else options.pad_value, schema)
     chunks = chunking.chunk_use(cache, source, order, options, len(rows) / batch_size)
     plan = ReadPlan(options.host, schemas, pad_values, rows, options.skip, chunks)
     return plan, placement, cache_size
@@ -161,26 +178,32 @@ def _plan(
 def _server(
     reader: Reader,
     for_workers: tuple[SharedPickles, Packed] | None,
-    source: Source | None,
+    opened: Source | Stream,
     plan: ReadPlan,
     order: Order,
     cache_size: int,
     options: Options,
 ) -> BlockServer:
-    sizes = sizing.read_sizes(options, source, plan, cache_size, order.steps_per_epoch)
+    source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
+    reads_once = stream is not None and not stream.repeats
+    sizes = sizing.read_sizes(options, source, plan, cache_size, order.steps_per_epoch, reads_once)
     counters = make_counters(source, options)
     executor: Executor
-    if for_workers and source is not None:
-        reader.close()
-        sharing = chunking.sharing(source, order, options)
+    if for_workers:
+        sharing, in_parent = None, reader if isinstance(reader, StreamReader) else None
+        if source is not None:
+            reader.close()
+            sharing = chunking.sharing(source, order, options)
         executor = ProcessExecutor(
-            *for_workers, plan, options.num_workers, sharing, sizes, counters
+            *for_workers, plan, options.num_workers, sharing, sizes, counters, in_parent
         )
     elif options.num_threads:
         executor = ThreadExecutor(reader, sizes, counters)
     else:
         executor = CallerExecutor(reader, sizes, counters)
-    return BlockServer(executor, plan, order, sizes, counters, options.timeout)
+    return BlockServer(
+        executor, plan, order, sizes, counters, options.timeout, stream.epoch_of if stream else None
+    )
 
 
 def _resident_columns(source: Any, options: Options) -> list[jax.Array]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.sources.bookmarks import Bookmarks
-from hybrid_loader._order.base import MAX_STEPS
+from hybrid_loader._host.streams.resuming import Resumer
+from hybrid_loader._order.base import MAX_STEPS, Order, step_limit_error
 
 VERSION = 1
-_OPTIONAL = "packing", "subset", "sizes", "stages", "window", "chunks"
+_OPTIONAL = "packing", "subset", "sampler", "sizes", "stages", "window", "chunks"
 """Only some loaders have these."""
 _CAUSES = "packing", "subset", "sizes"
 """Compared first, since other keys differ because of them."""
@@ -25,66 +25,101 @@ def with_all_keys(order: dict[str, Any]) -> dict[str, Any]:
 class Checkpoints:
     """Turns seeds and steps, for one chain or an array of them, into a dict and back."""
 
-    def __init__(self, order: dict[str, Any], stream: Bookmarks | None, per_step: int) -> None:
-        self._order = order
-        self._stream = stream
-        self._per_step = per_step
+    def __init__(self, description: dict[str, Any], order: Order, stream: Resumer | None) -> None:
+        self._description, self._order, self._stream = description, order, stream
 
     def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
         """`seed`, `step` and `origin` are ints, or nested lists of them."""
-        saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._order)}
+        saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._description)}
         if self._stream:
             earliest = np.argmin(step)
-            position = int(np.ravel(step)[earliest]) * self._per_step
+            position = int(np.ravel(step)[earliest]) * self._order.batch_size
             saved["stream"] = self._stream.save(int(np.ravel(origin)[earliest]), position)
         return saved
 
-    def load(self, saved: Any) -> tuple[np.ndarray, np.ndarray, int]:
+    def load(self, saved: Any, rebatch: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
         """The seeds as uint64 and the steps as int32, in arrays of one shape, and the origin."""
-        if not isinstance(saved, Mapping):
-            raise _damaged(f"it is a {type(saved).__name__}, not a dict")
-        version = _field(saved, "version")
-        if not _is_integer(version) or version < 1:
-            raise _damaged(f"its version is {version!r}")
-        if version > VERSION:
-            raise ValueError(
-                f"the checkpoint has format version {version}, but this hybrid-loader reads up "
-                f"to {VERSION}. Upgrade hybrid-loader."
-            )
+        _check_version(saved)
         seeds, steps = _integers(saved, "seed", 2**64 - 1), _integers(saved, "step", MAX_STEPS)
-        for name, own in with_all_keys(self._order).items():
-            found = saved.get(name) if name in _OPTIONAL else _field(saved, name)
-            if name == "stages":
-                found, own = (_begun(x, int(steps.max()) * self._per_step) for x in (found, own))
-            if found != own:
-                raise ValueError(
-                    f"the checkpoint was made with another order: {name} was {found!r}, but is "
-                    f"{own!r} here. Make the loader with the same {name}, or start afresh."
-                )
         if seeds.shape != steps.shape:
             raise _damaged(f"its seed has shape {seeds.shape}, but its step has {steps.shape}")
+        own, per_step = self._description | self._order.describe_like(saved), self._order.batch_size
+        if rebatch and own["batch_size"] and _is_integer(size := _field(saved, "batch_size")):
+            own["batch_size"] = per_step = max(1, int(size))
+        _compare(saved, own, int(steps.max()) * per_step)
         if ("stream" in saved) != bool(self._stream):
             raise ValueError(
                 "the checkpoint and the loader differ in their source: only one has a stream. "
                 "Build the pipeline that it was saved from."
             )
-        origin = 0
-        if self._stream:
-            origin = self._stream.restore(self._bookmark(saved["stream"], int(steps.min())))
+        place = self._stream and _stream_place(saved["stream"], int(steps.min()), per_step)
+        if per_step != self._order.batch_size:
+            steps = np.reshape([self._rebatched(int(x), per_step) for x in steps.flat], steps.shape)
+        origin = self._stream.restore(place) if self._stream and place else 0
         return seeds, steps.astype(np.int32), origin
 
-    def _bookmark(self, bookmark: Any, step: int) -> dict[str, Any]:
-        if not isinstance(bookmark, Mapping):
-            raise _damaged("its stream is not a dict")
-        position, state = _field(bookmark, "position"), _field(bookmark, "state")
-        places = range(0, step * self._per_step + 1, self._per_step)
-        if not _is_integer(position) or int(position) not in places:
-            raise _damaged(f"its stream position is {position!r}, at step {step}")
-        if not (isinstance(state, Mapping) if position else state is None):
-            raise _damaged(f"its stream state is {state!r}, at position {position}")
-        if not isinstance(bookmark.get("start", {}), Mapping):
-            raise _damaged(f"its stream's first state is {bookmark['start']!r}")
-        return {**bookmark, "position": int(position)}
+    def _rebatched(self, step: int, batch_size: int) -> int:
+        if (found := self._order.rebatched(step, batch_size)) is None:
+            raise ValueError(
+                "the order of a ChunkShuffle, a sampler, replace or weights depends on batch_size, "
+                f"so it refuses rebatch. Keep batch_size={batch_size}, or start afresh."
+            )
+        if found[1]:
+            raise ValueError(
+                f"rebatch cannot go on from step {step} of batch_size {batch_size}: its first "
+                f"record starts no batch of {self._order.batch_size}, but would be in row "
+                f"{found[1]}. Save after a number of records that both sizes divide."
+            )
+        if found[0] > MAX_STEPS:
+            raise step_limit_error(found[0])
+        return found[0]
+
+
+def _check_version(saved: Any) -> None:
+    if not isinstance(saved, Mapping):
+        raise _damaged(f"it is a {type(saved).__name__}, not a dict")
+    version = _field(saved, "version")
+    if not _is_integer(version) or version < 1:
+        raise _damaged(f"its version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version}, but this hybrid-loader reads up "
+            f"to {VERSION}. Upgrade hybrid-loader."
+        )
+
+
+def _compare(saved: Mapping[str, Any], description: dict[str, Any], rows: int) -> None:
+    for name, own in with_all_keys(description).items():
+        found = saved.get(name) if name in _OPTIONAL else _field(saved, name)
+        if name == "stages":
+            found, own = _begun(found, rows), _begun(own, rows)
+        if found != own:
+            other = (
+                "pass rebatch=True" if name == "batch_size" and found and own else "start afresh"
+            )
+            raise ValueError(
+                f"the checkpoint was made with another order: {name} was {found!r}, but is "
+                f"{own!r} here. Make the loader with the same {name}, or {other}."
+            )
+
+
+def _stream_place(place: Any, step: int, per_step: int) -> dict[str, Any]:
+    if not isinstance(place, Mapping):
+        raise _damaged("its stream is not a dict")
+    position, state = _field(place, "position"), _field(place, "state")
+    # After a rebatch it may lie inside a batch, and then it has a check of its own.
+    places = range(0, step * per_step + 1, 1 if "check" in place else per_step)
+    if not _is_integer(position) or int(position) not in places:
+        raise _damaged(f"its stream position is {position!r}, at step {step}")
+    is_state = isinstance(state, Mapping) or ("pass" in place and state is not None)
+    if not (is_state if position else state is None):
+        raise _damaged(f"its stream state is {state!r}, at position {position}")
+    if not isinstance(place.get("start", {}), Mapping):
+        raise _damaged(f"its stream's first state is {place['start']!r}")
+    records, epoch = place.get("records", [0, 0, 0]), place.get("pass", 0)
+    if np.shape(records) != (3,) or not all(_is_integer(x) and x >= 0 for x in [*records, epoch]):
+        raise _damaged(f"its stream's records are {records!r}, in pass {epoch!r}")
+    return {**place, "position": int(position)}
 
 
 def _begun(stages: Any, rows: int) -> Any:

@@ -8,11 +8,18 @@ from hybrid_loader._device import agreement
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import Placement
 from hybrid_loader._host.reading.indexed import IndexedReader
+from hybrid_loader._host.schema.loose import NEEDS_ONE_FORM
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.server import BlockServer, closed_error
+from hybrid_loader._host.streams.stream import Stream
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
+
+
+def check_one_form(formless: str | None) -> None:
+    if formless:
+        raise ValueError(f"collate gives batches with no one form: {formless} {NEEDS_ONE_FORM}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +35,9 @@ class Components:
     checkpoints: Checkpoints
     has_holes: bool
     """Rows other than those after an epoch's last record are known to get masked."""
+    stream: Stream | None
+    formless: str | None
+    """See `Schemas.formless`."""
     _closed: bool = False
 
     @property
@@ -42,6 +52,10 @@ class Components:
     def agree_on_position(self, seed: Any, step: Any) -> None:
         """Raises in every process if they are about to take different batches."""
         agreement.require_agreement(self.options.sharding, {"seed": seed, "step": step})
+
+    def check_for_device(self) -> None:
+        check_one_form(self.formless)
+        self.schema.refuse_host_only("the in-jit view")
 
     def check_open(self) -> None:
         if self.server:

@@ -21,6 +21,8 @@ class Taken(NamedTuple):
     """The leaves, and then the mask."""
     holes: np.ndarray | None
     """This process's rows of the mask, on the host, unless they are all true."""
+    loose: Any = None
+    """The batch, if `collate` gave it a form of its own."""
 
 
 class HostFeed:
@@ -62,7 +64,7 @@ class HostFeed:
         full too, for the host to know that not all records fail.
         """
         span = self._span
-        if span is None or span.lent or span.notices or not self._builds:
+        if span is None or span.lent or span.notices or span.series.loose or not self._builds:
             return None
         stop = min(stop, span.ready, step + _BUILT_STEPS)
         if stop <= step + 2:
@@ -110,7 +112,8 @@ class HostFeed:
             holes = mask if 0 in mask.tobytes() else None
             if self._on_device:
                 return span, Taken(self._placement.put(arrays), holes)
-            return span, Taken(arrays if is_own else [array.copy() for array in arrays], holes)
+            arrays = arrays if is_own else [array.copy() for array in arrays]
+            return span, Taken(arrays, holes, span.loose.pop(step, None))
         return None
 
     def _load(self, series: Series, step: int) -> Span | None:

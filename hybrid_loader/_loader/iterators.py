@@ -95,24 +95,24 @@ class StepIterator(grain.DatasetIterator[Any]):
     @property
     def state(self) -> State:
         """A state from which `loader.next` gives the batch that this would give next."""
-        self._components.schema.refuse_host_only("the in-jit view")
-        _, seed, origin = self._series
+        self._components.check_for_device()
+        seed, origin = self._series.seed, self._series.origin
         return self._components.compiled.init(split_seed(seed), np.int32(self._step), origin)
 
     def get_state(self) -> dict[str, Any]:
         """The checkpoint of the next batch, as `Loader.save_state` gives it."""
         return self._components.checkpoints.save(self._series.seed, self._step, self._series.origin)
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any], *, rebatch: bool = False) -> None:
         """Goes to a checkpoint from either view. The step at which it stops stays."""
-        seed, step, origin = self._components.checkpoints.load(state)
+        seed, step, origin = self._components.checkpoints.load(state, rebatch)
         if step.ndim:
             raise ValueError(
                 "the checkpoint holds several chains, but an iterator follows one. Use "
                 "loader.load_state."
             )
         with self._lock:
-            self._series = Series(Purpose.STEPS, int(seed), origin)
+            self._series = self._series._replace(seed=int(seed), origin=origin)
             self._step, self._restored, self._built = int(step), True, None
             if feed := self._feed:
                 feed.seek(self._series, self._step)
@@ -161,7 +161,8 @@ class EpochIterator(StepIterator):
     _masks = False
 
     def __init__(self, components: Components, epochs: Epochs) -> None:
-        super().__init__(components, Series(Purpose.STEPS, epochs.seed), 0, None)
+        loose = bool(components.options.host.collate) and not components.on_device
+        super().__init__(components, Series(Purpose.STEPS, epochs.seed, 0, loose), 0, None)
         self._epochs = epochs
         order, shards = components.order, components.placement.row_shards
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
@@ -171,6 +172,8 @@ class EpochIterator(StepIterator):
             raise self._unshardable(f"has {last_rows} rows at the end of an epoch")
         with epochs.lock:
             self._step = epochs.epoch * (order.steps_per_epoch or 0)
+            if stream := components.stream:
+                self._series = self._series._replace(origin=stream.new_pass(epochs.epoch))
             self._enter(epochs.epoch)
 
     def _enter(self, epoch: int) -> None:
@@ -178,11 +181,13 @@ class EpochIterator(StepIterator):
         if length := self._components.order.steps_per_epoch:
             self._stop = (epoch + 1) * length
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any], *, rebatch: bool = False) -> None:
         """Goes to a checkpoint, to give the rest of its epoch. Later loops follow on."""
-        super().set_state(state)
+        super().set_state(state, rebatch=rebatch)
+        stream, length = self._components.stream, self._components.order.steps_per_epoch
         with self._epochs.lock:
-            self._enter(self._step // (self._components.order.steps_per_epoch or _NO_END))
+            epoch = self._step // (length or _NO_END)
+            self._enter(stream.epoch_of(self._series.origin) if stream else epoch)
 
     def _advance(self) -> Any:
         while True:
@@ -191,6 +196,9 @@ class EpochIterator(StepIterator):
             if rows is None or len(rows):
                 break
             self._step += 1
+        if taken.loose is not None:
+            self._move_on()
+            return taken.loose
         if rows is not None and not self._on_device:
             taken = Taken([array[rows] for array in taken.arrays], None)
         batch, _ = self._finish(taken)

@@ -1,5 +1,6 @@
 """The loader: two views of the same batches."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
-from hybrid_loader._device.state import State, is_concrete
+from hybrid_loader._device.state import State, is_concrete, is_tracing
 from hybrid_loader._host import interrupts
 from hybrid_loader._host.arguments import integer
 from hybrid_loader._host.reading.task import Series
@@ -17,13 +18,16 @@ from hybrid_loader._host.sources.chunk_cache import DEFAULT_MEMORY
 from hybrid_loader._host.stats import Stats
 from hybrid_loader._loader import states
 from hybrid_loader._loader.assembly import assemble
-from hybrid_loader._loader.components import Components
+from hybrid_loader._loader.components import Components, check_one_form
 from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options
+from hybrid_loader._loader.sampling import warn_of_idle_seed
 from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
+from hybrid_loader._order.blocks import Position
 from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
+from hybrid_loader._order.sampled import Sampler
 from hybrid_loader._order.words import join_seed, split_seed
 
 
@@ -41,18 +45,21 @@ class Loader:
 
     Args:
         source: Arrays (alone, or in a dict or tuple), anything with `__len__` and
-            `__getitem__`, or a Grain `MapDataset` or `IterDataset`.
+            `__getitem__`, one of our sources, or any iterable or generator function.
         batch_size: Rows in the global batch, or None if the elements are batches.
         shuffle: Takes a new permutation of the records in each epoch. For data past
             memory, a `ChunkShuffle`.
         replace: Draws records independently, with replacement.
         weights: One number a record, to draw in proportion to. Implies `replace`.
+        sampler: `sampler(rng, epoch)` gives an epoch's batches, as lists of indices. It takes
+            the place of `shuffle`, `replace`, `weights` and `remainder`.
         seed: From 0 to 2^32 - 1.
         remainder: An epoch's last batch is padded, dropped, or wraps into the next.
         pad_value: What masked rows hold: a scalar, or by key, as in `{"label": -1}`.
         transforms: Record transforms, then `BatchMap`s, then `DeviceMap`s and
             `HostCallback`s.
-        collate: `collate(records) -> batch`, in the place of stacking.
+        collate: `collate(records) -> batch`, in the place of stacking. In a `for` loop
+            it may return anything.
         sharding: The `Device` or `Sharding` where batch and mask live.
         cache_size: Batches in a block, the unit that is sent to the device and cached.
         chunk_memory: Bytes of decoded chunks, such as row groups, that a process may keep.
@@ -72,6 +79,7 @@ class Loader:
         shuffle: bool | ChunkShuffle = False,
         replace: bool = False,
         weights: Any = None,
+        sampler: Sampler | None = None,
         seed: int = 0,
         remainder: Literal["pad", "drop", "wrap"] = "pad",
         pad_value: Any = 0,
@@ -134,6 +142,7 @@ class Loader:
     @property
     def element_spec(self) -> Any:
         """A batch after all transforms, as `jax.ShapeDtypeStruct`s."""
+        check_one_form(self._components.formless)
         return jax.tree.map(lambda spec: spec, self._spec)
 
     def zeros(self) -> Any:
@@ -145,7 +154,7 @@ class Loader:
                     return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
             return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
 
-        return jax.tree.map(zeros, self._spec)
+        return jax.tree.map(zeros, self.element_spec)
 
     def stats(self) -> Stats:
         """Counts and times so far. Print it to see whether input is the bottleneck."""
@@ -174,20 +183,22 @@ class Loader:
         require_agreement(self._components.options.sharding, {"epoch": epoch})
         self._epochs.epoch = epoch
 
-    def __iter__(self) -> grain.DatasetIterator[Any]:
+    def __iter__(self) -> EpochIterator:
         """The batches of epoch `self.epoch`, without padding. Adds one to `self.epoch`."""
         return EpochIterator(self._open(), self._epochs)
 
     def iterate(self, state: State | None = None, *, steps: int | None = None) -> StepIterator:
         """`(batch, mask)` in fixed shapes, from `state` or step 0, for `steps` or forever."""
-        return StepIterator(self._open(), *self._range(state, steps))
+        return StepIterator(self._open_masked(), *self._range(state, steps))
 
     def stacks(
         self, size: int, state: State | None = None, *, steps: int | None = None
     ) -> StepIterator:
         """Like `iterate`, with `size` steps stacked on a new first axis, or fewer at the end."""
         self._components.options.refuse_host_callback("stacks")
-        return StackIterator(self._open(), *self._range(state, steps), integer("size", size, 1))
+        return StackIterator(
+            self._open_masked(), *self._range(state, steps), integer("size", size, 1)
+        )
 
     def dataset(self) -> grain.MapDataset[tuple[Any, np.ndarray]]:
         """One epoch as a Grain dataset: element s is the `(batch, mask)` of `iterate` at step s.
@@ -195,7 +206,7 @@ class Loader:
         Grain's threads and workers read it, not the loader's. With `.repeat()`, it goes on
         through the later epochs.
         """
-        components = self._open()
+        components = self._open_masked()
         options, order = components.options, components.order
         if components.indexed is None or order.num_records is None:
             raise ValueError(
@@ -229,6 +240,8 @@ class Loader:
         It reads nothing, and works under `jit` and `vmap`.
         """
         components = self._open_in_jit()
+        if components.stream and key is not None:
+            warn_of_idle_seed("key", components.options, stacklevel=3)
         step = states.first_step(step)
         seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
         if is_concrete(seed, step):
@@ -282,7 +295,17 @@ class Loader:
         return self._scans.map(fn, self.num_records or 0, components.options.seed)
 
     def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
-        """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order."""
+        """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order.
+
+        Outside `jit`, it runs a stream to its end.
+        """
+        components = self._open_in_jit()
+        if components.stream and components.server and not is_tracing():
+            components.options.refuse_host_callback("reduce")
+            series = Series(Purpose.REDUCE, components.options.seed, components.stream.new_pass(0))
+            steps_left = functools.partial(components.server.steps_left, series)
+            start = Position(series.seed, 0, series.origin)
+            return self._scans.reduce_stream(fn, init, start, steps_left)
         components, steps = self._open_pass("reduce")
         return self._scans.reduce(fn, init, steps, components.options.seed)
 
@@ -292,11 +315,14 @@ class Loader:
         position = self._components.compiled.position(state)
         return self._components.checkpoints.save(*(x.tolist() for x in position))
 
-    def load_state(self, saved: dict[str, Any]) -> State:
-        """The state of a checkpoint from either view. It takes the saved seed."""
+    def load_state(self, saved: dict[str, Any], *, rebatch: bool = False) -> State:
+        """The state of a checkpoint from either view. It takes the saved seed.
+
+        With `rebatch`, one of another `batch_size` goes on from the same record.
+        """
         components = self._open()
-        components.schema.refuse_host_only("the in-jit view")
-        seed, step, origin = components.checkpoints.load(saved)
+        components.check_for_device()
+        seed, step, origin = components.checkpoints.load(saved, rebatch)
         components.agree_on_position(seed.tolist(), step.tolist())
         return components.compiled.init(split_seed(seed), step, origin)
 
@@ -304,9 +330,13 @@ class Loader:
         self._components.check_open()
         return self._components
 
+    def _open_masked(self) -> Components:
+        check_one_form(self._components.formless)
+        return self._open()
+
     def _open_in_jit(self) -> Components:
         components = self._open()
-        components.schema.refuse_host_only("the in-jit view")
+        components.check_for_device()
         for leaf in components.schema.leaves:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(
@@ -336,7 +366,7 @@ class Loader:
         if self.num_records is None:
             raise ValueError(
                 f"{name} goes over every record, but a stream or an endless dataset has no "
-                "length. Use scan with steps=."
+                "length. Use scan with steps=, or for a stream that ends, reduce outside jit."
             )
         self._components.options.refuse_host_callback(name)
         steps = order_for(Purpose.REDUCE, self._components.order).end

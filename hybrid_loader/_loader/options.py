@@ -16,6 +16,7 @@ from hybrid_loader._host.reading.transforms import GRAIN_TRANSFORMS, BatchMap, H
 from hybrid_loader._order.base import MAX_RECORDS
 from hybrid_loader._order.chunks import MAX_WINDOW, ChunkShuffle
 from hybrid_loader._order.epochs import Remainder
+from hybrid_loader._order.sampled import Sampler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Options:
     chunk_shuffle: ChunkShuffle | None
     replace: bool
     weights: Any
+    sampler: Sampler | None
     seed: int
     remainder: Remainder
     pad_value: Any
@@ -39,6 +41,12 @@ class Options:
     pure: bool
     skip: bool
     timeout: float | None
+
+    @property
+    def has_random_transforms(self) -> bool:
+        random = (x for x in self.host.record if isinstance(x, grain.transforms.RandomMap))
+        keyed = (x for _, x in self.device if isinstance(x, DeviceMap))
+        return any(getattr(x, "is_random", True) for x in (*random, *keyed))
 
     def refuse_host_callback(self, where: str) -> None:
         if any(isinstance(transform, HostCallback) for _, transform in self.device):
@@ -59,6 +67,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
         chunk_shuffle=by_chunks,
         replace=_flag("replace", given["replace"]) or given["weights"] is not None,
         weights=given["weights"],
+        sampler=_sampler(given),
         seed=integer("seed", given["seed"], 0, 2**32 - 1),
         remainder=_choice("remainder", given["remainder"], "pad", "drop", "wrap"),
         pad_value=given["pad_value"],
@@ -105,6 +114,26 @@ def _chunk_shuffle(shuffle: Any) -> ChunkShuffle | None:
         integer("ChunkShuffle's window", shuffle.window, 1, MAX_WINDOW),
         size=None if size is None else integer("ChunkShuffle's size", size, 1, MAX_RECORDS),
     )
+
+
+def _sampler(given: Mapping[str, Any]) -> Sampler | None:
+    if (sampler := given["sampler"]) is None:
+        return None
+    if not callable(sampler):
+        raise TypeError(
+            f"sampler must be a function (rng, epoch) -> batches, but is a "
+            f"{type(sampler).__name__}. For a list of batches or PyTorch's BatchSampler, pass "
+            "`lambda rng, epoch: batches`."
+        )
+    others = {
+        "shuffle": given["shuffle"],
+        "replace": given["replace"],
+        "weights": given["weights"] is not None,
+        "remainder": given["remainder"] != "pad",
+    }
+    for name in filter(others.get, others):
+        raise ValueError(f"a sampler decides the batches, so it refuses {name}. Leave that out.")
+    return sampler
 
 
 def _flag(name: str, value: Any) -> bool:

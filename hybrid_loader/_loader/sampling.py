@@ -1,9 +1,11 @@
 """From the sampling options and the source's length to an order."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
+from hybrid_loader._host.by_length import ByLength
 from hybrid_loader._host.combined.mix import Mixture
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._loader.options import Options
@@ -13,6 +15,7 @@ from hybrid_loader._order.draws import AliasTable, DrawOrder, build_alias_table
 from hybrid_loader._order.endless import EndlessOrder
 from hybrid_loader._order.epochs import EpochOrder, Remainder
 from hybrid_loader._order.mixture import MixOrder
+from hybrid_loader._order.sampled import SampledOrder
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
@@ -34,19 +37,28 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
         "shuffle": (options.shuffle, f"{shuffle}, or grain.experimental.WindowShuffleIterDataset"),
         "weights": (options.weights is not None, "MapDataset.mix or IterDataset.mix"),
         "replace": (options.replace, f"{shuffle}, and repeat"),
-        "num_workers": (is_stream and options.num_workers, "IterDataset.mp_prefetch"),
-        "num_threads above 1": (
-            is_stream and options.num_threads > 1,
-            "to_iter_dataset(grain.ReadOptions(num_threads=...))",
-        ),
+        "sampler": (options.sampler is not None, "batch, with batch_size=None here"),
         "remainder='wrap'": (is_stream and options.remainder == "wrap", "repeat"),
     }
     kind = "a stream has no random access" if is_stream else "an endless dataset has no epochs"
     for name, (given, remedy) in refusals.items():
         if given:
             raise ValueError(
-                f"{kind}, so it refuses {name}. In the pipeline, use Grain's {remedy}."
+                f"{kind}, so it refuses {name}. Do that in the source: in a pipeline, use Grain's "
+                f"{remedy}."
             )
+    if is_stream and options.seed:
+        warn_of_idle_seed("seed", options, stacklevel=6)
+
+
+def warn_of_idle_seed(name: str, options: Options, stacklevel: int) -> None:
+    """For a stream."""
+    if not options.has_random_transforms:
+        warnings.warn(
+            f"the {name} changes nothing here, since a stream keeps its own order and no transform "
+            "is random. Seed the stream's own shuffle.",
+            stacklevel=stacklevel,
+        )
 
 
 def make_order(options: Options, source: Source | None) -> Order:
@@ -54,6 +66,13 @@ def make_order(options: Options, source: Source | None) -> Order:
     batch_size = options.batch_size or 1
     if source is None or (num_records := source.num_records) is None:
         return EndlessOrder(batch_size)
+    if sampler := options.sampler:
+        if isinstance(sampler, ByLength) and len(sampler.lengths) != num_records:
+            raise ValueError(
+                f"the sampler has {len(sampler.lengths)} lengths, but the source has {num_records} "
+                "records. Give hl.by_length one for each."
+            )
+        return SampledOrder(sampler, num_records, batch_size, options.seed)
     if options.weights is not None:
         return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
     if options.replace:
@@ -62,10 +81,11 @@ def make_order(options: Options, source: Source | None) -> Order:
 
 
 def make_mixed_order(options: Options, mixture: Mixture) -> Order:
-    if options.replace:
+    if options.replace or options.sampler:
         raise ValueError(
             "a mixture takes each source through its own epochs, so it refuses replace and "
-            "weights. Give the weights to hl.mix, or draw from hl.concat of the sources."
+            "weights, and a sampler. Give the weights to hl.mix, or draw from hl.concat of the "
+            "sources."
         )
     by_chunks, parts = options.chunk_shuffle, []
     any_has_chunks = bool(mixture.source.longest_chunk())

@@ -64,9 +64,14 @@ def read_sizes(
     plan: ReadPlan,
     cache_size: int,
     steps_per_epoch: int | None,
+    reads_once: bool,
 ) -> ReadSizes:
     only_copies = cost_of(source, options) is Cost.COPY
-    is_bulk = source is None or only_copies or gathers(source, plan)
+    if source is None:
+        is_bulk, least = _lanes(options) == 1 and not options.num_workers, 1
+    else:
+        is_bulk, least = only_copies or gathers(source, plan), source.least_read
+    has_text = any(leaf.dtype.hasobject for leaf in plan.schemas.batch.leaves)
     return ReadSizes(
         cache_size=cache_size,
         steps_per_epoch=steps_per_epoch,
@@ -76,8 +81,9 @@ def read_sizes(
         reads_ahead=options.num_threads > 0,
         in_workers=options.num_workers > 0,
         whole_batches=source is None or source.reads_batches or bool(options.host.collate),
-        least_slots=None if source is None or is_bulk else source.least_read,
+        least_slots=None if is_bulk else least,
         gathers=source is not None and is_bulk and not only_copies,
-        holds_text=not only_copies and any(x.dtype.hasobject for x in plan.schemas.batch.leaves),
+        holds_text=not only_copies and (has_text or bool(options.host.collate)),
         only_copies=only_copies,
+        reads_once=reads_once,
     )

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
@@ -35,6 +36,14 @@ class Located(NamedTuple):
     Workers divide the rows by it. None stands for the index over the number of records."""
 
 
+class OrderError(ValueError):
+    """The user's part of an order has failed, for the epoch that starts at `step`."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Order(abc.ABC):
     """A pure function from (seed, step, row) to a record index."""
 
@@ -45,6 +54,10 @@ class Order(abc.ABC):
     """The first step that has no batch."""
     repeats = False
     """True if a record may come twice before another has come once."""
+    is_cheap = True
+    """False if it should not be worked out for steps that nobody may take."""
+    has_short_batches = False
+    """True if any step may have masked rows, which `real_rows` does not tell."""
     traceable = False
     """True if `locate` runs on JAX's tracers, as resident data needs."""
 
@@ -69,6 +82,15 @@ class Order(abc.ABC):
     def describe(self) -> dict[str, Any]:
         """What a checkpoint must hold of it beyond the loader's options, as JSON values."""
         return {}
+
+    def describe_like(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """What this checkpoint would hold, if it were of this order."""
+        return self.describe()
+
+    def rebatched(self, step: int, batch_size: int) -> tuple[int, int] | None:
+        """For a step of the same order with another batch size: the step here that holds its
+        first record, and that record's row. None if the order depends on the batch size."""
+        return None
 
     @property
     def pads(self) -> bool:

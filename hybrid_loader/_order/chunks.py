@@ -55,6 +55,9 @@ class ChunkOrder(EpochOrder):
         digest = hashlib.sha256(self.edges.astype("<i8").data).hexdigest()[:32]
         return {"shuffle": "chunks", "window": self.window, "chunks": digest}
 
+    def rebatched(self, step: int, batch_size: int) -> None:
+        return None
+
     def arrange(
         self, seed: Array, epoch: Array, position: Array, rows: Array, walk: Walk = walk_in_numpy
     ) -> Located:

@@ -18,6 +18,9 @@ class EndlessOrder(Order):
     def in_order(self) -> bool:
         return True
 
+    def rebatched(self, step: int, batch_size: int) -> tuple[int, int]:
+        return divmod(step * batch_size, self.batch_size)
+
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         steps = steps[:, None]
         indices = steps.astype(np.uint64) * self.batch_size + rows

@@ -44,6 +44,15 @@ class EpochOrder(Order):
             self.batch_size, self.num_records - step % self.steps_per_epoch * self.batch_size
         )
 
+    def rebatched(self, step: int, batch_size: int) -> tuple[int, int] | None:
+        if self.remainder == "wrap":
+            return divmod(step * batch_size, self.batch_size)
+        epoch, offset = divmod(
+            step, dataclasses.replace(self, batch_size=batch_size).steps_per_epoch or 1
+        )
+        offset, row = divmod(offset * batch_size, self.batch_size)
+        return epoch * self.steps_per_epoch + offset, row
+
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         size, live = self.num_records, self._live(steps[:, None])
         wide = U32 if size <= MAX_NARROW_RECORDS else np.uint64
@@ -80,9 +89,9 @@ class EpochOrder(Order):
 
 def order_for(purpose: Purpose, order: Order) -> Order:
     """The order itself, or that of one pass over the same records."""
-    if purpose is Purpose.STEPS:
+    if purpose is Purpose.STEPS or order.num_records is None:
         return order
-    plain = EpochOrder(order.num_records or 0, order.batch_size)
+    plain = EpochOrder(order.num_records, order.batch_size)
     return dataclasses.replace(plain, end=plain.steps_per_epoch)
 
 

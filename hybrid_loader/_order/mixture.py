@@ -57,6 +57,9 @@ class MixOrder(Order):
             found |= chunked | {"chunks": hashlib.sha256(chunks.encode()).hexdigest()[:32]}
         return found
 
+    def rebatched(self, step: int, batch_size: int) -> tuple[int, int]:
+        return divmod(step * batch_size, self.batch_size)
+
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         numbers = steps[:, None].astype(_U64) * _U64(self.batch_size) + rows
         sources, taken = self._walk(numbers.reshape(-1))

@@ -30,6 +30,15 @@ def test_grains_filter_is_known_by_its_class():
     assert not internals.has_filter(numbers.map(abs))
 
 
+def test_grain_wraps_a_subclass_iter_and_keeps_the_original():
+    class Yields(grain.IterDataset):
+        def __iter__(self):
+            yield 7
+
+    assert list(internals.generator_of(Yields())(Yields())) == [7]
+    assert internals.generator_of(grain.MapDataset.range(1).to_iter_dataset()) is None
+
+
 def report(number):
     if number:
         time.sleep(0.5)  # For the first element to leave.

@@ -13,6 +13,7 @@ from hybrid_loader._host import notices
 from hybrid_loader._host.errors import Failure, pass_on_interrupt
 from hybrid_loader._host.prefetch.sizes import TEXT_LIMIT, ReadSizes
 from hybrid_loader._host.prefetch.span import Span
+from hybrid_loader._host.reading.stream import StreamReader
 from hybrid_loader._host.reading.task import Indices, Part, Reader, Task
 from hybrid_loader._host.reading.transforms import jax_on_cpu
 from hybrid_loader._host.stats import Counters
@@ -50,8 +51,12 @@ class Executor(abc.ABC):
     collector may call `close` anywhere.
     """
 
-    def __init__(self, sizes: ReadSizes, counters: Counters) -> None:
-        self._sizes, self._counters = sizes, counters
+    def __init__(
+        self, sizes: ReadSizes, counters: Counters, stream: StreamReader | None = None
+    ) -> None:
+        """Tasks get their elements from `stream` one at a time, and then run side by side."""
+        self._sizes, self._counters, self._stream = sizes, counters, stream
+        self._stream_is_busy = False
         self.lock = threading.RLock()
         self.progress = threading.Condition(self.lock)
         """Wakes those who wait for a span."""
@@ -116,7 +121,7 @@ class Executor(abc.ABC):
         self.progress.notify_all()
 
     def _next_span(self) -> Span | None:
-        while self._queue:
+        while self._queue and not self._stream_is_busy:
             span = next(iter(self._queue))
             if span.uncut:
                 return span
@@ -125,14 +130,30 @@ class Executor(abc.ABC):
 
     def _cut(self, span: Span, readers: int = 1) -> Task:
         task = span.cut(readers * self._sizes.task_slots(span), self._sizes.is_concurrent)
-        self._running[task] = span
+        self._running[task], self._stream_is_busy = span, self._stream is not None
         if not span.uncut:
             self._queue.pop(span, None)
         return task
 
+    def _take_excerpt(self, span: Span, task: Task) -> None:
+        """For a task that was just cut."""
+        if self._stream is None:
+            return
+        try:
+            with jax_on_cpu():
+                self._deliver(span, self._stream.take_excerpt(task))
+        finally:
+            with self.lock:
+                self._stream_is_busy, is_closed = False, self.closed
+                with contextlib.suppress(RuntimeError):  # The system has no thread to spare.
+                    self._wake()
+            if is_closed:
+                self._stream.close()
+
     def _run(self, reader: Reader, span: Span, task: Task) -> None:
         """Runs a task that was cut, in this thread."""
         try:
+            self._take_excerpt(span, task)
             run_task(
                 reader,
                 task,
@@ -151,7 +172,7 @@ class Executor(abc.ABC):
             span.add(part)
             self._counters.add_part(part)
             self._sizes.observe(part)
-            if span.text_bytes > TEXT_LIMIT:
+            if span.text_bytes > TEXT_LIMIT and not self._sizes.reads_once:
                 span.shorten(max(span.ready, span.start + 1))
             if span.awaited and (span.ready >= min(span.awaited) or span.finished):
                 self.progress.notify_all()

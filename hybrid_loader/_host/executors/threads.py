@@ -7,6 +7,7 @@ import time
 from hybrid_loader._host import daemons
 from hybrid_loader._host.executors.base import CLOSE_SECONDS, Executor
 from hybrid_loader._host.prefetch.sizes import ReadSizes
+from hybrid_loader._host.reading.stream import StreamReader
 from hybrid_loader._host.reading.task import Reader
 from hybrid_loader._host.stats import Counters
 
@@ -17,7 +18,8 @@ class ThreadExecutor(Executor):
     """A thread for each lane, as needed. Each ends when it has been idle for a while."""
 
     def __init__(self, reader: Reader, sizes: ReadSizes, counters: Counters) -> None:
-        super().__init__(sizes, counters)
+        is_shared = isinstance(reader, StreamReader) and sizes.lanes > 1
+        super().__init__(sizes, counters, reader if is_shared else None)  # type: ignore[arg-type]
         self._reader = reader
         self._work = threading.Condition(self.lock)
         self._threads: set[threading.Thread] = set()

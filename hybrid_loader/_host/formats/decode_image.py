@@ -55,8 +55,12 @@ class DecodeImage(grain.transforms.RandomMap):
         options = f"key={self._key!r}, crop={self._crop!r}, flip={self._flip}"
         return f"DecodeImage({self._size}, {options})"
 
+    @property
+    def is_random(self) -> bool:
+        return self._crop == "random" or self._flip
+
     def __call__(self, record: Any) -> Any:
-        if self._crop == "random" or self._flip:
+        if self.is_random:
             raise MismatchError(
                 f"{self!r} needs random numbers. Put it in a loader's transforms, or call its "
                 "random_map(record, rng)."

@@ -15,7 +15,7 @@ from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.chunks import RECORD_LIMIT
 from hybrid_loader._host.storage import urls
 from hybrid_loader._host.storage.files import LocalFile
-from hybrid_loader._host.storage.paths import Entries, local_entries, listed
+from hybrid_loader._host.storage.paths import Entries, listed, local_entries
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),

@@ -56,6 +56,9 @@ class ReadAhead:
         depth = self._sizes.depth(steps)
         most = max(depth + 1, _BUDGET_BYTES // (steps * self._sizes.real_step_bytes))
         self._came_back = False
+        if self._sizes.reads_once:  # A guess in another pass would take the iterator away.
+            for other in [x for x in self._kept if x.series != request.series and not x.awaited]:
+                self._cancel(other)
 
         span = last = self._span_for(request, step, steps)
         span.wanted = True

@@ -39,6 +39,8 @@ class ReadSizes:
     holds_text: bool
     only_copies: bool
     """A whole span takes about a millisecond, so the first batch needs no task of its own."""
+    reads_once: bool
+    """What is dropped can only be had by reading an iterable again from its start."""
     _slots: float = 0.0
     _seconds: float = 0.0
     _text_bytes: float = 0.0

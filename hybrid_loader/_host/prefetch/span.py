@@ -1,7 +1,7 @@
 """Consecutive steps that are being read, or have been."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Span:
     """
 
     def __init__(
-        self, series: Series, start: int, stop: int, plan: ReadPlan, locator: Locator
+        self, series: Series, start: int, stop: int, plan: ReadPlan, locator: Locator, lock: Any
     ) -> None:
         self.series, self.start = series, start
         self.stop = stop
@@ -48,6 +48,7 @@ class Span:
         self.end: int | None = None
         """The first step past the end of a stream."""
         self.skipped: dict[int, list[Failure]] = {}
+        self.loose: dict[int, Any] = {}
         self.notices: set[str] = set()
         self.text_bytes = 0
         self.given = start
@@ -60,7 +61,7 @@ class Span:
         self.awaited: list[int] = []
         """For each thread that waits, the step up to which it needs batches."""
         self._plan, self._locator, self._width = plan, locator, plan.slots_per_step
-        self._steps = range(start, stop)
+        self._steps, self._lock = range(start, stop), lock
         self.next_slot = self._filled = start * self._width
         self._last_slot = stop * self._width
         self._early: dict[int, int] = {}
@@ -84,7 +85,8 @@ class Span:
 
     def cut(self, slots: int, by_batch: bool) -> Task:
         first, self.next_slot = self.next_slot, self.next_slot + min(slots, self.uncut)
-        self._tasks.append(Task(self.series, first, self.next_slot, by_batch and self.by_batch))
+        by_batch, is_first = by_batch and self.by_batch, not self._tasks
+        self._tasks.append(Task(self.series, first, self.next_slot, by_batch, is_first))
         return self._tasks[-1]
 
     def prepare(self, first: int, last: int) -> tuple[Indices, list[np.ndarray]]:
@@ -93,7 +95,10 @@ class Span:
         with self._preparing:
             if self._indices is None:
                 self.arrays = self.arrays or plan.empty(len(self._steps), len(plan.rows))
-                self._indices = self._locator.find(self.series, self._steps)
+                self._indices, stop, failure = self._locator.find_some(self.series, self._steps)
+                if failure:  # Before another task can take the masked rows for batches.
+                    with self._lock:
+                        self._fail_at(stop * self._width, failure)
         first, last = (slot - self.start * self._width for slot in (first, last))
         rows = slice(first * plan.rows_per_slot, last * plan.rows_per_slot)
         out = [x.reshape(self.arrays[-1].size, *x.shape[2:])[rows] for x in self.arrays]
@@ -102,12 +107,13 @@ class Span:
     def add(self, part: Part) -> None:
         if part.failure and part.failure.index is None:
             return self.abort(part.failure)
-        if part.failure and part.last < self._last_slot:
-            self._end_at(part.last, part.failure)
+        if part.failure:
+            self._fail_at(part.last, part.failure)
         for slot, failure in part.skipped:
             self.skipped.setdefault(slot // self._width, []).append(failure)
         if part.end is not None:
             self.end = part.end // self._width
+        self.loose |= part.loose
         self.notices |= part.notices
         self.text_bytes += part.text_bytes
         if part.first < part.last:
@@ -132,6 +138,10 @@ class Span:
         """Keeps the steps that are whole, and stops its tasks at their next record."""
         if not self.finished:
             self._end_at(self.ready * self._width, failure)
+
+    def _fail_at(self, slot: int, failure: Failure) -> None:
+        if slot < self._last_slot:
+            self._end_at(slot, failure)
 
     def _end_at(self, slot: int, failure: Failure | None) -> None:
         self._last_slot, self.stop, self.failure = slot, slot // self._width, failure

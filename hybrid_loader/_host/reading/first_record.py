@@ -18,12 +18,14 @@ from hybrid_loader._host import daemons, notices
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, RecordError
 from hybrid_loader._host.reading.plan import Schemas
 from hybrid_loader._host.reading.transforms import HostTransforms, jax_on_cpu
+from hybrid_loader._host.schema.loose import loosen
 from hybrid_loader._host.schema.schema import Schema
 from hybrid_loader._host.sources.arrays import new_array
 from hybrid_loader._host.sources.base import FILTERED, Source
 from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache, Run
 from hybrid_loader._host.sources.chunks import Reading
-from hybrid_loader._host.sources.stream import Stream
+from hybrid_loader._host.sources.copies import copy_record
+from hybrid_loader._host.streams.stream import Stream
 
 SEARCH_LIMIT = 100_000
 """How many records in a row may fail or be filtered before a source counts as bad."""
@@ -39,7 +41,7 @@ class Search:
     """Looks for the first record that survives the transforms, and learns from it."""
 
     transforms: HostTransforms
-    prebatched: bool
+    batch_size: int | None
     seed: int
     x64: bool
     skip: bool
@@ -49,11 +51,17 @@ class Search:
     """Of the record that was found, as the source gave it."""
     _deadline: float = math.inf
 
+    @property
+    def prebatched(self) -> bool:
+        return self.batch_size is None
+
     def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
         """`on_thread` lets the timeout end a wait for a read that is stuck."""
         self._deadline = time.monotonic() + (self.timeout or math.inf)
         if isinstance(source, Stream):
-            search = functools.partial(self._search, source.peek(SEARCH_LIMIT), None)
+            search = functools.partial(
+                self._search, source.peek(SEARCH_LIMIT, self.batch_size or 1), None
+            )
         else:
             if not self.transforms:
                 source.check_plain(self.x64)
@@ -155,10 +163,7 @@ class Search:
             return schema if source is None else schema.with_unroundable(source.unroundable)
 
         if transforms.collate:
-            batch = transforms.map_batch(transforms.collate([record]))
-            schema = learn(batch, True)
-            schema.conform(batch, 1)
-            return Schemas(schema.narrowed(), schema.narrowed(), None)
+            return self._learn_collated(transforms.collate, record, learn)
 
         stacked, rows = learn(record, self.prebatched), None
         if source is not None and not transforms.record and (listed := source.listed()):
@@ -175,6 +180,28 @@ class Search:
         schema = learn(batch, True)
         schema.conform(batch, rows or 1)
         return Schemas(stacked, schema.narrowed(), rows)
+
+    def _learn_collated(self, collate: Any, record: Any, learn: Any) -> Schemas:
+        """From the record alone, or else from a batch of its copies: some need more than one."""
+        failure, formless = None, None
+        for rows in sorted({1, self.batch_size or 1}):
+            try:
+                batch = collate([copy_record(record, np.inf) for _ in range(rows)])
+                batch = self.transforms.map_batch(batch)
+            except Exception as error:
+                failure = failure or error
+                continue
+            try:
+                schema = learn(batch, True)
+                schema.conform(batch, rows)
+                return Schemas(schema.narrowed(), schema.narrowed(), None, x64=self.x64)
+            except Exception as error:
+                loosen(batch, None, self.x64)
+                formless = formless or str(error)
+        if failure and not formless:
+            raise failure
+        placeholder = learn(np.zeros((1, 0), np.uint8), True)
+        return Schemas(placeholder, placeholder, None, formless, self.x64)
 
 
 def _digest(record: Any) -> str:

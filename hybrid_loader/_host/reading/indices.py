@@ -1,12 +1,14 @@
 """Which records are in which slots."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Indices, Series
-from hybrid_loader._order.base import Order, Purpose
+from hybrid_loader._order.base import Order, OrderError, Purpose
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
 
@@ -26,8 +28,11 @@ class Locator:
     the GIL to the training loop and back. Threads may share this: a stretch never changes.
     """
 
-    def __init__(self, order: Order, plan: ReadPlan) -> None:
-        self._order, self._rows = order, plan.slot_rows
+    def __init__(
+        self, order: Order, plan: ReadPlan, epoch_of: Callable[[int], int] | None = None
+    ) -> None:
+        """`epoch_of` gives the pass of a stream's origin."""
+        self._order, self._rows, self._epoch_of = order, plan.slot_rows, epoch_of
         self._counted = plan.transforms.is_random
         self._last: _Stretch | None = None
 
@@ -36,8 +41,19 @@ class Locator:
         first = (steps.start - stretch.steps.start) * width
         return stretch.indices.cut(first, first + len(steps) * width)
 
+    def find_some(self, series: Series, steps: range) -> tuple[Indices, int, Failure | None]:
+        """Like `find`, up to the step that the order fails at. The rest is masked."""
+        try:
+            return self.find(series, steps), steps.stop, None
+        except OrderError as error:
+            failure = Failure(str(error), cause=error.__cause__, kind=ValueError)
+            good = self._locate(series, range(steps.start, max(steps.start, error.step)))
+            padding = (0, len(steps) * len(self._rows) - len(good.mask))
+            records, mask = np.pad(good.records, padding), np.pad(good.mask, padding)
+            return good._replace(records=records, mask=mask), max(steps.start, error.step), failure
+
     def _stretch(self, series: Series, steps: range) -> _Stretch:
-        last, most = self._last, _MOST_SLOTS // len(self._rows)
+        last, most = self._last, _MOST_SLOTS // len(self._rows) * self._order.is_cheap
         if last and last.series == series and steps.start >= last.steps.start:
             if steps.stop <= last.steps.stop:
                 return last
@@ -61,5 +77,7 @@ class Locator:
             return whole.reshape(-1)
 
         counters = np.stack([flat(x, np.intp) for x in counter], 1) if self._counted else None
+        if counters is not None and self._epoch_of:
+            counters[:, 0] = self._epoch_of(series.origin)
         shares = None if share is None else flat(share, float)
         return Indices(flat(index, np.intp), flat(mask, bool), counters, shares)

@@ -21,6 +21,10 @@ class Schemas:
     batch: Schema
     rows: int | None
     """The rows of a batch, if the source's elements are batches already."""
+    formless: str | None = None
+    """Why what `collate` returns has no form that all batches could share. Then the schemas are
+    only placeholders."""
+    x64: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from hybrid_loader._host.errors import Failure, MismatchError, Raised, ShapeError, pass_on_interrupt
 from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.schema.loose import NEEDS_ONE_FORM, Loose, loosen
 from hybrid_loader._host.schema.values import leaf_name, refuse_masked
 from hybrid_loader._host.sources.arrays import rows_at_once
 from hybrid_loader._host.sources.base import FILTERED, Source
@@ -25,7 +26,8 @@ _MAP_NEEDS_ALL = (
     "loader.reduce, which has a mask."
 )
 
-_Build = Callable[[Any], list[np.ndarray]]
+_Built = list[np.ndarray] | Loose
+_Build = Callable[[Any], _Built]
 
 
 class _CollateError(MismatchError):
@@ -176,7 +178,7 @@ class RowWriter:
         self._part.records_read += count
         return kept, loaded
 
-    def _build(self, records: Sequence[Any]) -> list[np.ndarray]:
+    def _build(self, records: Sequence[Any]) -> _Built:
         plan, schemas = self._plan, self._plan.schemas
         if plan.transforms.collate:
             return self._collate(plan.transforms.collate, records)
@@ -191,7 +193,7 @@ class RowWriter:
         rows = plan.rows[plan.rows < len(leaves[0])]
         return self._map_batch([leaf[rows] for leaf in leaves]) if len(rows) else []
 
-    def _collate(self, collate: Callable[[list[Any]], Any], records: Any) -> list[np.ndarray]:
+    def _collate(self, collate: Callable[[list[Any]], Any], records: Any) -> _Built:
         if self._source is not None and self._source.may_mask:  # `np.stack` would drop the mask.
             for path, value in jax.tree.leaves_with_path(list(records)):
                 refuse_masked(value, leaf_name(path[1:]))
@@ -201,12 +203,19 @@ class RowWriter:
         else:
             copies = [x.copy() if type(x) in (dict, list) else x for x in records]
         batch = self._plan.transforms.map_batch(collate(copies))
+        schemas = self._plan.schemas
+        if schemas.formless:
+            return loosen(batch, None, schemas.x64)
         try:
-            return self._plan.schemas.batch.conform(batch, len(records))
-        except ShapeError as error:
+            return schemas.batch.conform(batch, len(records))
+        except Exception as error:
+            if self._task.series.loose:
+                return loosen(batch, schemas.batch, schemas.x64)
+            if not isinstance(error, ShapeError):
+                raise
             raise _CollateError(
                 f"collate gave another form to the batch that starts with it: {error.finding} "
-                "when collated alone. Have collate pad every batch to one fixed shape."
+                f"when collated alone. {NEEDS_ONE_FORM}"
             ) from None
 
     def _map_batch(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
@@ -244,7 +253,12 @@ class RowWriter:
         rest = items[positions] if isinstance(items, np.ndarray) else [items[i] for i in positions]
         self._place(np.asarray(slots)[good], rest, build)
 
-    def _write(self, slots: Any, leaves: list[np.ndarray]) -> None:
+    def _write(self, slots: Any, leaves: _Built) -> None:
+        if isinstance(leaves, Loose):
+            step = (self._task.first + int(slots[0])) // self._plan.slots_per_step
+            self._part.loose[step], self._mask[slots] = leaves.batch, True
+            self._part.text_bytes += leaves.nbytes
+            return
         if not leaves:
             return
         count, first = len(leaves[0]), slots[0] * self._plan.rows_per_slot

@@ -6,7 +6,7 @@ by step, from step 0, or are one a step if the elements are batches.
 
 import dataclasses
 from collections.abc import Generator
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Series(NamedTuple):
     seed: int
     origin: int = 0
     """Which reading of a stream: see `Bookmarks`."""
+    loose: bool = False
+    """True if a batch from `collate` may have a form of its own."""
 
 
 class Indices(NamedTuple):
@@ -51,6 +53,9 @@ class Task:
     """Another thread lowers this to stop the task, which looks at it before each record."""
     by_batch: bool
     """Someone takes the batches one by one, so each is reported as soon as it is whole."""
+    starts_span: bool = False
+    excerpt: Any = None
+    """The elements of a stream, if another has read them."""
 
 
 @dataclasses.dataclass
@@ -62,6 +67,8 @@ class Part:
     failure: Failure | None = None
     """Why the task ends at `last`."""
     skipped: list[tuple[int, Failure]] = dataclasses.field(default_factory=list)
+    loose: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By step, the batches that do not fit the rows. Their rows hold only the mask."""
     end: int | None = None
     """The first slot past the end of a stream."""
     notices: frozenset[str] = frozenset()
@@ -73,6 +80,7 @@ class Part:
     def extend(self, following: "Part") -> None:
         self.last, self.failure, self.end = following.last, following.failure, following.end
         self.skipped += following.skipped
+        self.loose |= following.loose
         self.notices |= following.notices
         self.records_read += following.records_read
         self.text_bytes += following.text_bytes

@@ -90,7 +90,7 @@ class Schema:
         """Makes a float of each Python int leaf that is a float in any of `records`, and
         text of a NaN that is text in any."""
         dtypes = [leaf.dtype for leaf in self.leaves]
-        origin = self._flatten(records[self.leaves[0].origin])
+        origin = self.flatten(records[self.leaves[0].origin])
         whole = [
             number
             for number, value in enumerate(origin)
@@ -139,12 +139,12 @@ class Schema:
                 return list(dataclass_nodes.columns(self._example, records))
             flat = list(map(self.treedef.flatten_up_to, records))
         except (ValueError, TypeError):
-            flat = list(map(self._flatten, records))
+            flat = list(map(self.flatten, records))
         return zip(*flat, strict=True)
 
     def conform(self, batch: Any, rows: int | None) -> list[np.ndarray]:
         """The leaves of a batch, which must have `rows` rows, or any one number."""
-        pairs = zip(self.leaves, self._flatten(batch), strict=True)
+        pairs = zip(self.leaves, self.flatten(batch), strict=True)
         arrays = [leaf.conform(value) for leaf, value in pairs]
         rows = len(arrays[0]) if rows is None else rows
         for leaf, array in zip(self.leaves, arrays, strict=True):
@@ -155,7 +155,7 @@ class Schema:
                 )
         return arrays
 
-    def _flatten(self, tree: Any) -> list[Any]:
+    def flatten(self, tree: Any) -> list[Any]:
         try:
             return self.treedef.flatten_up_to(tree)
         except (ValueError, TypeError):

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import grain
 import jax
 
+from hybrid_loader._host import internals
 from hybrid_loader._host.schema.schema import plain_columns
 from hybrid_loader._host.sources import hugging_face
 from hybrid_loader._host.sources.arrays import is_array, is_sequence
@@ -15,7 +16,8 @@ from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.columns import Columns
 from hybrid_loader._host.sources.frames import is_frame
 from hybrid_loader._host.sources.records import Records
-from hybrid_loader._host.sources.stream import Stream
+from hybrid_loader._host.streams.openers import GrainOpener, IterableOpener
+from hybrid_loader._host.streams.stream import Stream
 
 
 def open_source(source: Any) -> Source | Stream:
@@ -23,7 +25,8 @@ def open_source(source: Any) -> Source | Stream:
     if isinstance(source, Source):
         return source
     if isinstance(source, grain.IterDataset):
-        return Stream(source)
+        generate = internals.generator_of(source)
+        return Stream(IterableOpener(source, generate) if generate else GrainOpener(source))
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(
             f"source is the path {source!r}. Open it first, with hl.parquet, "
@@ -42,12 +45,30 @@ def open_source(source: Any) -> Source | Stream:
         return Columns(plain_columns(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
-    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+    if hasattr(source, "__len__") and _has_getitem(source):
         return Records(source)
+    if isinstance(source, Iterator):
+        raise TypeError(
+            f"source is a {type(source).__name__}, which can be iterated only once. Pass the "
+            "function that makes it, as in `lambda: read_records(path)`."
+        )
+    if isinstance(source, Iterable) or callable(source):
+        return Stream(IterableOpener(source))
     raise TypeError(
-        f"source is a {type(source).__name__}, which has no __len__ and __getitem__. Pass "
-        "arrays, a list or an indexable dataset, or make it a grain.IterDataset."
+        f"source is a {type(source).__name__}, which has no __len__ and __getitem__, and no "
+        "__iter__. Pass arrays, a list, a dataset or a generator function."
     )
+
+
+def _has_getitem(source: Any) -> bool:
+    """PyTorch's `IterableDataset` inherits one that only raises."""
+    inherited = getattr(
+        getattr(sys.modules.get("torch.utils.data"), "Dataset", None), "__getitem__", ()
+    )
+    is_stream = (
+        isinstance(source, Iterable) and getattr(type(source), "__getitem__", None) is inherited
+    )
+    return hasattr(source, "__getitem__") and not is_stream
 
 
 def _open_arrow(source: Any) -> Source | None:

@@ -29,7 +29,8 @@ from hybrid_loader._host.executors.processes.messages import (
 from hybrid_loader._host.executors.processes.shared_pickles import unpack
 from hybrid_loader._host.reading.indexed import IndexedReader
 from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.reading.task import Part, Task
+from hybrid_loader._host.reading.stream import ExcerptReader
+from hybrid_loader._host.reading.task import Part, Reader, Task
 
 _HOLD_SECONDS = 0.03
 """How long a part may wait for the rest of its task, since each message has a price."""
@@ -138,7 +139,7 @@ def _serve(address: str, outbox: _Outbox) -> None:
 
 
 def _read(
-    reader: IndexedReader,
+    reader: Reader,
     plan: ReadPlan,
     waiting: "queue.SimpleQueue[Start]",
     tasks: dict[int, Task],
@@ -150,7 +151,7 @@ def _read(
         del tasks[start.number]
 
 
-def _read_one(reader: IndexedReader, plan: ReadPlan, start: Start, outbox: _Outbox) -> None:
+def _read_one(reader: Reader, plan: ReadPlan, start: Start, outbox: _Outbox) -> None:
     job = _Job(start.number, start.task, plan.rows_per_slot)
 
     def prepare() -> Any:
@@ -161,7 +162,7 @@ def _read_one(reader: IndexedReader, plan: ReadPlan, start: Start, outbox: _Outb
     outbox.put(job, Part(-1, -1), is_done=True)
 
 
-def _load(descriptor: int, config: WorkerConfig) -> tuple[IndexedReader, ReadPlan]:
+def _load(descriptor: int, config: WorkerConfig) -> tuple[Reader, ReadPlan]:
     for name, value in config.jax_config.items():
         jax.config.update(name, value)
     source, transforms = unpack(descriptor, config.user_code)
@@ -172,4 +173,6 @@ def _load(descriptor: int, config: WorkerConfig) -> tuple[IndexedReader, ReadPla
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(1)
+    if source is None:
+        return ExcerptReader(plan), plan
     return IndexedReader(source, plan, config.threads), plan

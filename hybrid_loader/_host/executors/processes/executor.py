@@ -12,13 +12,20 @@ import numpy as np
 
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.executors.base import CLOSE_SECONDS, Executor
-from hybrid_loader._host.executors.processes.messages import Result, Shorten, Start, WorkerConfig
+from hybrid_loader._host.executors.processes.messages import (
+    Result,
+    Shorten,
+    Start,
+    WorkerConfig,
+    pickle_for_worker,
+)
 from hybrid_loader._host.executors.processes.shared_pickles import Packed, SharedPickles
 from hybrid_loader._host.executors.processes.sharing import Divided, Sharing
 from hybrid_loader._host.executors.processes.worker import Worker
 from hybrid_loader._host.prefetch.sizes import ReadSizes
 from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.plan import ReadPlan
+from hybrid_loader._host.reading.stream import StreamReader
 from hybrid_loader._host.reading.task import Part, Task
 from hybrid_loader._host.reading.transforms import HostTransforms
 from hybrid_loader._host.stats import Counters
@@ -58,8 +65,9 @@ class ProcessExecutor(Executor):
         sharing: Sharing | None,
         sizes: ReadSizes,
         counters: Counters,
+        stream: StreamReader | None,
     ) -> None:
-        super().__init__(sizes, counters)
+        super().__init__(sizes, counters, stream)
         bare = dataclasses.replace(plan, transforms=HostTransforms())
         self._pickles, self._size, self._sharing = pickles, size, sharing
         self._rows_per_slot = plan.rows_per_slot
@@ -111,7 +119,11 @@ class ProcessExecutor(Executor):
                 worker.join(deadline)
 
     def close(self) -> None:
-        self.stop()
+        with self.lock:
+            self.stop()
+            is_idle = not self._stream_is_busy
+        if self._stream and is_idle:
+            self._stream.close()
         self.recover()
         self._pickles.close()
 
@@ -220,8 +232,12 @@ class ProcessExecutor(Executor):
             self._wake()
 
     def _start_message(self, number: int, job: _Job, task: Task) -> Start:
+        if self._stream:
+            self._take_excerpt(job.span, job.task)
+            task.excerpt, job.task.excerpt = pickle_for_worker(job.task.excerpt), None
+            task.last = job.told = job.last
         if job.divided is None:
-            return Start(number, task, job.span.prepare(task.first, task.last)[0])
+            return Start(number, task, job.span.prepare(task.first, max(task.first, task.last))[0])
         slots = job.divided.slots[job.worker]
         indices = job.span.prepare(task.first, int(slots[-1]) + 1)[0]
         own = indices.at(slots[: job.told] - task.first)._replace(shares=None)

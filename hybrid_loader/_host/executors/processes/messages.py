@@ -14,6 +14,7 @@ from hybrid_loader._host import internals
 from hybrid_loader._host.errors import Failure
 from hybrid_loader._host.executors.processes.shared_pickles import Packed
 from hybrid_loader._host.reading.task import Indices, Part, Task
+from hybrid_loader._host.sources import pickling
 
 _SMALL = 2048
 """Goes through Grain's pipe, in one atomic write."""
@@ -51,6 +52,16 @@ class Result(NamedTuple):
     is_last: bool
 
 
+def pickle_for_worker(excerpt: Any) -> bytes:
+    try:
+        return pickling.dumps(excerpt)
+    except Exception as error:
+        raise TypeError(
+            f"an element of the stream cannot be pickled, so it cannot be sent to workers: "
+            f"{error}. Use num_threads in the place of num_workers."
+        ) from error
+
+
 def encode(results: list[Result], prefix: str, count: int) -> dict[str, Any]:
     """An element of a Grain dataset, with one segment of shared memory for all the leaves.
 
@@ -59,6 +70,7 @@ def encode(results: list[Result], prefix: str, count: int) -> dict[str, Any]:
     for result in results:
         part = result.part
         part.failure = part.failure and _portable(part.failure)
+        _pickle_loose(part)
         part.skipped = [(slot, dataclasses.replace(x, cause=None)) for slot, x in part.skipped]
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(results, protocol=5, buffer_callback=buffers.append)
@@ -77,6 +89,7 @@ def decode(element: dict[str, Any]) -> list[Result]:
     head, *buffers = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1]))
     results: list[Result] = pickle.loads(head.data, buffers=buffers)
     for _, part, _, _ in results:
+        part.loose = {step: pickle.loads(batch) for step, batch in part.loose.items()}
         if part.failure and part.failure.cause:
             cause = None
             with contextlib.suppress(Exception):
@@ -92,6 +105,18 @@ def remove_segments(prefix: str, received: int) -> None:
             memory = SharedMemory(f"{prefix}{count}")
             memory.close()
             memory.unlink()
+
+
+def _pickle_loose(part: Part) -> None:
+    """Apart from the rows, whose memory the parent only borrows."""
+    try:
+        part.loose = {step: pickling.dumps(batch) for step, batch in part.loose.items()}
+    except Exception as error:
+        message = (
+            f"what collate returned cannot be pickled, so a worker cannot send it: {error}. Use "
+            "num_threads in the place of num_workers."
+        )
+        part.loose, part.failure = {}, Failure(message, kind=TypeError)
 
 
 def _portable(failure: Failure) -> Failure:

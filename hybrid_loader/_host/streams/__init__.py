@@ -1,0 +1,1 @@
+"""Sources with no random access: reading them in order, going back, and resuming."""

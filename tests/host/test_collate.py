@@ -1,0 +1,126 @@
+"""Batches that vary, beside PyTorch's own loader."""
+
+import collections
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import hybrid_loader as hl
+
+TEXTS = [list(range(1, size + 1)) for size in np.random.default_rng(0).integers(1, 9, 23)]
+Graph = collections.namedtuple("Graph", "nodes sizes")
+
+
+@dataclasses.dataclass
+class Boxed:
+    ids: object
+
+
+def pad(records):
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, records)), batch_first=True)
+
+
+def graph(records):
+    return Graph(np.concatenate(records), np.array(list(map(len, records))))
+
+
+COLLATES = {
+    "pad_sequence": pad,
+    "steps first": lambda records: pad(records).T,
+    "a scalar": lambda records: {"ids": pad(records), "tokens": sum(map(len, records))},
+    "a graph": graph,
+    "the records": list,
+    "a dataclass": lambda records: Boxed(pad(records).double()),
+    "any object": lambda records: range(sum(map(len, records))),
+    "needs two": lambda records: pad(records) - pad(records)[1],
+}
+
+
+def plain(batch):
+    if dataclasses.is_dataclass(batch):
+        return isinstance(batch, Boxed), plain(batch.ids)
+    return jax.tree.map(lambda x: x.tolist() if hasattr(x, "tolist") else x, batch)
+
+
+@pytest.mark.parametrize("name", COLLATES)
+def test_a_loop_gives_whatever_collate_returns(name):
+    source = TEXTS if name != "the records" else [{"text": "a" * len(x)} for x in TEXTS]
+    expected = torch.utils.data.DataLoader(source, 4, collate_fn=COLLATES[name])
+    found = list(hl.Loader(source, 4, collate=COLLATES[name], cache_size=2))
+    assert list(map(plain, found)) == list(map(plain, expected))
+    arrays = [x for batch in found for x in jax.tree.leaves(getattr(batch, "ids", batch))]
+    assert {x.dtype.name for x in arrays if hasattr(x, "dtype")} <= {"int32", "float32"}
+
+
+def test_default_collate_works_as_it_is():
+    source = [{"x": np.ones(2) * n, "name": str(n), "pair": (n, 0.5)} for n in range(5)]
+    found = list(hl.Loader(source, 2, collate=torch.utils.data.default_collate))
+    assert list(map(plain, found)) == list(map(plain, torch.utils.data.DataLoader(source, 2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tensors", ["pt", "np"])
+def test_the_padding_collator_of_hugging_face_works_as_it_is(tensors):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0}, "[PAD]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    collate = transformers.DataCollatorWithPadding(tokenizer, return_tensors=tensors)
+    source = [{"input_ids": text, "label": len(text)} for text in TEXTS]
+    expected = torch.utils.data.DataLoader(source, 4, collate_fn=collate)
+    found = list(hl.Loader(source, 4, collate=collate))
+    assert list(map(plain, found)) == [plain(dict(batch)) for batch in expected]
+    assert {x.dtype.name for batch in found for x in batch.values()} == {"int32"}
+
+
+def picky(records):
+    assert [1] not in records, "too short"
+    return {"graph": graph(records), "count": len(records)}
+
+
+@pytest.mark.filterwarnings("ignore:on_error")
+def test_workers_skipping_and_resume_work_as_ever(workers):
+    options = {"collate": picky, "shuffle": True, "cache_size": 2}
+    with hl.Loader(TEXTS, 4, on_error="skip", num_workers=workers, **options) as loader:
+        steps = [[TEXTS[x] for x in loader.indices(step) if x >= 0] for step in range(6)]
+        expected = [plain(picky([x for x in records if x != [1]])) for records in steps]
+        batches = iter(loader)
+        head, saved = [next(batches), next(batches)], json.dumps(batches.get_state())
+        assert list(map(plain, [*head, *batches])) == expected
+        assert loader.stats().records_skipped == TEXTS.count([1]) > 0
+        head[0]["graph"].nodes[:] = 0
+        (batches := iter(loader)).set_state(json.loads(saved))
+        assert list(map(plain, batches)) == expected[2:]
+    with pytest.raises(hl.RecordError, match="too short") as caught:
+        list(hl.Loader(TEXTS, 4, **options))
+    assert TEXTS[caught.value.index] == [1]
+
+
+def test_a_batch_is_the_users_own_and_no_integer_changes():
+    constant = np.zeros(3, np.int32)
+    for batch in hl.Loader(range(4), 2, collate=lambda records: constant):
+        assert not batch.any()
+        batch += 1
+    with pytest.raises(hl.RecordError, match=r"record 3: .* does not fit int32"):
+        list(hl.Loader([1, 2, 3, 2**40], 2, collate=lambda records: np.array([records])))
+
+
+def test_the_views_with_a_mask_and_a_sharding_say_that_collate_broke_the_shape():
+    loader = hl.Loader(TEXTS, 4, collate=COLLATES["a scalar"])
+    calls = (
+        loader.iterate,
+        loader.init_state,
+        loader.zeros,
+        loader.dataset,
+        lambda: loader.stacks(2),
+    )
+    for call in *calls, lambda: hl.Loader(TEXTS, 4, collate=graph, sharding=jax.devices()[0]):
+        with pytest.raises((ValueError, hl.RecordError), match=r"collate .* form"):
+            list(call())
+    with pytest.raises(hl.RecordError, match="collate gave another form"):
+        list(hl.Loader(TEXTS, 4, collate=pad, sharding=jax.devices()[0]))

@@ -162,8 +162,8 @@ def test_a_checkpoint_of_another_plan_is_refused_by_name():
 @pytest.mark.parametrize(
     ("records", "options", "message"),
     [
-        (["some text"], {}, "'tokens' is a str. Tokenise"),
-        ([{"a": [1], "id": 7}], {"lengths": [1]}, "'id' is a int"),
+        (["some text"], {}, "'tokens' has the type str. Tokenise"),
+        ([{"a": [1], "id": 7}], {"lengths": [1]}, "'id' has the type int"),
         ([{"a": [1], "b": [1, 2]}], {}, "arrays of one length"),
         ([{"positions": [1]}], {}, "which hl.pack adds"),
         ([["a"]], {}, "arrays of numbers"),

@@ -1,17 +1,46 @@
 """What every source that is made of others has in common."""
 
+import abc
+import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_loader._host.arguments import integer
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.detection import open_source
 
 
 class Endless:
     """What only a loader takes, and no other source."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """A record of one of the sources that the user began with: `source[index]` reads it.
+
+    Attributes:
+        row: Which of the indices led to it, so its row in a batch.
+        parts: Its key in each `mix` and `concat` on the way, the outermost first.
+        index: In that source, before any `split`, `subset`, `mapped` or `pack`.
+        file: The file that holds it, or None.
+    """
+
+    row: int
+    parts: tuple[Any, ...]
+    index: int
+    file: str | None
+    source: Source = dataclasses.field(repr=False, compare=False)
+
+
+class MadeOf(NamedTuple):
+    """The records that go into one record of a combined source."""
+
+    source: Source
+    indices: list[int]
+    parts: tuple[Any, ...] = ()
 
 
 class Combined(Source):
@@ -32,6 +61,17 @@ class Combined(Source):
         unroundable = [x.unroundable for x in filled if x.unroundable is not None]
         self.unroundable = np.concatenate(unroundable) if unroundable else None
 
+    def provenance(self, indices: Any) -> list[Provenance]:
+        """Where the records at these indices come from, one entry for each segment if packed.
+
+        It takes what `Loader.indices` gives, passes over -1, and reads no record.
+        """
+        found: list[Provenance] = []
+        for row, index in enumerate(np.ravel(indices).tolist()):
+            if integer("an index", index, -1, len(self) - 1) >= 0:
+                found += self._provenance(row, index, ())
+        return found
+
     def describe(self) -> dict[str, str]:
         found = [source.describe() for source in self.sources]
         names = sorted(set().union(*found))
@@ -40,6 +80,17 @@ class Combined(Source):
     def close(self) -> None:
         for source in self.sources:
             source.close()
+
+    @abc.abstractmethod
+    def _made_of(self, index: int) -> MadeOf: ...
+
+    def _provenance(self, row: int, index: int, outer: tuple[Any, ...]) -> Iterator[Provenance]:
+        source, indices, parts = self._made_of(index)
+        for own in indices:
+            if isinstance(source, Combined):
+                yield from source._provenance(row, own, outer + parts)
+            else:
+                yield Provenance(row, outer + parts, own, source.file_of(own), source)
 
 
 def finite(given: Any, name: str) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.combined.base import Combined, finite, is_ordered
+from hybrid_loader._host.combined.base import Combined, MadeOf, finite, is_ordered
 from hybrid_loader._host.combined.joined import Joined
 from hybrid_loader._host.sources import chunks
 from hybrid_loader._host.sources.arrays import new_array
@@ -17,11 +17,9 @@ _RECORDS_AT_ONCE = 256
 
 
 class Concat(Combined):
-    def __init__(
-        self, sources: Sequence[Source], names: Sequence[Any], mixed: bool = False
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], keys: Sequence[Any], mixed: bool = False) -> None:
         """If they are `mixed`, each source goes through its chunks at its own pace."""
-        self.names, self._mixed = [f"part {name!r}" for name in names], mixed
+        self._keys, self._mixed = tuple(keys), mixed
         if (total := sum(map(len, sources))) >= 2**63:
             raise ValueError(f"the sources have {total} records together, past the limit of 2^48.")
         self.starts = np.cumsum([0, *map(len, sources)])
@@ -60,11 +58,9 @@ class Concat(Combined):
 
     def parts(self) -> list[tuple[str, range]]:
         found = []
-        for name, source, start in zip(
-            self.names, self.sources, self.starts.tolist(), strict=False
-        ):
+        for key, source, start in zip(self._keys, self.sources, self.starts.tolist(), strict=False):
             for inner, own in source.parts() or [("", range(len(source)))]:
-                where = f"{inner} of {name}" if inner else name
+                where = f"{inner} of part {key!r}" if inner else f"part {key!r}"
                 found.append((where, range(start + own.start, start + own.stop)))
         return found
 
@@ -78,7 +74,8 @@ class Concat(Combined):
 
     def place_of(self, index: int) -> str:
         number, own = self._find(index)
-        return f"{self.sources[number].place_of(own) or f'record {own}'} of {self.names[number]}"
+        place = self.sources[number].place_of(own) or f"record {own}"
+        return f"{place} of part {self._keys[number]!r}"
 
     def chunk_edges(self) -> np.ndarray | None:
         """A part that has no chunks is cut into some as long as the others' longest."""
@@ -92,6 +89,10 @@ class Concat(Combined):
 
     def longest_chunk(self) -> int:
         return max(source.longest_chunk() for source in self.sources)
+
+    def _made_of(self, index: int) -> MadeOf:
+        number, own = self._find(index)
+        return MadeOf(self.sources[number], [own], (self._keys[number],))
 
     def _find(self, index: int) -> tuple[int, int]:
         number = int(self.starts.searchsorted(index, side="right")) - 1
@@ -121,7 +122,7 @@ class Concat(Combined):
 
 
 def open_parts(sources: Any, caller: str) -> tuple[list[Source], list[Any]]:
-    """The sources of a list or a dict, and their names."""
+    """The sources of a list or a dict, and their keys."""
     is_one = hasattr(sources, "__getitem__") and not isinstance(sources, list | tuple | Mapping)
     if is_one or not is_ordered(sources):
         raise TypeError(f"{caller} takes a list of sources, but got a {type(sources).__name__}.")

@@ -47,8 +47,9 @@ def length_of(record: Any) -> int:
     for key, value in as_dict(record).items():
         if not (isinstance(value, list | tuple) or len(getattr(value, "shape", ()))):
             raise MismatchError(
-                f"hl.pack needs an array or a dict of arrays, but its {key!r} is a "
-                f"{type(value).__name__}. Tokenise, convert or drop it with hl.mapped."
+                f"hl.pack needs an array or a dict of arrays, but its {key!r} has the type "
+                f"{type(value).__name__}. Tokenise, convert or drop it with hl.mapped, or read "
+                "fewer columns."
             )
         if found not in (-1, len(value)):
             raise MismatchError(

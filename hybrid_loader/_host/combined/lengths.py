@@ -19,7 +19,7 @@ def measure(source: Source) -> np.ndarray:
     """The length of each record."""
     lengths, reading = np.empty(len(source), np.int64), one_pass(source)
     size = min(_AT_ONCE, source.longest_chunk() or _AT_ONCE)
-    with _progress(source) as advance, jax_on_cpu():
+    with _progress(len(source)) as advance, jax_on_cpu():
         for start in range(0, len(source), size):
             indices = np.arange(start, min(start + size, len(source)))
             with reading.of(len(indices)):
@@ -57,12 +57,11 @@ def _lengths(source: Source, indices: list[int], records: list[Any]) -> list[int
 
 
 @contextlib.contextmanager
-def _progress(source: Source) -> Iterator[Any]:
+def _progress(total: int) -> Iterator[Any]:
     try:
         from tqdm.auto import tqdm
     except ImportError:
         yield lambda count: None
         return
-    options = {"desc": "hl.pack: lengths", "unit": "record", "delay": float(source.in_memory)}
-    with tqdm(total=len(source), leave=False, **options) as bar:
+    with tqdm(total=total, desc="hl.pack: lengths", unit="record", leave=False, delay=1) as bar:
         yield bar.update

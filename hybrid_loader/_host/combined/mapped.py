@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.combined.base import Combined, finite
+from hybrid_loader._host.combined.base import Combined, MadeOf, finite
 from hybrid_loader._host.errors import Raised, pass_on_interrupt
 from hybrid_loader._host.sources.base import FILTERED, Source
 
@@ -45,6 +45,9 @@ class Mapped(Combined):
 
     def longest_chunk(self) -> int:
         return self._source.longest_chunk()
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, [index])
 
 
 def mapped(source: Any, fn: Callable[[Any], Any]) -> Mapped:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from hybrid_loader._host.arguments import fraction, integer
-from hybrid_loader._host.combined.base import Endless, is_ordered
+from hybrid_loader._host.combined.base import Endless, Provenance, is_ordered
 from hybrid_loader._host.combined.concat import Concat, open_parts
 from hybrid_loader._order.mixture import MAX_ROWS, Stage
 
@@ -16,6 +16,10 @@ class Mixture(Endless):
     source: Concat
     stages: tuple[Stage, ...]
     """Ascending, and the first is at row 0."""
+
+    def provenance(self, indices: Any) -> list[Provenance]:
+        """Where the records at these indices come from, as for `concat` of its sources."""
+        return self.source.provenance(indices)
 
 
 def mix(
@@ -36,14 +40,14 @@ def mix(
             by tokens, `pack` first.
         stages: `{row: weights}`, for other weights from that row of the run on.
     """
-    parts, names = open_parts(sources, "hl.mix")
-    source = Concat(parts, names, mixed=True)
+    parts, keys = open_parts(sources, "hl.mix")
+    source = Concat(parts, keys, mixed=True)
     if stages is not None and not isinstance(stages, Mapping):
         raise TypeError(f"stages must be a dict, as in {{1000: weights}}, but is {stages!r}.")
-    by_row = {0: _shares("weights", weights, names, source)}
+    by_row = {0: _shares("weights", weights, keys, source)}
     for row, given in (stages or {}).items():
         row = integer("the row of a stage", row, 0, MAX_ROWS)
-        by_row[row] = _shares(f"stages[{row}]", given, names, source)
+        by_row[row] = _shares(f"stages[{row}]", given, keys, source)
     return Mixture(source, tuple(Stage(*item) for item in sorted(by_row.items())))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid_loader._host.arguments import checked_lengths, integer
 from hybrid_loader._host.combined import documents
-from hybrid_loader._host.combined.base import Combined, compact, digest, finite, search
+from hybrid_loader._host.combined.base import Combined, MadeOf, compact, digest, finite, search
 from hybrid_loader._host.combined.lengths import measure
 from hybrid_loader._host.combined.pack_layout import Layout
 from hybrid_loader._host.combined.pack_plans import ConcatPlan, FitPlan, Pieces
@@ -110,6 +110,9 @@ class Packed(Combined):
     @functools.cached_property
     def _digest(self) -> str:
         return digest(*self._settings, self.lengths)
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, self.records(index).tolist())
 
     def _read_together(self, indices: Sequence[int]) -> list[Any]:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.combined.base import Combined, compact, digest, finite, search
+from hybrid_loader._host.combined.base import Combined, MadeOf, compact, digest, finite, search
 from hybrid_loader._host.sources.base import Empty, Source
 
 
@@ -75,6 +75,9 @@ class Subset(Combined):
         if isinstance(which, range):
             return digest(len(self._source), which.start, len(which), which.step)
         return digest(len(self._source), which)
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, [int(self._which[index])])
 
     def _own(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         which, wanted = self._which, np.asarray(indices, np.int64)

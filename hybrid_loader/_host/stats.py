@@ -7,6 +7,7 @@ import time
 from hybrid_loader._host.reading.task import Part
 
 _BOTTLENECK = 0.1
+_NEGLIGIBLE_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +34,21 @@ class Stats:
     advice: str = ""
 
     def __str__(self) -> str:
-        verdict = "input is not the bottleneck"
-        if self.blocks == 1:  # Nothing can be read ahead of the first.
-            verdict = f"one block cannot show whether input is the bottleneck. If so: {self.advice}"
-        elif self.wait_share > _BOTTLENECK:
-            verdict = f"input is the bottleneck: {self.advice}"
+        facts = f"waited {self.wait_seconds:.2f} s for batches"
+        if self.records_skipped:
+            facts += f", and skipped {self.records_skipped:,} records"
+        if self.wait_seconds < _NEGLIGIBLE_SECONDS or (
+            self.blocks > 1 and self.wait_share <= _BOTTLENECK
+        ):
+            return f"{facts}; input is not the bottleneck"
+        if self.blocks <= 1:  # Nothing can be read ahead of the first.
+            return (
+                f"{facts}; it is too early to tell whether input is the bottleneck. If so: "
+                f"{self.advice}"
+            )
         return (
-            f"read {self.records_read:,} records ({self.records_skipped:,} skipped) in "
-            f"{self.read_seconds:.2f} s, waited {self.wait_seconds:.2f} s "
-            f"({self.wait_share:.0%} of the time after the first block); {verdict}"
+            f"{facts}, {self.wait_share:.0%} of the time since the first came; input is the "
+            f"bottleneck: {self.advice}"
         )
 
 

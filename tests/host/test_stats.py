@@ -35,6 +35,11 @@ def test_one_block_does_not_clear_a_slow_source():
     assert "not the bottleneck" not in str(stats_of(lambda _: time.sleep(0.005)))
 
 
+def test_a_small_dataset_in_memory_is_cleared_though_one_block_holds_many_epochs():
+    stats = hl.Stats(records_read=181_926, blocks=1, wait_seconds=0.012, wait_share=1.0)
+    assert str(stats) == "waited 0.01 s for batches; input is not the bottleneck"
+
+
 def test_input_that_is_ready_in_time_is_not_the_bottleneck():
     loader = hl.Loader(np.arange(40), 4, cache_size=2)
     for _ in loader:

@@ -13,7 +13,7 @@ import numpy as np
 import peers
 import zarr
 from footprint import MIB, peak_bytes
-from harness import Results, checksum
+from harness import Results, checksum, stored
 
 import hybrid_loader as hl
 
@@ -27,15 +27,15 @@ def write_hdf5(path: Path, images: np.ndarray) -> Path:
     return path
 
 
-def epoch(array: Any, **options: Any) -> int:
+def epoch(array: Any, **options: Any) -> np.ndarray:
     """The first pixel row of each image is enough to show that none is lost."""
     with hl.Loader(array, 128, **options) as loader:
-        return sum(int(batch[:, 14].sum()) for batch in loader)
+        return checksum(batch[:, 14].sum() for batch in loader)
 
 
 def compressed_arrays(results: Results, data: peers.Columns) -> None:
-    def each_chunk_once(array: Any) -> int:
-        return sum(int(array[x : x + ROWS][:, 14].sum()) for x in range(0, len(images), ROWS))
+    def each_chunk_once(array: Any) -> np.ndarray:
+        return checksum(array[x : x + ROWS][:, 14].sum() for x in range(0, len(images), ROWS))
 
     images = data["image"]
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +47,8 @@ def compressed_arrays(results: Results, data: peers.Columns) -> None:
                     "shuffle=True": partial(epoch, array, shuffle=True),
                     "each chunk once": partial(each_chunk_once, array),
                 }
-                race = results.race(f"Gzipped {name}", runs, checksum(images[:, 14]), rounds=5)
+                work, in_order = f"Gzipped {name}", stored(images[:, 14], 128)
+                race = results.race(work, runs, in_order, 5, unshuffled=["each chunk once"])
                 ratio = race.ratio(*runs)
                 results.at_most(
                     f"gzipped {name}, time over decoding each chunk once", ratio, 2, 1.2
@@ -60,13 +61,10 @@ def past_chunk_memory(results: Results, data: peers.Columns) -> None:
     costs = []
     with tempfile.TemporaryDirectory() as folder:
         for copies in 1, 10:
-            with h5py.File(
-                write_hdf5(Path(folder, "x.h5"), np.concatenate([images] * copies))
-            ) as f:
-                run, work = partial(epoch, f["x"], **options), f"{copies}x chunk_memory of HDF5"
-                race = results.race(
-                    work, {"ChunkShuffle": run}, copies * checksum(images[:, 14]), 3
-                )
+            rows = np.concatenate([images] * copies)
+            with h5py.File(write_hdf5(Path(folder, "x.h5"), rows)) as file:
+                run, work = partial(epoch, file["x"], **options), f"{copies}x chunk_memory of HDF5"
+                race = results.race(work, {"ChunkShuffle": run}, stored(rows[:, 14], 128), rounds=3)
                 costs.append((race.medians["ChunkShuffle"], peak_bytes(run)))
     (time_1, peak_1), (time_10, peak_10) = costs
     results.at_most("ChunkShuffle, time a record at 10 times the data", time_10 / time_1 / 10, 1.25)

@@ -14,7 +14,7 @@ import grain
 import numpy as np
 import peers
 import psutil
-from harness import Race, Results, checksum, loop, wait_until_idle
+from harness import Race, Results, checksum, loop, stored, wait_until_idle
 from on_storage import cold_epochs, write_shards
 from PIL import Image
 
@@ -73,7 +73,7 @@ def jpegs(results: Results, _: peers.Columns) -> None:
 
     rng = np.random.default_rng(0)
     distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.quick else 32
-    total = copies * checksum([decode(record) for record in distinct])
+    in_order = copies * stored(np.stack(list(map(decode, distinct))), OPTIONS["batch_size"])
     starts: dict[str, list[float]] = {}
     workers: dict[str, set[psutil.Process]] = {}
 
@@ -94,7 +94,7 @@ def jpegs(results: Results, _: peers.Columns) -> None:
                 "hybrid-loader": cold_epochs(ours),
                 "PyTorch": lambda: loop(batch.numpy() for batch in theirs),
             }
-            race = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, total, rounds=3)
+            race = results.race(f"{128 * copies:,} JPEGs, 2 workers", runs, in_order, rounds=3)
             for name in runs:
                 size = sum(worker.memory_full_info().uss for worker in workers[name]) / 2**20
                 results.facts[f"Private memory of 2 JPEG workers: {name}"] = f"{size:.0f} MiB"
@@ -126,7 +126,7 @@ class CroppedPhotos:
     """The Pillow calls of torchvision's ImageFolder with RandomResizedCrop. It stays in uint8."""
 
     def __init__(self, folder: Path) -> None:
-        self.samples = [(str(path), int(path.parent.name)) for path in folder.glob("*/*.jpg")]
+        self.samples = [(str(path), int(path.parent.name)) for path in sorted(folder.glob("*/*"))]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -145,32 +145,34 @@ class CroppedPhotos:
         return {"image": np.array(image), "label": label}
 
 
-def count_labels(batches: Iterable[Any]) -> int:
+def count_labels(batches: Iterable[Any]) -> np.ndarray:
     """The crops differ from loader to loader, so only the labels can be checked."""
-    total = 0
+    sums = []
     for batch in batches:
         assert batch["image"].shape[1:] == (224, 224, 3)
-        total += int(batch["label"].sum())
-    return total
+        sums.append(int(batch["label"].sum()))
+    return checksum(sums)
 
 
 def photos(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader
 
     warnings.filterwarnings("ignore", "os.fork")
-    count, crop = 64 if results.quick else 1536, hl.DecodeImage(224, crop="random")
+    count, crop = 256 if results.quick else 1536, hl.DecodeImage(224, crop="random")
+
+    in_order = stored(np.repeat([0, 1], count // 2), OPTIONS["batch_size"])
 
     def race_new_workers(folder: Path) -> Race:
         theirs = DataLoader(CroppedPhotos(folder), persistent_workers=True, **OPTIONS)
         with hl.Loader(hl.image_folder(folder), transforms=[crop], **OPTIONS) as ours:
 
-            def cold_epoch() -> int:
+            def cold_epoch() -> np.ndarray:
                 ours.epoch += 10
                 return count_labels(ours)
 
             runs = {"PyTorch": lambda: count_labels(theirs), "hybrid-loader": cold_epoch}
             work = f"{count:,} photos, random crop to 224, 2 workers"
-            return results.race(work, runs, count // 2, rounds=3)
+            return results.race(work, runs, in_order, rounds=3)
 
     with tempfile.TemporaryDirectory() as name:
         write_photos(Path(name), count)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import peers
-from harness import Results, checksum, scanned
+from harness import Results, scanned, stored
 from on_storage import Remote, parse, small_shards
 
 import hybrid_loader as hl
@@ -14,7 +14,7 @@ import hybrid_loader as hl
 def compare(
     results: Results,
     work: str,
-    total: int,
+    in_order: np.ndarray,
     sizes: list[int],
     repeat: int,
     rounds: int = 5,
@@ -24,7 +24,7 @@ def compare(
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
-    race = results.race(f"By cache_size: {work}", runs, total, rounds, repeat)
+    race = results.race(f"By cache_size: {work}", runs, in_order, rounds, repeat)
     ratio = max(race.ratio(name, size) for size in loaders)
     results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
     for loader in default, *loaders.values():
@@ -34,23 +34,23 @@ def compare(
 def default_cache(results: Results, data: peers.Columns) -> None:
     """Each round takes many blocks of every size, or read-ahead would work off the clock."""
     rng, scale = np.random.default_rng(0), 0.01 if results.quick else 1
-    compare(results, "images", checksum(data), [8, 16, 64, 128], 10, source=data, batch_size=128)
+    compare(results, "images", stored(data, 128), [8, 16, 64, 128], 10, source=data, batch_size=128)
 
     tiny = rng.integers(0, 256, (int(400_000 * scale), 4), np.int32)
     options: dict[str, Any] = {"source": tiny, "batch_size": 8}
-    compare(results, "tiny batches", checksum(tiny), [256, 2048, 16384], 24, rounds=15, **options)
+    compare(results, "tiny batches", stored(tiny, 8), [256, 2048, 16384], 24, rounds=15, **options)
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
-    compare(results, "50 MB batches", checksum(huge), [1, 2, 4], 4, source=huge, batch_size=50)
+    compare(results, "50 MB batches", stored(huge, 50), [1, 2, 4], 4, source=huge, batch_size=50)
 
     rows = list(tiny)
     compare(
-        results, "Python records", checksum(tiny), [64, 512, 4096], 4, source=rows, batch_size=32
+        results, "Python records", stored(tiny, 32), [64, 512, 4096], 4, source=rows, batch_size=32
     )
 
     remote = Remote(int(8192 * scale), 0.001)
     options = {"source": remote, "batch_size": 32, "num_threads": 16}
-    compare(results, "slow reads", 16 * sum(range(len(remote))), [1, 4, 64], 4, **options)
+    compare(results, "slow reads", remote.stored(32), [1, 4, 64], 4, **options)
 
 
 def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
@@ -59,7 +59,7 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
         source = hl.array_records(paths)
         options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
         work, sizes = "small records, 2 workers", [8] if results.quick else [8, 16, 64]
-        compare(results, work, checksum(rows), sizes, 16, source=source, **options)
+        compare(results, work, stored(rows, 128), sizes, 16, source=source, **options)
         if results.quick:
             return
 
@@ -70,7 +70,7 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
         runs = {
             str(size or "default"): functools.partial(from_new, size) for size in (None, 16, 64)
         }
-        race = results.race(f"32 epochs from new: {work}", runs, 32 * checksum(rows), rounds=3)
+        race = results.race(f"32 epochs from new: {work}", runs, 32 * stored(rows, 128), rounds=3)
     ratio = max(race.ratio("default", size) for size in ("16", "64"))
     results.at_most(f"default cache_size, time over the best, from new: {work}", ratio, 1.25)
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import peers
-from harness import Results, Run
+from harness import Results, Run, checksum, stored
 
 import hybrid_loader as hl
 
@@ -43,9 +43,9 @@ def first_open(results: Results, name: str, make: Callable[[], Any]) -> None:
 def epochs(make: Callable[[], Any], count: Callable[[Any], int]) -> dict[str, Run]:
     """For each shuffle, an epoch of a new source in a new loader."""
 
-    def epoch(shuffle: Any) -> int:
+    def epoch(shuffle: Any) -> np.ndarray:
         with hl.Loader(make(), BATCH_SIZE, shuffle=shuffle) as loader:
-            return sum(map(count, loader))
+            return checksum(map(count, loader))
 
     return {f"hybrid-loader, {name}": lambda x=x: epoch(x) for name, x in SHUFFLES.items()}
 
@@ -72,15 +72,15 @@ def tar_shards(results: Results, _: peers.Columns) -> None:
         def count(data: Any, labels: Any) -> int:
             return sum(map(len, data)) + sum(map(int, labels))
 
-        def theirs() -> int:
+        def theirs() -> np.ndarray:
             samples = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(1000)
-            return sum(count(*x) for x in samples.to_tuple("bin", "cls").batched(BATCH_SIZE))
+            return checksum(count(*x) for x in samples.to_tuple("bin", "cls").batched(BATCH_SIZE))
 
         first_open(results, "tar samples", lambda: hl.tar_shards(paths))
         ours = epochs(lambda: hl.tar_shards(paths), lambda x: count(x["bin"], x["cls"]))
-        total = rows.size + int(rows[:, 0].sum())
+        in_order = stored(rows[:, 0].astype(int) + rows.shape[1], BATCH_SIZE)
         runs = ours | {"WebDataset": theirs}
-        race = results.race(f"{len(rows):,} small tar samples", runs, total, rounds=3)
+        race = results.race(f"{len(rows):,} small tar samples", runs, in_order, rounds=3)
     for name, run in zip(SHUFFLES, ours, strict=True):
         results.at_least(
             f"Tar shards, {name}, speed over WebDataset", race.ratio("WebDataset", run), 2, 10
@@ -94,22 +94,23 @@ def json_lines(results: Results, _: peers.Columns) -> None:
     with folder_and_cache() as folder:
         paths = [folder / f"{number}.jsonl" for number in range(4)]
         for number, path in enumerate(paths):
-            numbers = range(number, size, len(paths))
+            numbers = range(number * size // 4, (number + 1) * size // 4)
             rows = ({"id": n, "text": texts[n % 1000], "score": n / 7} for n in numbers)
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-        def plain() -> int:
+        def plain() -> np.ndarray:
             total = 0
             for path in paths:
                 with open(path, encoding="utf-8") as lines:
                     for line in lines:
                         total += json.loads(line)["id"]
-            return total
+            return checksum(iter([total]))
 
         first_open(results, "JSON lines", lambda: hl.json_lines(paths))
         ours = epochs(lambda: hl.json_lines(paths), lambda batch: int(batch["id"].sum()))
         runs = ours | {"json.loads": plain}
-        race = results.race(f"{size:,} JSON lines", runs, sum(range(size)), rounds=5)
+        work, in_order = f"{size:,} JSON lines", stored(np.arange(size), BATCH_SIZE)
+        race = results.race(work, runs, in_order, rounds=5, unshuffled=["json.loads"])
     for name, run in zip(SHUFFLES, ours, strict=True):
         results.at_most(
             f"JSON lines, {name}, time over json.loads", race.ratio(run, "json.loads"), 3, 1.5

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import peers
 import psutil
-from harness import ZERO, Results, checksum, loop, scan_step, scanned
+from harness import ZERO, Results, loop, scan_step, scanned, stored
 
 import hybrid_loader as hl
 
@@ -100,7 +100,7 @@ def soak(results: Results, data: peers.Columns) -> None:
         scan, batches = scanned(loader, steps=steps), loader.iterate()
 
         def both_views() -> None:
-            int(scan())
+            jax.block_until_ready(scan())
             for _ in range(steps):
                 next(batches)
 
@@ -114,7 +114,7 @@ def soak(results: Results, data: peers.Columns) -> None:
     def use_and_drop(number: int) -> None:
         loader = hl.Loader(data, 128, shuffle=True, seed=number, num_workers=int(number % 40 == 0))
         next(iter(loader))
-        int(loader.scan(scan_step, ZERO, loader.init_state(), steps=2)[0])
+        jax.block_until_ready(loader.scan(scan_step, ZERO, loader.init_state(), steps=2))
 
     for number in range(loaders // 10 + 1):
         use_and_drop(number)
@@ -130,8 +130,8 @@ def ten_times_the_data(results: Results, data: peers.Columns) -> None:
     def cost(data: peers.Columns) -> tuple[float, int]:
         with hl.Loader(data, 128, shuffle=True) as loader:
             run, work = scanned(loader), f"Epoch of {peers.length(data):,} images"
-            seconds = results.race(work, {"scan": run}, checksum(data), repeat=3).medians["scan"]
-        return seconds, peak_bytes(lambda: loop(hl.Loader(data, 128, shuffle=True)))
+            race = results.race(work, {"scan": run}, stored(data, 128), repeat=3)
+        return race.medians["scan"], peak_bytes(lambda: loop(hl.Loader(data, 128, shuffle=True)))
 
     larger = {name: np.concatenate([column] * 10) for name, column in data.items()}
     (time_1, peak_1), (time_10, peak_10) = cost(data), cost(larger)

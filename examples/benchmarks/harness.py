@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,11 @@ import numpy as np
 import psutil
 
 Run = Callable[[], Any]
-"""Does the work once, and returns the checksum of what it delivered."""
+"""Does the work once, and returns the checksum of what it delivered.
+
+A checksum is the total of the batches' sums, which shows a lost record, and the total of their
+squares, which shows which records came together. Both are modulo 2^32.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,22 +60,30 @@ class Results:
     facts: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def race(
-        self, work: str, runs: Mapping[str, Run], checksum: int, rounds: int = 7, repeat: int = 1
+        self,
+        work: str,
+        runs: Mapping[str, Run],
+        in_order: Any,
+        rounds: int = 7,
+        repeat: int = 1,
+        unshuffled: Collection[str] = (),
     ) -> Race:
         """Adds rounds to the race for this work, after a warm-up. Each round runs everyone.
 
         A round times `repeat` runs on end, so that little of it was read ahead for free.
+        `in_order` is the checksum of the batches in storage order, or a list of them if the
+        contestants would differ in that. Only the baselines in `unshuffled` may give those batches.
         """
         race = self.races.setdefault(work, Race({name: [] for name in runs}))
         for number in range(2 if self.quick else rounds + 1):
             for name, run in runs.items():
                 wait_until_idle()
                 started = time.perf_counter()
-                sums = [int(run()) for _ in range(repeat)]
+                checksums = [np.asarray(run()) for _ in range(repeat)]
                 if number:
                     race.seconds[name].append((time.perf_counter() - started) / repeat)
-                if any(found % 2**32 != checksum % 2**32 for found in sums):
-                    raise AssertionError(f"{work}: {name} delivered {sums}, not {checksum}.")
+                for found in checksums:
+                    check(f"{work}: {name}", found, in_order, must_shuffle=name not in unshuffled)
         print(work, {name: f"{1000 * x:.1f} ms" for name, x in race.medians.items()}, flush=True)
         return race
 
@@ -82,6 +94,18 @@ class Results:
         self, name: str, value: float, must: float | None, aim: float | None = None
     ) -> None:
         self.targets.append(Target(name, value, must, aim, at_most=True))
+
+
+def check(who: str, found: np.ndarray, in_order: Any, *, must_shuffle: bool) -> None:
+    if np.ndim(in_order) == 0:  # TEMPORARY
+        assert int(np.ravel(found)[0]) % 2**32 == int(in_order) % 2**32
+        return
+    total, squares = found.astype(np.uint32)
+    totals, unshuffled = np.atleast_2d(in_order).astype(np.uint32).T
+    if (total != totals).any():
+        raise AssertionError(f"{who} lost or repeated records: its total is {total}, not {totals}.")
+    if must_shuffle and squares in unshuffled:
+        raise AssertionError(f"{who} did not shuffle: it gave the batches of the storage order.")
 
 
 def wait_until_idle() -> None:
@@ -98,21 +122,33 @@ def wait_until_idle() -> None:
             return
 
 
-def checksum(tree: Any) -> int:
-    """What `add` comes to over all the records of these arrays."""
-    return sum(int(np.sum(leaf, dtype=np.uint64)) for leaf in jax.tree.leaves(tree))
+def checksum(sums: Iterable[Any]) -> np.ndarray:
+    """From the sum of each batch."""
+    if isinstance(sums, dict | np.ndarray) or (
+        isinstance(sums, list) and isinstance(sums[0], dict | np.ndarray)
+    ):  # TEMPORARY
+        return sum(int(np.sum(leaf, dtype=np.uint64)) for leaf in jax.tree.leaves(sums))
+    words = np.fromiter(sums, np.int64).astype(np.uint32)
+    return np.sum([words, words * words], axis=1, dtype=np.uint32)
+
+
+def stored(columns: Any, batch_size: int) -> np.ndarray:
+    """The checksum of these arrays' rows, in batches as they are stored."""
+    rows = sum(x.reshape(len(x), -1).sum(1, dtype=np.int64) for x in jax.tree.leaves(columns))
+    return checksum(iter(np.add.reduceat(rows, range(0, len(rows), batch_size))))
 
 
 def add(total: jax.Array, batch: Any) -> jax.Array:
     """The cheapest step that must look at all of a batch."""
-    return total + sum(leaf.ravel().sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(batch))
+    found = sum(leaf.ravel().sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(batch))
+    return total + jnp.stack([found, found * found])
 
 
 def scan_step(total: jax.Array, batch: Any, mask: jax.Array) -> tuple[jax.Array, None]:
     return add(total, batch), None
 
 
-ZERO = np.uint32(0)
+ZERO = np.zeros(2, np.uint32)
 _add = jax.jit(add)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
-from harness import ZERO, Results, Run, add, checksum, loop, scan_step, scanned
+from harness import ZERO, Results, Run, add, loop, scan_step, scanned, stored
 from peers import Columns
 
 import hybrid_loader as hl
@@ -53,7 +53,9 @@ def compiled_epoch(results: Results, data: Columns) -> None:
         gather: peers.resident_gather(data, BATCH),
         limit: peers.batches_on_device(data, BATCH),
     }
-    race = results.race("Epoch in scan", runs, checksum(data), rounds=31, repeat=4)
+    race = results.race(
+        "Epoch in scan", runs, stored(data, BATCH), rounds=31, repeat=4, unshuffled=[limit]
+    )
     results.at_most("scan, time over hand-written blocks", race.ratio(outside, by_hand), 1.15)
     results.at_most("scan inside jit, time over a scan of next", race.ratio(inside, stepped), 1)
     for name, ours, aim in ("scan", outside, 1.05), ("scan inside jit", inside, 1.2):
@@ -67,7 +69,7 @@ def compiled_epoch(results: Results, data: Columns) -> None:
         "jax-sgmc": peers.sgmc_scan(data, BATCH),
         "cyreal, resident": peers.cyreal_scan(data, BATCH),
     }
-    race = results.race("The same, beside other loaders", runs, checksum(data), repeat=4)
+    race = results.race("The same, beside other loaders", runs, stored(data, BATCH), repeat=4)
     results.at_least("scan, speed over jax-sgmc", race.ratio("jax-sgmc", outside), 1.5, 2.6)
 
 
@@ -79,7 +81,7 @@ def python_loop(results: Results, data: Columns) -> None:
         "PyTorch": peers.torch_loop(data, BATCH),
         "Grain": peers.grain_loop(data, BATCH),
     }
-    race = results.race("Epoch in a Python loop", runs, checksum(data), repeat=4)
+    race = results.race("Epoch in a Python loop", runs, stored(data, BATCH), repeat=4)
     ratio = race.ratio("jax-dataloader", "hybrid-loader")
     results.at_least("iterator, speed over jax-dataloader", ratio, 1, 1.4)
 
@@ -89,7 +91,9 @@ def python_loop(results: Results, data: Columns) -> None:
         "ready NumPy batches": lambda: loop(ready),
         "a bare gathering thread": peers.bare_thread(data, BATCH, loader.cache_size),
     }
-    race = results.race("The same, beside no loader", runs, checksum(data), rounds=51, repeat=4)
+    race = results.race(
+        "The same, beside no loader", runs, stored(data, BATCH), rounds=51, repeat=4
+    )
     ratio = race.ratio("hybrid-loader", "ready NumPy batches")
     results.at_most("iterator, time over ready batches", ratio, 1.5)
     least = race.ratio("a bare gathering thread", "ready NumPy batches")
@@ -110,7 +114,7 @@ def cache_and_bar(results: Results, data: Columns) -> None:
         "default, with a progress bar": with_bar,
     }
     # The largest cache gets two epochs read ahead while the others have the clock.
-    race = results.race("Epoch in scan, by option", runs, checksum(data), rounds=5, repeat=40)
+    race = results.race("Epoch in scan, by option", runs, stored(data, BATCH), rounds=5, repeat=40)
     ratio = race.ratio("47 MB cache", "1.6 MB cache")
     results.at_most("47 MB cache, time over a 1.6 MB cache", ratio, 2)
     extra = race.medians["default, with a progress bar"] - race.medians["default"]
@@ -142,7 +146,7 @@ def jitted_next(results: Results, data: Columns) -> None:
             "hybrid-loader, callback='pure'": stepped(shuffled(files, callback="pure")),
             "cyreal": peers.cyreal_disk_next(files, BATCH),
         }
-        race = results.race("jit(next) in a loop, from disk", runs, checksum(data), rounds=5)
+        race = results.race("jit(next) in a loop, from disk", runs, stored(data, BATCH), rounds=5)
     ratio = race.ratio("cyreal", "hybrid-loader")
     results.at_least("jit(next) in a loop, speed over cyreal", ratio, 3, 6)
 
@@ -157,15 +161,15 @@ def chains(results: Results, data: Columns) -> None:
 
     def in_turn() -> Any:
         totals, states[:] = zip(*map(epoch, states), strict=True)
-        return sum(map(int, totals))
+        return np.sum(totals, axis=0)
 
     def vmapped() -> Any:
         nonlocal stacked
         totals, stacked = together(stacked)
-        return sum(totals.tolist())
+        return np.asarray(totals).sum(axis=0)
 
     runs = {"under vmap": vmapped, "one after another": in_turn}
-    race = results.race(f"{CHAINS} chains", runs, CHAINS * checksum(data), rounds=15, repeat=2)
+    race = results.race(f"{CHAINS} chains", runs, CHAINS * stored(data, BATCH), rounds=15, repeat=2)
     ratio = race.ratio("under vmap", "one after another")
     results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 0.8)
 

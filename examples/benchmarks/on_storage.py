@@ -17,17 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 import peers
 from array_record.python.array_record_module import ArrayRecordWriter
-from harness import ZERO, Results, Run, add, checksum, loop, scanned
+from harness import ZERO, Results, Run, add, checksum, loop, scanned, stored
 
 import hybrid_loader as hl
 
 
-def write_shards(folder: str, records: Iterable[bytes]) -> list[str]:
-    paths = [str(Path(folder, f"{number}.array_record")) for number in range(4)]
-    writers = [ArrayRecordWriter(path, "group_size:1,uncompressed") for path in paths]
-    for writer, record in zip(itertools.cycle(writers), records):
-        writer.write(record)
-    for writer in writers:
+def write_shards(folder: str, records: list[bytes], count: int = 4) -> list[str]:
+    paths = [str(Path(folder, f"{number}.array_record")) for number in range(count)]
+    for path, part in zip(paths, np.array_split(range(len(records)), count), strict=True):
+        writer = ArrayRecordWriter(path, "group_size:1,uncompressed")
+        for index in part:
+            writer.write(records[index])
         writer.close()
     return paths
 
@@ -37,7 +37,7 @@ def small_shards(quick: bool) -> Iterator[tuple[np.ndarray, list[str]]]:
     """Rows of 64 bytes, and the files that hold them as records."""
     rows = np.random.default_rng(0).integers(0, 256, (512 if quick else 40_000, 64), np.uint8)
     with tempfile.TemporaryDirectory() as folder:
-        yield rows, write_shards(folder, map(bytes, rows))
+        yield rows, write_shards(folder, list(map(bytes, rows)))
 
 
 def cold_epochs(loader: hl.Loader) -> Run:
@@ -83,7 +83,7 @@ def small_records(results: Results, _: peers.Columns) -> None:
         runs |= {f"Grain, {threads} threads": with_grain(threads) for threads in (0, 2, 16)}
         with team, contextlib.closing(grain_workers(source)) as batches:
             runs["Grain, 2 workers"] = lambda: loop(itertools.islice(batches, len(loader)))
-            race = results.race(f"{len(rows):,} small records", runs, checksum(rows), rounds=7)
+            race = results.race(f"{len(rows):,} small records", runs, stored(rows, 128))
     for ours, how in ("hybrid-loader", ""), ("hybrid-loader, 2 workers", " with 2 workers"):
         ratio = min(race.ratio(name, ours) for name in runs if "Grain" in name)
         results.at_least(f"small records{how}, speed over Grain's best", ratio, 2, 5)
@@ -102,6 +102,9 @@ class Remote:
         time.sleep(self.seconds)
         return np.full(16, index, np.int32)
 
+    def stored(self, batch_size: int) -> np.ndarray:
+        return stored(16 * np.arange(self.count), batch_size)
+
 
 def remote_reads(results: Results, _: peers.Columns) -> None:
     source = Remote(128 if results.quick else 4096, 0.005)
@@ -111,7 +114,7 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
         "Grain": lambda: loop(pipeline.batch(64)),
     }
     work = f"{len(source):,} reads of 5 ms, 16 threads"
-    race = results.race(work, runs, 16 * sum(range(len(source))), rounds=3)
+    race = results.race(work, runs, source.stored(64), rounds=3)
     results.at_least("5 ms reads, speed over Grain", race.ratio("Grain", "hybrid-loader"), 0.9, 1)
 
 
@@ -129,43 +132,51 @@ def from_new_loaders(results: Results, _: peers.Columns) -> None:
 
     work = f"{len(source):,} reads of 5 ms, 16 threads, from new"
     runs = {"hybrid-loader": epoch, "Grain": with_grain}
-    race = results.race(work, runs, 16 * sum(range(len(source))))
+    race = results.race(work, runs, source.stored(32))
     ratio = race.ratio("Grain", "hybrid-loader")
     results.at_least("5 ms reads from a new loader, speed over Grain", ratio, 0.9, 1)
 
     def first_batch() -> Any:
         with hl.Loader(source, 32) as loader:
-            return next(iter(loader)).sum()
+            return checksum(iter([next(iter(loader)).sum()]))
 
     runs = {
         "first batch": first_batch,
-        "its reads": lambda: sum(source[i] for i in range(32)).sum(),
+        "its reads": lambda: checksum(iter([sum(source[i] for i in range(32)).sum()])),
     }
-    race = results.race("One batch of 5 ms reads, one thread", runs, 16 * sum(range(32)))
+    work, in_order = "One batch of 5 ms reads, one thread", Remote(32, 0).stored(32)
+    race = results.race(work, runs, in_order, unshuffled=runs)
     ratio = race.ratio("first batch", "its reads")
     results.at_most("first batch of 5 ms reads, time over its reads", ratio, 2)
 
 
 def many_files(results: Results, _: peers.Columns) -> None:
     """As many shuffled records from 512 files as from 32, with the files' opening."""
-    size, steps = (50, 10) if results.quick else (50_000, 12_500)
+    size, steps = (64, 10) if results.quick else (50_000, 12_500)
+    # Any records of these have the same total, so that a part of an epoch can be checked.
+    rows = np.ones((size, 64), np.uint8)
+    rows[:, 0] = np.random.default_rng(0).integers(0, 256, size)
+    rows[:, 1] = 255 - rows[:, 0]
+
+    def checked(batches: Iterable[np.ndarray]) -> list[Any]:
+        totals, firsts = zip(*((x.sum(), x[:, 0].sum()) for x in batches), strict=True)
+        return [checksum(totals)[0], checksum(firsts)[1]]
+
     with tempfile.TemporaryDirectory() as folder:
         paths = [str(Path(folder, str(number))) for number in range(512)]
-        writer = ArrayRecordWriter(paths[0], "group_size:1,uncompressed")
-        for _record in range(size):
-            writer.write(bytes([1]) * 64)
-        writer.close()
-        for path in paths[1:]:
-            shutil.copy(paths[0], path)
+        (written,) = write_shards(folder, list(map(bytes, rows)), 1)
+        for path in paths:
+            shutil.copy(written, path)
 
         def read(count: int) -> Any:
             source = hl.array_records(paths[:count])
             with hl.Loader(source, 128, shuffle=True, transforms=[parse]) as loader:
-                return loop(batch for batch, _ in loader.iterate(steps=steps))
+                return checked(batch for batch, _ in loader.iterate(steps=steps))
 
         runs = {f"{count} files": functools.partial(read, count) for count in (32, 512)}
         work = f"{128 * steps:,} records from files of {size:,}"
-        race = results.race(work, runs, 64 * 128 * steps, rounds=3)
+        in_order = checked(np.resize(rows, (steps, 128, 64)))
+        race = results.race(work, runs, in_order, rounds=3)
     results.at_most("512 ArrayRecord files, time over 32", race.ratio("512 files", "32 files"), 3)
 
 
@@ -197,14 +208,13 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
 
         return jax.lax.scan(body, (ZERO, weights), jnp.arange(steps))[0]
 
-    batch, total = jax.device_put(peers.ready_batches(data, 128)[0]), checksum(data)
+    batch, total = jax.device_put(peers.ready_batches(data, 128)[0]), stored(data, 128)
 
-    def alone() -> int:
+    def alone() -> np.ndarray:
         jax.block_until_ready(compute(batch))
         return total
 
-    seconds = results.race("Compute alone", {"steps": alone}, total, rounds=3).medians["steps"]
-    del results.races["Compute alone"]
+    seconds = np.median(timeit.repeat(alone, number=1, repeat=4)[1:])
 
     def wait(rows: Any) -> Any:
         time.sleep(0.7 * seconds * peers.length(rows) / peers.length(data))
@@ -212,7 +222,9 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
 
     loader = hl.Loader(data, 128, shuffle=True, transforms=[hl.BatchMap(wait)])
     runs = {"with slow reads": scanned(loader, step, (ZERO, weights)), "with no loader": alone}
-    race = results.race("Epoch of real steps", runs, total, rounds=11, repeat=2)
+    race = results.race(
+        "Epoch of real steps", runs, total, 11, repeat=2, unshuffled=["with no loader"]
+    )
     ratio = race.ratio("with slow reads", "with no loader")
     results.at_most("slow reads, time over compute alone", ratio, 1.15, 1.02)
 

@@ -13,7 +13,7 @@ import peers
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import Results
+from harness import Results, checksum, stored
 
 import hybrid_loader as hl
 
@@ -35,16 +35,16 @@ def make_table(rows: int) -> pa.Table:
     )
 
 
-def first_tokens(table: pa.Table) -> int:
-    """The checksum, which is cheap so that the race is between the readers."""
-    return pc.sum(pc.list_element(table["tokens"], 0)).as_py()
+def first_tokens(table: pa.Table) -> np.ndarray:
+    """Only these are summed, so that the race is between the readers."""
+    return stored(pc.list_element(table["tokens"], 0).to_numpy(), BATCH_SIZE)
 
 
-def total(batches: Iterable[Any]) -> int:
-    return sum(int(batch["tokens"][:, 0].sum()) for batch in batches)
+def total(batches: Iterable[Any]) -> np.ndarray:
+    return checksum(batch["tokens"][:, 0].sum() for batch in batches)
 
 
-def epoch(source: Any, shuffle: Any) -> int:
+def epoch(source: Any, shuffle: Any) -> np.ndarray:
     with hl.Loader(source, BATCH_SIZE, shuffle=shuffle) as loader:
         return total(loader)
 
@@ -70,13 +70,13 @@ def parquet(results: Results, _: peers.Columns) -> None:
     rows, expected = len(table), first_tokens(table)
     counts = (1, 1) if results.quick else (160, 20)
 
-    def read_table() -> int:
+    def read_table() -> np.ndarray:
         """Even with use_threads=False, it decodes on as many cores as Arrow's pool has."""
         cores = pa.cpu_count()
         pa.set_cpu_count(1)
         found = pq.read_table(paths, use_threads=False)
         pa.set_cpu_count(cores)
-        return expected * len(found) // rows
+        return expected * (len(found) == rows)
 
     def stream_seconds(batched: Callable[[Any], Iterator[Any]], count: int) -> float:
         """For an epoch, from the start and the steady rate of `count` batches."""
@@ -97,7 +97,9 @@ def parquet(results: Results, _: peers.Columns) -> None:
             "hybrid-loader": lambda: epoch(hl.parquet(paths), hl.ChunkShuffle()),
             "read_table, one thread, no shuffle": read_table,
         }
-        race = results.race(f"{rows:,} rows of Parquet", runs, expected, rounds=5)
+        race = results.race(
+            f"{rows:,} rows of Parquet", runs, expected, 5, unshuffled=list(runs)[1:]
+        )
         in_bulk = stream_seconds(lambda stream: stream.iter(BATCH_SIZE), counts[0])
         by_row = stream_seconds(stack_rows, counts[1])
     results.at_most("Parquet, time over read_table", race.ratio(*runs), 4, 2)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hybrid_loader._host.streams.resuming import Resumer
 from hybrid_loader._order.base import MAX_STEPS, Order, step_limit_error
+from hybrid_loader._order.sampled import SampledOrder
 
 VERSION = 1
 _OPTIONAL = "packing", "subset", "sampler", "sizes", "stages", "window", "chunks"
@@ -31,6 +32,8 @@ class Checkpoints:
     def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
         """`seed`, `step` and `origin` are ints, or nested lists of them."""
         saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._description)}
+        if digest := self._sampler_epoch(seed, step):
+            saved["sampler_epoch"] = digest
         if self._stream:
             earliest = np.argmin(step)
             position = int(np.ravel(step)[earliest]) * self._order.batch_size
@@ -55,8 +58,22 @@ class Checkpoints:
         place = self._stream and _stream_place(saved["stream"], int(steps.min()), per_step)
         if per_step != self._order.batch_size:
             steps = np.reshape([self._rebatched(int(x), per_step) for x in steps.flat], steps.shape)
+        digest = saved.get("sampler_epoch") and self._sampler_epoch(seeds, steps)
+        if digest and digest != saved["sampler_epoch"]:
+            raise ValueError(
+                "the sampler gives other batches for the checkpoint's epoch than it did then, so "
+                "to go on would lose or repeat records. Take all its randomness from rng. To "
+                "resume regardless, delete ['sampler_epoch'] from the checkpoint."
+            )
         origin = self._stream.restore(place) if self._stream and place else 0
         return seeds, steps.astype(np.int32), origin
+
+    def _sampler_epoch(self, seed: Any, step: Any) -> str | None:
+        """A sampler on a global generator may repeat its first epoch, and yet not a later one."""
+        if not isinstance(self._order, SampledOrder):
+            return None
+        first_chain = (int(np.array(x, object).flat[0]) for x in (seed, step))
+        return self._order.digest_at(*first_chain)
 
     def _rebatched(self, step: int, batch_size: int) -> int:
         if (found := self._order.rebatched(step, batch_size)) is None:

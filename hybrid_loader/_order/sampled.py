@@ -1,11 +1,13 @@
 """The batches that the user's sampler lists for each epoch."""
 
 import collections
+import dataclasses
+import functools
 import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,8 @@ _UNSIZED_BATCHES = 2**22
 """With four for each record, the most that a sampler may give one by one, lest it be endless."""
 
 
-class _Epoch(NamedTuple):
+@dataclasses.dataclass
+class _Epoch:
     starts: np.ndarray
     """Where each batch starts in `indices`, and then their end."""
     indices: np.ndarray
@@ -31,8 +34,10 @@ class _Epoch(NamedTuple):
     def nbytes(self) -> int:
         return self.starts.nbytes + self.indices.nbytes + 512
 
+    @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(np.concatenate(self).astype("<i8").data).hexdigest()[:32]
+        numbers = np.concatenate([self.starts, self.indices]).astype("<i8")
+        return hashlib.sha256(numbers.data).hexdigest()[:32]
 
 
 class SampledOrder(Order):
@@ -49,7 +54,7 @@ class SampledOrder(Order):
         self._epochs: collections.OrderedDict[tuple[int, int], _Epoch] = collections.OrderedDict()
         self._digests: dict[tuple[int, int], str] = {}
         first = self._epoch(seed, 0)
-        self._steps, self._digest = len(first.starts) - 1, first.digest()
+        self._steps, self._digest = len(first.starts) - 1, first.digest
         self.has_short_batches = len(first.indices) < self._steps * batch_size
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,8 +73,13 @@ class SampledOrder(Order):
     def describe_like(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         match saved.get("sampler"):
             case [int(seed), _] if seed != self._seed and seed >= 0:
-                return {"sampler": [seed, self._epoch(seed, 0).digest()]}
+                return {"sampler": [seed, self._epoch(seed, 0).digest]}
         return self.describe()
+
+    def digest_at(self, seed: int, step: int) -> str | None:
+        """Of the epoch that this step is in the middle of, if any."""
+        epoch, offset = divmod(step, self._steps)
+        return self._epoch(seed, epoch).digest if offset else None
 
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         indices = np.zeros((len(steps), len(rows)), np.int64)
@@ -77,7 +87,8 @@ class SampledOrder(Order):
         epochs, offsets = np.divmod(steps.astype(np.int64), self._steps)
         firsts = np.flatnonzero(np.diff(epochs, prepend=-1)).tolist()
         for own in itertools.starmap(slice, itertools.pairwise([*firsts, len(steps)])):
-            starts, listed = self._epoch(int(join_seed(seed)), int(epochs[own.start]))
+            epoch = self._epoch(int(join_seed(seed)), int(epochs[own.start]))
+            starts, listed = epoch.starts, epoch.indices
             places = starts[offsets[own], None] + rows
             mask[own] = real = places < starts[offsets[own] + 1, None]
             indices[own][real] = listed[places[real]]
@@ -94,13 +105,13 @@ class SampledOrder(Order):
                 dropped, found = self._epochs.popitem(last=False)
                 self._nbytes -= found.nbytes
                 if len(self._digests) < _DIGESTS:
-                    self._digests[dropped] = found.digest()
+                    self._digests[dropped] = found.digest
             return self._epochs[key]
 
     def _checked_run(self, seed: int, epoch: int) -> _Epoch:
         try:
             found = self._run(seed, epoch)
-            if (seed, epoch) in self._digests and self._digests[seed, epoch] != found.digest():
+            if (seed, epoch) in self._digests and self._digests[seed, epoch] != found.digest:
                 raise _BadBatchError("other batches than before. Take all randomness from rng")
             return found
         except _BadBatchError as error:

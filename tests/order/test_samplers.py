@@ -7,6 +7,8 @@ import grain
 import jax
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
 import hybrid_loader as hl
 from tests import views
@@ -46,6 +48,29 @@ def test_a_key_takes_the_place_of_the_seed_and_a_checkpoint_knows_its_sampler():
     for options in {"sampler": lambda *args: uneven(*args)[::-1]}, {}:
         with pytest.raises(ValueError, match="another order: sampler was"):
             hl.Loader(DATA, 4, **options).load_state(saved)
+
+
+@pytest.mark.parametrize("from_rng", [True, False])
+def test_a_pytorch_sampler_resumes_exactly_in_a_later_epoch_or_is_refused(from_rng):
+    def make():
+        def sampler(rng, epoch):
+            own = torch.Generator().manual_seed(int(rng.integers(2**63))) if from_rng else shared
+            return BatchSampler(RandomSampler(DATA, generator=own), 4, drop_last=False)
+
+        shared = torch.Generator().manual_seed(0)
+        return hl.Loader(DATA, 4, sampler=sampler, num_threads=0)
+
+    batches, later = make().iterate(steps=9), make().iterate(steps=9)
+    list(itertools.islice(batches, 7))
+    saved = json.loads(json.dumps(batches.get_state()))
+    if from_rng:
+        later.set_state(saved)
+        views.assert_same(list(later), list(batches))
+    else:
+        with pytest.raises(ValueError, match="other batches for the checkpoint's epoch"):
+            later.set_state(saved)
+        del saved["sampler_epoch"]
+        later.set_state(saved)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Any iterable as a stream, beside PyTorch's own loader."""
 
+import datetime
 import itertools
 import json
 import os
@@ -7,11 +8,14 @@ import random
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import datasets
 import grain
 import jax
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 import webdataset
@@ -124,6 +128,20 @@ def test_an_unseeded_shuffle_is_whole_in_every_pass_even_after_a_break():
         assert loader.reduce(lambda total, batch, mask: total + batch.sum(), 0) == 1999000
 
 
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_a_look_at_the_first_batch_takes_nothing_from_a_scan(threads):
+    loader = hl.Loader(Shuffled(seeded=False), 5, cache_size=2, num_threads=threads)
+    next(iter(loader))
+    assert sorted(flat(views.scan(loader, 10)[0])) == list(range(50))
+
+
+def test_two_loops_that_take_turns_are_right_and_draw_a_warning():
+    loader = hl.Loader(lambda: range(3000), 200, cache_size=1, num_threads=0)
+    with pytest.warns(UserWarning, match="Give each a loader of its own"):
+        pairs = list(zip(loader, loader, strict=True))
+    assert flat(x for x, _ in pairs) == flat(x for _, x in pairs) == list(range(3000))
+
+
 def test_a_one_shot_iterator_is_refused_with_the_remedy():
     for source in (x for x in range(9)), map(int, "12"):
         with pytest.raises(TypeError, match=r"only once\. Pass the function that makes it"):
@@ -208,6 +226,34 @@ def test_a_resume_over_an_unseeded_shuffle_is_an_error(make, step):
             list(resumed(later, saved))
     del saved["stream"]["records"]
     assert len(flat(resumed(hl.Loader(make(), 8), saved))) == 2000 - 8 * step
+
+
+class Linked:
+    def __init__(self, number):
+        self.number, self.itself, self._made = number, self, time.perf_counter()
+
+
+KINDS = {
+    "path": lambda x: Path(f"/{random.random()}/{x}.wav"),
+    "object": Linked,
+    "series": lambda x: pd.Series([x]),
+    "table": lambda x: pa.table({"x": [x]}),
+    "set": lambda x: {str(x), "a"},
+    "time": datetime.timedelta,
+    "large": lambda x: np.broadcast_to(x, 2**20),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_tells_records_of_any_kind_apart(kind):
+    def make(order):
+        return hl.Loader(lambda: map(KINDS[kind], order), 2, transforms=[lambda record: 0])
+
+    batches = iter(make([0, 1, 2, 3]))
+    next(batches)
+    assert len(list(resumed(make([0, 1, 2, 3]), batches.get_state()))) == 1
+    with pytest.raises(hl.RecordError, match="has given other records"):
+        list(resumed(make([0, 2, 1, 3]), batches.get_state()))
 
 
 def test_a_resume_of_a_stream_that_has_changed_or_shrunk_is_an_error():

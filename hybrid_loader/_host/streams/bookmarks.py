@@ -34,14 +34,15 @@ class Origin:
     digests: Digests
     resumed: tuple[int, int] | None = None
     """The position and the checksum of the checkpoint that was restored last."""
+    restarts: int = 0
 
 
 class Bookmarks:
     """Iterator states by origin and position. Any thread may use them.
 
-    Origin 0 is this loader's first reading of the stream. Each further pass of an iterable
-    starts another, and so does each checkpoint from elsewhere, so that a wrong one spoils
-    nothing but the run that was given it.
+    Origin 0 is the reading that a new state starts in. Each loop over an iterable starts
+    another, and so does each checkpoint from elsewhere, so that a wrong one spoils nothing but
+    the run that was given it.
     """
 
     def __init__(self, first_state: Any, batch_size: int) -> None:

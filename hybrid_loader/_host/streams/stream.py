@@ -2,10 +2,10 @@
 
 import collections
 import copy
-import threading
 from collections.abc import Iterator
 from typing import Any
 
+from hybrid_loader._host import notices
 from hybrid_loader._host.errors import Failure, MismatchError
 from hybrid_loader._host.sources.copies import copy_record
 from hybrid_loader._host.streams import digests
@@ -13,6 +13,8 @@ from hybrid_loader._host.streams.bookmarks import MARGIN, Bookmark, Bookmarks, O
 from hybrid_loader._host.streams.openers import Opener
 
 _PEEKED = 256
+_RESTARTS, _FAR = 4, 1000
+"""To read so many times from the start, up to a record so far in, draws a warning."""
 
 
 class Stream:
@@ -36,7 +38,7 @@ class Stream:
         self._batch_size = 1
         self._checksum: int | None = 0
         self._trusts_states = True
-        self._first_pass = threading.Lock()
+        self._is_unclaimed = True
 
     @property
     def repeats(self) -> bool:
@@ -65,10 +67,8 @@ class Stream:
                 self.take()
 
     def new_pass(self, epoch: int) -> int:
-        """The origin for a loop over it. The first goes on from the constructor's reading."""
-        if self.repeats or (not epoch and self._first_pass.acquire(blocking=False)):
-            return 0
-        return self.bookmarks.new_origin(epoch, None)
+        """The origin for a loop over it."""
+        return 0 if self.repeats else self.bookmarks.new_origin(epoch, None)
 
     def epoch_of(self, origin: int) -> int:
         return self.bookmarks.origin(origin).epoch
@@ -76,6 +76,8 @@ class Stream:
     def approach(self, origin: int, position: int) -> None:
         """Moves as near before `position` as it can without reading."""
         reading, self._target = self.bookmarks.origin(origin), position
+        if self._is_unclaimed:
+            self._claim(origin, reading)
         latest = position
         if not self.repeats:
             latest = min(position, reading.digests.furthest) - MARGIN if self._trusts_states else 0
@@ -86,6 +88,7 @@ class Stream:
         if self._iterator is None or not is_on_way:
             self._origin, self._reading = origin, reading
             self._open(bookmark)
+            self._count_restart(position)
 
     def is_at(self, origin: int, position: int) -> bool:
         return (self._origin, self.position) == (origin, position)
@@ -127,6 +130,22 @@ class Stream:
         self._peeked.clear()
         if iterator is not None:
             self._opener.close(iterator, has_ended)
+
+    def _claim(self, origin: int, reading: Origin) -> None:
+        """Whoever first reads pass 0 goes on from the constructor's reading."""
+        self._is_unclaimed = False
+        if not (self.repeats or reading.epoch or reading.resumed or self._reading.resumed):
+            self._reading.digests, reading.digests = reading.digests, self._reading.digests
+            self._origin, self._reading = origin, reading
+
+    def _count_restart(self, target: int) -> None:
+        if not self.repeats and not self.position and target >= _FAR:
+            self._reading.restarts += 1
+            if self._reading.restarts == _RESTARTS:
+                notices.warn(
+                    "the stream is being read again from its start over and over, since several "
+                    "loops or states take turns in it. Give each a loader of its own."
+                )
 
     def _next(self) -> Any:
         assert self._iterator is not None

@@ -68,6 +68,15 @@ def test_a_language_model_learns_packed_text_and_resumes_with_the_same_losses():
     assert numbers(out, "undisturbed:") == numbers(out, "resumed:") != []
 
 
+def test_fine_tuning_compiles_few_shapes_and_resumes_in_mid_epoch():
+    out = run("fine_tune.py")
+    whole, resumed = re.findall(r"(?:undisturbed|resumed): (\w+)", out)
+    assert whole == resumed
+    assert numbers(out, "by length:")[0][0] > 1.3 * numbers(out, "shuffled:")[0][0]
+    assert numbers(out, "shapes compiled:")[0][0] <= 4
+    assert numbers(out, "accuracy:")[0][0] > 70
+
+
 def test_sharded_evaluation_equals_numpy():
     expected, *found = numbers(run("evaluate.py"), "accuracy")
     assert found == [expected] * 2

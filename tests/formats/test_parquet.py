@@ -79,12 +79,27 @@ def test_structs_merge_by_name_and_dictionaries_by_value(tmp_path):
     assert (found["s"]["a"].tolist(), found["s"]["b"].tolist()) == ([1, 2], [None, "t"])
 
 
-def test_int96_times_neither_wrap_nor_lose_digits(tmp_path):
+def test_int96_times_do_not_wrap(tmp_path):
     far = {"at": [datetime.datetime(9999, 12, 31, 1, 2, 3, 4), None]}
     assert whole(hl.parquet(write(tmp_path / "a", far, flavor="spark"))) == far
-    fine = write(tmp_path / "b", {"at": np.array([1], "M8[ns]")}, flavor="spark")
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda at: at,
+        lambda at: pa.ListArray.from_arrays([0, 1], at),
+        lambda at: pa.StructArray.from_arrays([at, pa.array([np.nan])], ["at", "x"]),
+        lambda at: pa.MapArray.from_arrays([0, 1], ["key"], at),
+    ],
+    ids=["plain", "list", "struct", "map"],
+)
+def test_int96_times_lose_no_digits_at_any_depth(tmp_path, nest):
+    exact, fine = ({"at": nest(pa.array([x], pa.timestamp("ns")))} for x in (1000, 1001))
+    record = hl.parquet(write(tmp_path / "a", exact, flavor="spark"))[0]
+    assert "1970-01-01T00:00:00.000001" in repr(record)
     with pytest.raises(ValueError, match="finer than microseconds"):
-        hl.parquet(fine)[0]
+        hl.parquet(write(tmp_path / "b", fine, flavor="spark"))[0]
 
 
 def test_partition_keys_are_columns(tmp_path):
@@ -134,13 +149,24 @@ def test_fill_reaches_values_lists_items_and_fields(tmp_path):
         {"f": 1e99},
         {"l": [0.5]},
         {"s": 1},
+        {"day": datetime.datetime(2020, 1, 2, 3)},
+        {"day": 0},
     ],
     ids=str,
 )
 def test_a_fill_that_does_not_fit_is_refused_at_once(tmp_path, fill):
     data = {"n": np.ones(1, np.int8), "f": np.ones(1, np.float32), "l": [[1]], "s": ["a"]}
+    data["day"] = [datetime.date(2020, 1, 1)]
     with pytest.raises(ValueError, match=f"fill .*'{next(iter(fill))}'"):
         hl.parquet(write(tmp_path / "a", data), fill=fill)
+
+
+def test_a_time_is_filled_from_any_of_its_usual_forms(tmp_path):
+    kinds = {"day": pa.date32(), "at": pa.timestamp("ns"), "zoned": pa.timestamp("ms", "+01:00")}
+    path = write(tmp_path / "a", {name: pa.nulls(1, kind) for name, kind in kinds.items()})
+    day, zoned = np.datetime64("2020-01-02"), datetime.datetime.fromisoformat("2020-01-02T05+05")
+    for value in day, "2020-01-02", day.item(), zoned:
+        assert list(hl.parquet(path, fill=dict.fromkeys(kinds, value))[0].values()) == [day] * 3
 
 
 @pytest.mark.parametrize("row", [0, 3])

@@ -136,6 +136,34 @@ def test_a_table_of_many_chunks_is_shuffled_row_by_row(rows):
     assert batch["text"].tolist() == batch["x"][:, 1].astype(str).tolist()
 
 
+def test_rows_scattered_over_slices_are_pyarrows_whatever_lies_beside_them():
+    rng = np.random.default_rng(0)
+    rows = [[[i, -i], [i, 1]] for i in range(12)]
+    odd = [None, [], [[1, None], [2, 3]], [[1], [2]]]
+    for other in odd:
+        padded = [pa.array([other, *rows[x : x + 2], other]) for x in range(0, 12, 2)]
+        chunks = [x for array in padded for x in (array[:0], array[1:3])]
+        column = pa.chunked_array([*chunks, padded[0][:1]])
+        source, values = open_source(pa.table({"x": column})), column.to_pylist()
+        for order in rng.permutation(12), rng.permutation(13):
+            assert listed(source.__getitems__(order)) == [{"x": values[i]} for i in order]
+
+
+def test_a_table_of_small_chunks_is_packed():
+    table = pa.concat_tables(pa.table({"tokens": [[i, -i]]}) for i in range(4))
+    assert first(hl.pack(table, 8, method="concat"), 1)["tokens"].tolist() == [
+        [0, 0, 1, -1, 2, -2, 3, -3]
+    ]
+
+
+def test_windows_of_a_frame_are_numbers_and_round_no_integer():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"x": [0.5, 1.5, 2.5], "on": [True, False, True]})
+    assert first(hl.windows(frame, 2), 2)[1].tolist() == [[1.5, 0], [2.5, 1]]
+    with pytest.raises(ValueError, match="cannot hold 16777217"):
+        first(hl.windows(pd.Series([1, None, 2**24 + 1], dtype="Int64"), 2), 2)
+
+
 def test_a_transform_may_write_to_a_list():
     def spoil(record):
         record["even"] += 1

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from hybrid_loader._host import internals
-from hybrid_loader._host.formats import arrow_values
 from hybrid_loader._host.formats.arrow_tables import ArrowTable
 from hybrid_loader._host.sources.base import Empty
+from hybrid_loader._host.sources.hugging_face import types_with_nulls
 from hybrid_loader._host.sources.records import Records
 
 _FLOATS = {None: np.float64, "numpy": np.float32, "torch": np.float32, "jax": np.float32}
@@ -61,7 +61,7 @@ def can_gather(dataset: Any) -> bool:
     return (
         bool(names)
         and all(_is_plain(features[name], form["type"] is None) for name in names)
-        and not any(_has_nulls(x) for name in names for x in dataset.data.column(name).chunks)
+        and not any(types_with_nulls(dataset))
     )
 
 
@@ -77,9 +77,3 @@ def _is_plain(feature: Any, as_python: bool) -> bool:
     if kind is datasets.Value:
         return feature.dtype in _NUMBERS | _TEXT | (_BYTES if as_python else set())
     return kind is datasets.ClassLabel
-
-
-def _has_nulls(array: Any) -> bool:
-    array = arrow_values.decoded(array)
-    inner = array.flatten() if hasattr(array, "flatten") else []
-    return bool(array.null_count) or any(map(_has_nulls, inner if type(inner) is list else [inner]))

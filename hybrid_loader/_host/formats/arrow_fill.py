@@ -1,5 +1,6 @@
 """Putting the user's values in the place of nulls."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,10 +53,30 @@ def _python(value: Any) -> Any:
 
 
 def _exact(value: Any, kind: Any) -> Any:
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
+        return _exact_time(value, kind)
     scalar = pa.scalar(value, kind)
     if not scalar.is_valid or _differs(value, scalar.as_py()):
         raise ValueError(f"it would become {scalar.as_py()!r}")
     return scalar
+
+
+def _exact_time(value: Any, kind: Any) -> Any:
+    """Arrow truncates a time that is too fine, and refuses most of NumPy's units."""
+    dtype = arrow_values.stacked(pa.nulls(1, kind), "").dtype
+    if isinstance(value, datetime.datetime | datetime.timedelta):  # With a zone, or from pandas.
+        fine = pa.timestamp if isinstance(value, datetime.datetime) else pa.duration
+        given = pa.array([value], fine(getattr(value, "unit", "us"))).to_numpy(False)
+    elif isinstance(value, str | datetime.date):
+        given = np.array([value], "M8")
+    else:
+        given = np.array([value])
+    if given.dtype.kind != dtype.kind:
+        raise TypeError(f"it is no {dtype.type.__name__}")
+    stored = given.astype(dtype)
+    if (stored.astype(given.dtype) != given).any():
+        raise ValueError(f"it would become {stored[0]}")
+    return pa.array(stored).cast(kind)[0]
 
 
 def _differs(given: Any, stored: Any) -> bool:

@@ -32,11 +32,9 @@ class Piece:
     @functools.cached_property
     def lengths(self) -> np.ndarray | None:
         """Of each row, if all the columns are lists of the same lengths and none is null."""
-        arrays = list(map(arrow_values.decoded, self.arrays.values()))
-        if not all(arrow_types.is_list(x.type) and not x.null_count for x in arrays):
-            return None
-        first, *others = map(arrow_values.lengths, arrays)
-        return first if all(np.array_equal(first, x) for x in others) else None
+        found = list(map(_lengths, self.arrays.values()))
+        agree = all(x is not None and np.array_equal(x, found[0]) for x in found)
+        return found[0] if agree else None
 
     def leaves(self, rows: np.ndarray) -> list[np.ndarray]:
         """In the order in which JAX flattens a record."""
@@ -138,6 +136,14 @@ class ArrowRows(Source):
                 return None  # The search for the first record reports it.
             return self[index] if index else None
         return None
+
+
+def _lengths(array: Any) -> Any:
+    if type(array) is np.ndarray:
+        return np.full(len(array), array.shape[1]) if array.ndim > 1 else None
+    array = arrow_values.decoded(array)
+    are_lists = arrow_types.is_list(array.type) and not array.null_count
+    return arrow_values.lengths(array) if are_lists else None
 
 
 def _form(kind: Any) -> Any:

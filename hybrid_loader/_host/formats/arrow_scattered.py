@@ -56,5 +56,6 @@ class ScatteredColumn:
         lowest = self._views[int(numbers[starts.argmin()])]
         first = lowest[:1].reshape(-1).view(f"V{lowest[0].nbytes}")
         places = starts - starts.min() + rows * first.itemsize
-        memory = as_strided(first, (int(places.max()) + 1,), (1,), writeable=False)
-        return memory[places].view(lowest.dtype).reshape(len(rows), *lowest.shape[1:])
+        # It has no name, or a debugger that shows the locals would read between the pieces.
+        taken = as_strided(first, (int(places.max()) + 1,), (1,), writeable=False)[places]
+        return taken.view(lowest.dtype).reshape(len(rows), *lowest.shape[1:])

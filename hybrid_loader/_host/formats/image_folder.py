@@ -105,6 +105,10 @@ def image_folder(
     (path,) = listed(folder, "hl.image_folder")
     store = urls.Store(path, storage_options, "hl.image_folder") if urls.is_url(path) else None
     root = store.root if store else os.path.abspath(path)
+    if store is None and not os.path.isdir(root):
+        raise (NotADirectoryError if os.path.exists(root) else FileNotFoundError)(
+            f"{root} is not a folder. Check the path, and unpack an archive first."
+        )
     entries, each = (store.entries, urls.at_once) if store else (local_entries, map)
     classes = _classes(entries, root, _shown(root, store))
     counts, packer, packed = {}, zlib.compressobj(1), []

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hybrid_loader._host.formats import arrow_types
+from hybrid_loader._host.formats import arrow_types, arrow_values
 from hybrid_loader._host.sources.chunks import CHUNK_LIMIT, RECORD_LIMIT
 from hybrid_loader._host.storage.files import File, Reader, Span
 
@@ -60,8 +60,9 @@ class Footer:
             if names and table.num_rows != group.num_rows:
                 raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
         arrays = {name: _one_array(table[name]) for name in names}
-        if old := [x.path for x in leaves.values() if x.physical_type == "INT96"]:
-            self._check_microseconds(source, number, {x: arrays[x] for x in old if x in arrays})
+        old = [x.path for x in leaves.values() if x.physical_type == "INT96"]
+        if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
+            self._check_microseconds(source, number, times)
         return arrays
 
     def _open(self, source: Any, unit: str = "us") -> Any:
@@ -77,7 +78,8 @@ class Footer:
     def _check_microseconds(self, source: Any, number: int, times: dict[str, Any]) -> None:
         fine = self._open(source, "ns").read_row_group(number, list(times), use_threads=False)
         for name, array in times.items():
-            if not array.cast(fine[name].type, safe=False).equals(_one_array(fine[name])):
+            pairs = zip(_timestamps(array), _timestamps(_one_array(fine[name])), strict=True)
+            if not all(x.cast(exact.type, safe=False).equals(exact) for x, exact in pairs):
                 raise ValueError(
                     f"column {name!r} of {self._file.path} holds int96 times finer than "
                     "microseconds. Write it as a timestamp, or leave it out of columns."
@@ -118,6 +120,18 @@ def _lies_in(path: str, names: set[str]) -> bool:
     while path not in names and "." in path:
         path = path.rpartition(".")[0]
     return path in names
+
+
+def _timestamps(array: Any) -> Iterator[Any]:
+    """The arrays of them, at any depth."""
+    array = arrow_values.decoded(array)
+    if pa.types.is_timestamp(array.type):
+        yield array
+    elif pa.types.is_struct(array.type):
+        for field in array.flatten():
+            yield from _timestamps(field)
+    elif pa.types.is_nested(array.type):
+        yield from _timestamps(array.values)
 
 
 def _decoded_size(part: Any, leaf: Any) -> int:

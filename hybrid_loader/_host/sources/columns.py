@@ -13,6 +13,7 @@ from hybrid_loader._host.schema.leaf import rounding_message
 from hybrid_loader._host.schema.values import is_leaf, leaf_name, refuse_masked, to_array
 from hybrid_loader._host.sources import frames
 from hybrid_loader._host.sources.arrays import (
+    LazyArray,
     is_array,
     is_sequence,
     mapped_file,
@@ -65,14 +66,15 @@ class Columns(Source):
         return vars(self) | {"_columns": list(map(by_path, self._columns))}
 
     def read(self, indices: Sequence[int]) -> Iterator[Any]:
-        size = min(_RECORDS_AT_ONCE, rows_at_once(self._row_bytes))
-        for start in range(0, len(indices), size):
-            yield from self._read_together(indices[start : start + size], False)
+        return self._read(indices, copy_objects=False)
 
     def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
+        return self._read(indices, copy_objects=not self.can_gather)
+
+    def _read(self, indices: Sequence[int], copy_objects: bool) -> Iterator[Any]:
         size = min(_RECORDS_AT_ONCE, rows_at_once(self._row_bytes))
         for start in range(0, len(indices), size):
-            yield from self._read_together(indices[start : start + size], not self.can_gather)
+            yield from self._read_together(indices[start : start + size], copy_objects)
 
     def _read_together(self, indices: Sequence[int], copy_objects: bool) -> Iterator[Any]:
         try:
@@ -152,6 +154,8 @@ def _prepare(column: Any, name: str) -> frames.Converted:
             except ValueError:
                 pass  # Ragged or with nulls, which a record transform may yet mend.
         return frames.Converted(np.fromiter(column, object, len(column)))
+    if isinstance(column, LazyArray):
+        return frames.Converted(column, column.integers)
     if hasattr(column, "to_numpy"):
         return frames.convert(column)
     is_unmasked = isinstance(column, np.ma.MaskedArray) and not np.ma.is_masked(column)

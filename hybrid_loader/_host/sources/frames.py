@@ -12,13 +12,13 @@ _EXACT = 2**53
 
 
 class Converted(NamedTuple):
-    array: np.ndarray
+    array: Any
     integers: np.ndarray | None = None
     """The values of a column of integers with nulls, which `array` cannot hold as integers."""
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+    return hasattr(value, "to_numpy") and hasattr(value, "columns")
 
 
 def convert(column: Any) -> Converted:

@@ -1,6 +1,7 @@
 """What a Hugging Face dataset does to records that it formats together."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 _CHANGED_BY_NULLS = "int", "uint", "bool", "list", "large_list", "fixed_size_list"
@@ -18,15 +19,18 @@ def mixes_records(dataset: Any) -> bool:
     """
     if dataset_class() not in type(dataset).__mro__:
         return False
-    kind, names = dataset.format["type"], dataset.format["columns"]
-    if kind in (None, "custom"):
-        return kind == "custom"
-    return any(_has_nulls(chunk) for name in names for chunk in dataset.data.column(name).chunks)
+    if (form := dataset.format["type"]) in (None, "custom"):
+        return form == "custom"
+    return any(kind.startswith(_CHANGED_BY_NULLS) for kind in types_with_nulls(dataset))
 
 
-def _has_nulls(array: Any) -> bool:
-    array = getattr(array, "storage", array)
-    if array.null_count and str(array.type).startswith(_CHANGED_BY_NULLS):
-        return True
-    inner = array.flatten() if hasattr(array, "flatten") else []
-    return any(map(_has_nulls, inner if isinstance(inner, list) else [inner]))
+def types_with_nulls(dataset: Any) -> Iterator[str]:
+    """The name of each Arrow type, at any depth of the formatted columns, that holds a null."""
+    waiting = [x for name in dataset.format["columns"] for x in dataset.data.column(name).chunks]
+    while waiting:
+        array = waiting.pop()
+        array = getattr(array, "storage", array)
+        if array.null_count:
+            yield str(array.type)
+        inner = array.flatten() if hasattr(array, "flatten") else []
+        waiting += inner if isinstance(inner, list) else [inner]

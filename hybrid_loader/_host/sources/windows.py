@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_loader._host.sources import frames
 from hybrid_loader._host.sources.arrays import LazyArray, as_array, is_array
 from hybrid_loader._host.sources.chunked_arrays import ChunkedArray, by_chunks
 from hybrid_loader._host.sources.pickling import by_path
@@ -19,9 +20,11 @@ _SPILL_RATIO = 4
 class Windows(LazyArray):
     """An array of shape [windows, length, ...] whose rows are cut out on demand."""
 
-    def __init__(self, array: Any, length: int, stride: int) -> None:
+    def __init__(
+        self, array: Any, length: int, stride: int, integers: np.ndarray | None = None
+    ) -> None:
         self._array = array = by_chunks(array)
-        self._stride = stride
+        self._stride, self.integers = stride, integers
         self.dtype = array.dtype
         self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
         if isinstance(array, ChunkedArray):
@@ -34,7 +37,7 @@ class Windows(LazyArray):
             self.decodes_chunks = array.decodes_chunks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (by_path(self._array), self.shape[1], self._stride)
+        return Windows, (by_path(self._array), self.shape[1], self._stride, self.integers)
 
     def __repr__(self) -> str:
         """The same in every process, as Grain's checkpoints need."""
@@ -72,7 +75,10 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
     >>> windows(np.arange(7), 3, stride=2)[1]
     array([2, 3, 4])
     """
-    if not is_array(array) or hasattr(array, "__dlpack__") or hasattr(array, "to_numpy"):
+    integers = None
+    if is_array(array) and hasattr(array, "to_numpy"):
+        array, integers = frames.convert(array)
+    elif not is_array(array) or hasattr(array, "__dlpack__"):
         array = np.asanyarray(array)
     if not array.shape:
         raise TypeError("array must have a first axis. For a dict, call windows on each value.")
@@ -83,4 +89,4 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
         raise ValueError(
             f"length must be from 1 to the array's {array.shape[0]} rows, but is {length}."
         )
-    return Windows(array, length, stride)
+    return Windows(array, length, stride, integers)

@@ -163,6 +163,13 @@ def test_a_failing_server_is_not_taken_for_a_missing_file(server):
         find(f"{server.url}/data.x")
 
 
+def test_a_server_that_sends_nothing_is_given_up(server, monkeypatch):
+    monkeypatch.setattr(urls, "SILENCE", 0.01)
+    server.latency = 1
+    with pytest.raises(OSError, match=r"in 6 attempts .*Timeout"):
+        find(f"{server.url}/data.x")
+
+
 def test_a_server_that_ignores_ranges_gives_no_wrong_bytes(server):
     server.ranges = False
     (file,) = find(f"{server.url}/data.x")

@@ -16,6 +16,9 @@ from hybrid_loader._host.storage.files import File, Span
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2
 """In seconds, at most. Each later pause is twice as long."""
+SILENCE = 60
+"""The seconds for which an HTTP server may send nothing. aiohttp's own limit, five minutes for a
+whole request, is long for a server that is stuck and short for a large chunk on a slow line."""
 _AT_ONCE = 16
 _STAMPS = ("ETag", "etag", "generation", "sha256", "Last-Modified", "LastModified", "mtime")
 """The names under which file systems report something that changes with a file."""
@@ -50,10 +53,12 @@ class Store:
         fsspec = extras.require("fsspec", "remote", f"{what} with a URL")
         self.is_http = re.match(r"https?://", url) is not None
         if self.is_http:
-            extras.require("aiohttp", "remote", f"{what} with a URL")
+            aiohttp = extras.require("aiohttp", "remote", f"{what} with a URL")
+            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
+            client = {"timeout": timeout, **self._options.get("client_kwargs", {})}
             # A server that compresses its answers counts ranges in the compressed bytes.
             headers = {"Accept-Encoding": "identity", **self._options.get("headers", {})}
-            self._options["headers"] = headers
+            self._options |= {"headers": headers, "client_kwargs": client}
         self.root: str = fsspec.url_to_fs(url, **self._options)[1]
 
     @property

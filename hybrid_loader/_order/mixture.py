@@ -105,11 +105,8 @@ class MixOrder(Order):
         """Each row's source, and how many rows that has had before."""
         firsts, rights, before = self._trees
         stage = firsts.searchsorted(numbers, side="right") - 1
-        node, leaves, counts = (
-            np.ones(len(numbers), np.intp),
-            rights.shape[1],
-            numbers - firsts[stage],
-        )
+        leaves = rights.shape[1]
+        node, counts = np.ones(len(numbers), np.intp), numbers - firsts[stage]
         for _ in range(leaves.bit_length() - 1):
             share = rights.take(stage * leaves + node)
             whole, rest = _multiply(counts, share)

@@ -133,6 +133,35 @@ def test_a_bad_record_is_named_by_its_own_index_and_file(tmp_path):
         assert sum(len(x["tokens"]) for x in hl.Loader(packed, 2, on_error="skip")) == 3
 
 
+def test_a_fault_that_is_found_after_packing_names_the_records_of_its_row():
+    packed = hl.pack([[1, 2, 3, 4], [5], [2**40]], 4)
+    with pytest.raises(hl.RecordError, match=r"packed from the records \[1, 2\].*not fit int32"):
+        list(hl.Loader(packed, 2))
+
+
+def test_provenance_names_the_document_of_each_segment_of_a_step(tmp_path):
+    docs = documents(np.random.default_rng(0).integers(0, 12, 60))
+    for name, own in ("a", docs[:20]), ("b", docs[20:40]):
+        pq.write_table(pa.table({"tokens": own}), tmp_path / f"{name}.parquet")
+    web, _ = hl.split(hl.parquet(tmp_path), [0.7, 0.3])
+    rest = hl.mapped(hl.concat([docs[40:45], docs[45:]]), np.copy)
+    parts = {"web": hl.pack(web, 8), "rest": hl.pack(rest, 8, method="concat")}
+    mixture = hl.mix(parts, {"web": 2, "rest": 1})
+    loader = hl.Loader(mixture, 5, shuffle=True)
+    for step, (batch, _) in enumerate(loader.iterate(steps=12)):
+        expected = []
+        for row in range(5):
+            for tokens in segments({key: x[row] for key, x in batch.items()}):
+                if (n := tokens[0] // SPAN - 1) < 40:
+                    expected.append((row, ("web",), n, str(tmp_path / f"{'ab'[n // 20]}.parquet")))
+                else:
+                    expected.append((row, ("rest", n >= 45), n - (45 if n >= 45 else 40), None))
+        found = mixture.provenance(loader.indices(step))
+        assert [(x.row, x.parts, x.index, x.file) for x in found] == expected
+    (found,) = web.provenance([-1, 3])
+    assert found.row == 1 and np.array_equal(found.source[found.index]["tokens"], web[3]["tokens"])
+
+
 @pytest.mark.parametrize("mixed", [False, True], ids=["alone", "in a mixture"])
 @pytest.mark.parametrize("method", ["fit", "concat"])
 def test_packed_parquet_decodes_each_row_group_about_once(tmp_path, monkeypatch, method, mixed):
@@ -164,6 +193,7 @@ def test_a_checkpoint_of_another_plan_is_refused_by_name():
     [
         (["some text"], {}, "'tokens' has the type str. Tokenise"),
         ([{"a": [1], "id": 7}], {"lengths": [1]}, "'id' has the type int"),
+        ([[1], None], {}, "record 1: .* is None. Give a null an empty list"),
         ([{"a": [1], "b": [1, 2]}], {}, "arrays of one length"),
         ([{"positions": [1]}], {}, "which hl.pack adds"),
         ([["a"]], {}, "arrays of numbers"),

@@ -4,6 +4,7 @@ import pickle
 
 import grain
 import numpy as np
+import pyarrow as pa
 import pytest
 import zarr
 
@@ -82,6 +83,16 @@ def test_a_part_of_another_form_is_refused_at_construction(other):
         with pytest.raises(ValueError, match=r"part 1 of part 1 .*differs in form"):
             hl.Loader(wrapped, 2)
     assert len(hl.Loader(source, 2, transforms=[lambda record: 0])) >= 3
+
+
+def test_a_null_in_the_first_record_is_blamed_on_that_record_alone():
+    table = pa.table({"a": [0, None, 2, 3]})
+    for source in hl.subset(table, [1, 2, 3]), hl.concat([table[1:3], table[3:]]):
+        loader = hl.Loader(source, 1, sampler=lambda rng, epoch: [[2], [1], [0]])
+        batches = iter(loader)
+        assert [next(batches)["a"].tolist() for _ in range(2)] == [[3], [2]]
+        with pytest.raises(hl.RecordError, match=r"record 0 .* holds a null integer"):
+            next(batches)
 
 
 def test_a_file_pickles_by_its_path_inside_them(tmp_path):

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._host.arguments import integer
+from hybrid_loader._host.errors import MismatchError
+from hybrid_loader._host.sources.arrays import new_array
 from hybrid_loader._host.sources.base import Source
 from hybrid_loader._host.sources.detection import open_source
+
+TRIES = 64
+"""How many records are looked at for one that shows the form of all."""
 
 
 class Endless:
@@ -71,6 +76,18 @@ class Combined(Source):
             if integer("an index", index, -1, len(self) - 1) >= 0:
                 found += self._provenance(row, index, ())
         return found
+
+    def blank(self) -> Any:
+        """A first record with a null must not set the form, or the good ones would be blamed."""
+        for index in range(min(len(self), TRIES) if self.columnar and self.can_gather else 0):
+            try:
+                self.gather(np.array([index]), new_array)
+            except MismatchError:
+                continue
+            except Exception:
+                return None  # The search for the first record reports it.
+            return self[index] if index else None
+        return None
 
     def describe(self) -> dict[str, str]:
         found = [source.describe() for source in self.sources]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._host.combined.base import TRIES
 from hybrid_loader._host.errors import (
     Failure,
     MismatchError,
@@ -24,7 +25,6 @@ from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache, Run
 from hybrid_loader._host.sources.chunks import Reading
 
 ADDED_KEYS = "segment_ids", "positions"
-_TRIES = 64
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
@@ -45,6 +45,11 @@ def length_of(record: Any) -> int:
     """Of the first axis, which all its arrays must share."""
     found = -1
     for key, value in as_dict(record).items():
+        if value is None:
+            raise MismatchError(
+                f"hl.pack needs arrays, but its {key!r} is None. Give a null an empty list, as "
+                "with hl.parquet's fill, and check that hl.mapped's function returns its result."
+            )
         if not (isinstance(value, list | tuple) or len(getattr(value, "shape", ()))):
             raise MismatchError(
                 f"hl.pack needs an array or a dict of arrays, but its {key!r} has the type "
@@ -155,7 +160,7 @@ class Form:
 
     def _first(self, indices: range) -> tuple[int, Any]:
         failure = None
-        for index in itertools.islice((x for x in indices if self._lengths[x]), _TRIES):
+        for index in itertools.islice((x for x in indices if self._lengths[x]), TRIES):
             if type(record := next(self._source.read([index]))) is not Raised:
                 return index, record
             failure = failure or Failure.of_record(record.error, index, self._source)

@@ -32,7 +32,7 @@ def mix(
 
     Of the first n rows, a source has within 3 of n times its share, for up to 64 sources. Each
     goes through its own epochs, in the loader's `shuffle` and `seed`. Record indices are those
-    of `concat(sources)`.
+    of `concat(sources)`, and `.provenance(loader.indices(step))` follows them to their files.
 
     Args:
         sources: A list or a dict. Their records must have one form.

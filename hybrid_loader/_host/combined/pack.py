@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -96,6 +97,9 @@ class Packed(Combined):
         inner = self._source.describe()
         return inner | {"packing": digest(inner.get("packing"), self._digest)}
 
+    def place_of(self, index: int) -> str:
+        return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
+
     def chunk_edges(self) -> np.ndarray | None:
         if (edges := self._source.chunk_edges()) is None:
             return None
@@ -180,10 +184,8 @@ def pack(
     >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
     ([1, 2, 3, 0], [1, 1, 2, 0], [0, 1, 0, 0])
     """
-    opened, length = (
-        finite(source, "the source of hl.pack"),
-        integer("length", length, 1, _MAX_LENGTH),
-    )
+    opened = finite(source, "the source of hl.pack")
+    length = integer("length", length, 1, _MAX_LENGTH)
     if method not in ("fit", "concat"):
         raise ValueError(f"method must be 'fit' or 'concat', but is {method!r}.")
     most = length if max_records is None else min(length, integer("max_records", max_records, 1))

@@ -7,11 +7,14 @@ import time
 from hybrid_loader._host import daemons
 from hybrid_loader._host.executors.base import CLOSE_SECONDS, Executor
 from hybrid_loader._host.prefetch.sizes import ReadSizes
+from hybrid_loader._host.prefetch.span import Span
 from hybrid_loader._host.reading.stream import StreamReader
-from hybrid_loader._host.reading.task import Reader
+from hybrid_loader._host.reading.task import Part, Reader
 from hybrid_loader._host.stats import Counters
 
 _IDLE_SECONDS = 1.0
+_QUICK_SECONDS = 0.001
+_PAUSE_SECONDS = 0.005
 
 
 class ThreadExecutor(Executor):
@@ -23,6 +26,18 @@ class ThreadExecutor(Executor):
         self._reader = reader
         self._work = threading.Condition(self.lock)
         self._threads: set[threading.Thread] = set()
+        self._span_finished = threading.Condition(self.lock)
+        self._is_quick = False
+
+    def help(self, span: Span) -> bool:
+        """An iterator that has caught up with quick reads lets several batches gather.
+
+        To wake it for each would hand the GIL to and fro, at more than the price of the read.
+        """
+        if self._is_quick and span.by_batch and span.given > span.start:
+            with self.lock:
+                self._span_finished.wait_for(lambda: span.finished, _PAUSE_SECONDS)
+        return False
 
     def close(self) -> None:
         self.stop()
@@ -34,6 +49,13 @@ class ThreadExecutor(Executor):
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
+
+    def _deliver(self, span: Span, part: Part) -> None:
+        with self.lock:
+            super()._deliver(span, part)
+            self._is_quick = part.seconds < _QUICK_SECONDS
+            if span.finished:
+                self._span_finished.notify_all()
 
     def _wake(self) -> None:
         """Wakes one thread, which wakes the next if it leaves work over."""

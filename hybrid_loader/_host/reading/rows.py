@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ _MAP_NEEDS_ALL = (
     "it was filtered out, but loader.map gives one result for every record. Use "
     "loader.reduce, which has a mask."
 )
+
+_CONTAINERS = frozenset({dict, list})
 
 _Built = list[np.ndarray] | Loose
 _Build = Callable[[Any], _Built]
@@ -156,6 +159,12 @@ class RowWriter:
         apply = transforms.apply if transforms.record else None
         indices, counters = self._index_list if apply else [], self._indices.counters
         needs_all = task.series.purpose is Purpose.MAP
+        if not apply and self._source is not None and self._source.in_memory:
+            taken = list(itertools.islice(records, len(slots)))  # Too quick to need stopping.
+            if not self._source.filters and Raised not in set(map(type, taken)):
+                self._part.records_read += len(slots)
+                return slots, taken
+            records = iter(taken)
         kept, loaded, count, offset = [], [], 0, task.first
         for count, (slot, record) in enumerate(zip(slots, records, strict=False), 1):  # noqa: B007
             if apply and record is not FILTERED and type(record) is not Raised:
@@ -201,7 +210,7 @@ class RowWriter:
         if self._plan.skip:
             copies = [copy_record(record, np.inf) for record in records]
         else:
-            copies = [x.copy() if type(x) in (dict, list) else x for x in records]
+            copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
         batch = self._plan.transforms.map_batch(collate(copies))
         schemas = self._plan.schemas
         if schemas.formless:
@@ -256,8 +265,11 @@ class RowWriter:
     def _write(self, slots: Any, leaves: _Built) -> None:
         if isinstance(leaves, Loose):
             step = (self._task.first + int(slots[0])) // self._plan.slots_per_step
-            self._part.loose[step], self._mask[slots] = leaves.batch, True
+            together = slots[-1] - slots[0] == len(slots) - 1
+            self._mask[slice(slots[0], slots[-1] + 1) if together else slots] = True
+            self._part.loose[step] = leaves.batch
             self._part.text_bytes += leaves.nbytes
+            self._written += len(slots)
             return
         if not leaves:
             return

@@ -20,6 +20,7 @@ NEEDS_ONE_FORM = (
     "vary. For the rest, have collate give arrays of one fixed shape, with a row for each record."
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_KEPT = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
 
 
 class Loose(NamedTuple):
@@ -36,10 +37,15 @@ def loosen(batch: Any, schema: Schema | None, x64: bool) -> Loose:
     if batch is None:
         raise MismatchError("collate returned None. Check that it returns its result.")
     converter = _Converter(x64)
-    if schema is not None:
+    if schema is not None and not _is_flat(batch):
         with contextlib.suppress(MismatchError):
             batch = schema.treedef.unflatten(map(_stacked, schema.flatten(batch)))
     return Loose(converter.convert(batch, ()), converter.nbytes)
+
+
+def _is_flat(batch: Any) -> bool:
+    values = batch.values() if type(batch) is dict else (batch,)
+    return set(map(type, values)) == {np.ndarray}
 
 
 def _stacked(value: Any) -> Any:
@@ -54,6 +60,10 @@ class _Converter:
         self._x64, self.nbytes = x64, 0
 
     def convert(self, node: Any, path: tuple[Any, ...]) -> Any:
+        if type(node) is np.ndarray and node.dtype in _KEPT:
+            self.nbytes += node.nbytes
+            return node.copy()
+
         def inner(key: Any, item: Any) -> Any:
             return self.convert(item, (*path, jax.tree_util.DictKey(key)))
 

@@ -9,16 +9,19 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import marshal
 import os
 import sys
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+
+from hybrid_loader._host.sources.copies import copy_record
 
 _SCALARS = frozenset({bool, int, float, complex, str, type(None)})
 _AS_TEXT = range, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID
@@ -44,9 +47,8 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
     if kind is bytes or kind is bytearray:
         return zlib.crc32(value, checksum)
     if kind is dict or isinstance(value, Mapping):
-        # A set of keys may come in another order in each process.
-        for key in sorted(value, key=str):
-            checksum = checksum if key in _PLACES else extend(checksum, value[key], in_object)
+        for key in _counted_keys(tuple(value)):
+            checksum = extend(checksum, value[key], in_object)
         return checksum
     items = value if isinstance(value, tuple | list | collections.deque) else _contents(value)
     if items is None:
@@ -54,6 +56,35 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
     for item in items:
         checksum = extend(checksum, item, in_object)
     return checksum
+
+
+def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
+    """`copy_record` and `extend`, in one loop for a flat record, on which they cost the most."""
+    kind = type(record)
+    keys: Iterable[Any]
+    if kind is dict:
+        copied, keys = record.copy(), _counted_keys(tuple(record))
+    elif kind is tuple:
+        copied, keys = list(record), range(len(record))
+    else:
+        return copy_record(record), extend(checksum, record)
+    for key in keys:
+        value = record[key]
+        if type(value) in _SCALARS:
+            checksum = zlib.crc32(marshal.dumps(value, 2), checksum)
+        elif (
+            type(value) is np.ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject
+        ):
+            copied[key], checksum = value.copy("K"), zlib.crc32(value.tobytes(), checksum)
+        else:
+            copied[key], checksum = copy_record(value), extend(checksum, value)
+    return copied if kind is dict else tuple(copied), checksum
+
+
+@functools.lru_cache(64)
+def _counted_keys(keys: tuple[Any, ...]) -> list[Any]:
+    """Sorted, since a set of keys may come in another order in each process."""
+    return sorted((key for key in keys if key not in _PLACES), key=str)
 
 
 def _contents(value: Any) -> list[Any] | None:

@@ -30,7 +30,7 @@ class Stream:
     _reading: Origin
 
     def __init__(self, opener: Opener) -> None:
-        self._opener = opener
+        self._opener, self.repeats = opener, opener.repeats
         self._iterator: Iterator[Any] | None = None
         self._ended = False
         self._peeked: collections.deque[Any] = collections.deque()
@@ -39,10 +39,6 @@ class Stream:
         self._checksum: int | None = 0
         self._trusts_states = True
         self._is_unclaimed = True
-
-    @property
-    def repeats(self) -> bool:
-        return self._opener.repeats
 
     @property
     def needs_copies(self) -> bool:
@@ -57,7 +53,8 @@ class Stream:
         self._reading = self.bookmarks.origin(0)
         for index in range(most):
             try:
-                self._peeked.append(self._next())
+                element = next(self._iterator)
+                self._peeked.append(element if self.repeats else copy_record(element))
             except StopIteration:
                 return
             except Exception as error:
@@ -109,16 +106,20 @@ class Stream:
         if self._ended or self._iterator is None:
             raise StopIteration
         try:
-            element = self._peeked.popleft() if self._peeked else self._next()
+            element = self._peeked.popleft() if self._peeked else next(self._iterator)
         except StopIteration:
             if self._should_go_on():
                 return self._differs("has ended sooner")
             self._ended = True
             raise
-        position = self.position + 1
+        position, checksum = self.position + 1, self._checksum or 0
+        if not self.repeats:  # A generator may fill one array again and again.
+            element, checksum = digests.copy_and_extend(checksum, element)
+        elif self._checksum is not None:
+            checksum = digests.extend(checksum, element)
         if self._checksum is not None:
-            self._checksum = digests.extend(self._checksum, element)
-            if not position % self._batch_size and not self._agrees(position, self._checksum):
+            self._checksum = checksum
+            if not position % self._batch_size and not self._agrees(position, checksum):
                 return self._differs("has given other records")
         self.position = position
         return element
@@ -146,12 +147,6 @@ class Stream:
                     "the stream is being read again from its start over and over, since several "
                     "loops or states take turns in it. Give each a loader of its own."
                 )
-
-    def _next(self) -> Any:
-        assert self._iterator is not None
-        element = next(self._iterator)
-        # A generator may fill one array again and again.
-        return element if self._opener.repeats else copy_record(element)
 
     def _open(self, bookmark: Bookmark) -> None:
         self.close()

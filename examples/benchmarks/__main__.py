@@ -11,6 +11,7 @@ from pathlib import Path
 import chunks
 import decoding
 import defaults
+import drop_in
 import files
 import footprint
 import in_memory
@@ -25,7 +26,8 @@ import hybrid_loader as hl
 
 
 def main() -> None:
-    modules = in_memory, on_storage, decoding, tables, files, chunks, packing, defaults, footprint
+    modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
+    modules += defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")

@@ -1,7 +1,9 @@
 """Version-1 checkpoints and the batches that follow them. Never edit the data files."""
 
 import json
+from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import grain
 import jax
@@ -49,6 +51,43 @@ def mixed(**options):
     return hl.Loader(mixture, 4, **options)
 
 
+def by_length(**options):
+    lengths = np.arange(40) ** 2 % 37 + 100 * (np.arange(40) % 3)
+    return hl.Loader(np.arange(40), 4, sampler=hl.by_length(lengths, 4, **options))
+
+
+def raw_sampler(rng, epoch):
+    return np.split(rng.bit_generator.random_raw(9) % 1000, [4, 5])
+
+
+def varied_records():
+    """Each kind that a checksum sees in its own way."""
+    for number in range(60):
+        values = [number / 3, str(number), None, True], b"x" * number, np.int16(number)
+        others = Path(f"/data/{number}"), SimpleNamespace(x=number), {number, "a"}, range(number)
+        arrays = np.arange(number, dtype="<i2"), np.broadcast_to(np.uint8(number), 2**22 + 1)
+        yield {"x": number, "__url__": "anywhere", "rest": (values, others, arrays)}
+
+
+class Stateful:
+    epoch = place = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        while self.place < 200:
+            self.place += 1
+            yield 1000 * self.epoch + self.place
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": (self.place,)}
+
+    def load_state_dict(self, state):
+        (self.place,) = state["place"]
+
+
 LOADERS = {
     "pad": lambda: hl.Loader(np.arange(10), 4, shuffle=True),
     "drop": lambda: hl.Loader(np.arange(60_000), 4, shuffle=True, remainder="drop"),
@@ -70,6 +109,12 @@ LOADERS = {
     "concat, 2 records": lambda: packed("concat", max_records=2),
     "mix": lambda: mixed(shuffle=True, transforms=[RandomWord()]),
     "mix of chunks": lambda: mixed(shuffle=hl.ChunkShuffle(2, size=3)),
+    "by length": by_length,
+    "by length, max_tokens": lambda: by_length(max_tokens=500),
+    "sampler": lambda: hl.Loader(range(1000), 4, sampler=raw_sampler, transforms=[RandomWord()]),
+    "checked stream": lambda: hl.Loader(stream(), 4, cache_size=2),
+    "generator": lambda: hl.Loader(varied_records, 4, transforms=[itemgetter("x"), RandomWord()]),
+    "iterable with a state": lambda: hl.Loader(Stateful(), 4, cache_size=2),
 }
 
 

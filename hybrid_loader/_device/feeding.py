@@ -69,7 +69,7 @@ class FedLoop:
             def wait(left: int) -> None:
                 while len(running) > left:
                     count, done = running.popleft()
-                    done.block_until_ready()
+                    jax.block_until_ready(done)
                     if bar is not None:
                         bar.update(count)
 

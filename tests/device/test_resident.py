@@ -21,7 +21,7 @@ from tests.views import assert_same
 def test_the_device_works_out_the_order_without_x64(size, options):
     steps, order = [0, 5, 2**24 + 1, MAX_STEPS - 1], make_order(size, 200, **options)
     locate = jax.jit(lambda *arrays: order.locate(*arrays, walk_in_jax))
-    index, mask, _ = locate(split_seed(2**40), np.uint32(steps), np.arange(200, dtype=np.uint32))
+    index, mask, *_ = locate(split_seed(2**40), np.uint32(steps), np.arange(200, dtype=np.uint32))
     found = np.where(mask, np.asarray(index, np.int64), -1)
     np.testing.assert_array_equal(found, reference.indices(size, 200, steps, seed=2**40, **options))
 

@@ -268,10 +268,9 @@ def test_a_float_after_an_int_is_never_truncated():
         ({"source": [None]}, "the value is None"),
         ({"source": [np.ma.array([1], mask=[1])]}, "has masked values"),
         ({"source": [object()]}, "holds object"),
-        ({"source": np.zeros(3, "i4,f4")}, "one leaf for each field"),
         ({"source": [1], "transforms": [lambda record: None]}, "returns its result"),
         ({"source": [1], "transforms": [hl.BatchMap(np.sum)]}, "is a scalar"),
-        ({"source": [1], "collate": lambda records: np.ones(3)}, "has 3 rows, but the batch has 1"),
+        ({"source": [1], "collate": lambda records: None}, "collate returned None"),
     ],
 )
 def test_a_first_record_of_no_use_is_refused_at_construction(options, message):

@@ -69,6 +69,7 @@ def through_json(saved):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.filterwarnings("ignore:the seed changes nothing")
 def test_a_run_resumes_from_every_step_in_either_view(kind, tmp_path):
     def make(seed, cache_size):
         source, batch_size, options = SOURCES[kind](tmp_path)
@@ -193,7 +194,7 @@ def test_another_order_is_refused_by_name(name, value):
 def test_damage_and_later_formats_are_refused_with_the_cause():
     loader = hl.Loader(packed(), 2, cache_size=1)
     batches = loader.iterate()
-    for _ in range(4):
+    for _ in range(7):
         next(batches)
     saved = batches.get_state()
     cases = [({k: v for k, v in saved.items() if k != name}, name) for name in saved]

@@ -72,8 +72,8 @@ class ReadSizes:
 
     def span_steps(self) -> int:
         steps, fitting = self.cache_size, _SPAN_BYTES // self.real_step_bytes
-        if self.in_workers and self.reads_ahead and self._slots:
-            # The trip to a worker has a price, so cheap records go several blocks at a time.
+        if (self.in_workers or self.gathers) and self.reads_ahead and self._slots:
+            # A trip to a worker or a bulk call has a price, so cheap rows take several blocks.
             wanted = self.lanes * self._timed_slots() // self.slots_per_step
             steps *= max(1, min(wanted, fitting, self.steps_per_epoch or wanted) // steps)
         if self.holds_text:

@@ -23,7 +23,10 @@ def _tqdm() -> Any:
     try:
         from tqdm.auto import tqdm
     except ImportError as error:
-        raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from error
+        raise ImportError(
+            "progress=True needs tqdm, which the 'progress' extra installs. In a clone of "
+            'hybrid-loader, run: pip install ".[progress]"'
+        ) from error
     return tqdm
 
 

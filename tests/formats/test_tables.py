@@ -162,6 +162,8 @@ def test_windows_of_a_frame_are_numbers_and_round_no_integer():
     assert first(hl.windows(frame, 2), 2)[1].tolist() == [[1.5, 0], [2.5, 1]]
     with pytest.raises(ValueError, match="cannot hold 16777217"):
         first(hl.windows(pd.Series([1, None, 2**24 + 1], dtype="Int64"), 2), 2)
+    with pytest.raises(ValueError, match="null integer"):
+        hl.windows(pa.array([1, None, 2**24 + 1]), 2)
 
 
 def test_a_transform_may_write_to_a_list():

@@ -144,6 +144,12 @@ def test_columns_whose_chunks_differ_are_shuffled_by_those_of_the_widest(stored)
     assert batches["y"].ravel().tolist() == order == (batches["x"][..., 0].ravel() // 100).tolist()
 
 
+def test_a_zarr_group_is_a_dict_of_columns():
+    group = zarr.create_group({})
+    group["x"], group["inner/y"] = DATA[:4], DATA[:4, 0]
+    views.assert_same(next(iter(hl.Loader(group, 4))), {"x": DATA[:4], "inner": {"y": DATA[:4, 0]}})
+
+
 def test_hdf5_that_is_open_for_writing_gives_what_was_written_since(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         array = file.create_dataset("x", data=np.zeros(8, np.int32), chunks=4, compression="gzip")

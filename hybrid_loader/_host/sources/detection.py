@@ -29,8 +29,9 @@ def open_source(source: Any) -> Source | Stream:
         return Stream(IterableOpener(source, generate) if generate else GrainOpener(source))
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(
-            f"source is the path {source!r}. Open it first, with hl.parquet, "
-            "hl.array_records, hl.datasets.mnist or np.load(..., mmap_mode='r')."
+            f"source is the path {source!r}. Open it first, with hl.parquet, hl.json_lines, "
+            "hl.tar_shards, hl.image_folder, hl.array_records, hl.datasets.mnist or "
+            "np.load(..., mmap_mode='r')."
         )
     if sys.modules.get("pyarrow") and (opened := _open_arrow(source)) is not None:
         return opened
@@ -41,6 +42,8 @@ def open_source(source: Any) -> Source | Stream:
                 "sort them. Pass frame.rename(columns=str)."
             )
         source = {name: source[name] for name in source.columns}
+    if isinstance(source, getattr(sys.modules.get("zarr"), "Group", ())):
+        source = _zarr_members(source)
     if isinstance(source, Mapping):
         return Columns(plain_columns(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
@@ -58,6 +61,10 @@ def open_source(source: Any) -> Source | Stream:
         f"source is a {type(source).__name__}, which has no __len__ and __getitem__, and no "
         "__iter__. Pass arrays, a list, a dataset or a generator function."
     )
+
+
+def _zarr_members(group: Any) -> dict[str, Any]:
+    return {name: x if is_array(x) else _zarr_members(x) for name, x in group.members()}
 
 
 def _has_getitem(source: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,10 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
     >>> windows(np.arange(7), 3, stride=2)[1]
     array([2, 3, 4])
     """
-    integers = None
+    integers, pa = None, sys.modules.get("pyarrow")
+    is_arrow = pa and isinstance(array, pa.Array | pa.ChunkedArray)
+    if pa and is_arrow and array.null_count and pa.types.is_integer(array.type):
+        raise ValueError("array holds a null integer. Give it a value with pyarrow's fill_null.")
     if is_array(array) and hasattr(array, "to_numpy"):
         array, integers = frames.convert(array)
     elif not is_array(array) or hasattr(array, "__dlpack__"):

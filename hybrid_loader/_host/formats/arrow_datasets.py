@@ -25,6 +25,10 @@ class ArrowDataset(Records):
 
     can_gather = True
 
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self._x64 = jax.config.read("jax_enable_x64")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowDataset, (self._dataset,)
 
@@ -44,6 +48,8 @@ class ArrowDataset(Records):
         def formatted(leaf: np.ndarray) -> np.ndarray:
             if 0 in leaf.shape:  # An empty list does not show how deep it is nested.
                 leaf = leaf.reshape(leaf.shape[: leaf.shape.index(0) + 1])
+            if leaf.dtype == np.int32 and not (self._x64 or jax.config.read("jax_enable_x64")):
+                return leaf  # As an int64, it would only be narrowed again.
             dtype = {"f": floats, "i": np.int64, "u": np.int64}.get(leaf.dtype.kind, leaf.dtype)
             with np.errstate(over="ignore"):
                 return leaf.astype(dtype, copy=False)

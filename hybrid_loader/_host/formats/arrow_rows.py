@@ -22,8 +22,9 @@ class Piece:
     """Some rows, as one Arrow or NumPy array for each column. Arrow's `take` from a chunked
     array would join all its chunks first."""
 
-    def __init__(self, arrays: dict[str, Any]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: dict[str, Any], *, is_taken: bool = False) -> None:
+        """`is_taken` says that it holds copies of just the rows that are wanted, in order."""
+        self.arrays, self.is_taken = arrays, is_taken
         self.views = {
             name: x if type(x) is np.ndarray else arrow_values.view(x) for name, x in arrays.items()
         }
@@ -43,7 +44,8 @@ class Piece:
             if view is None:
                 found += arrow_values.leaves(arrow_values.take(array, rows), name)
             else:
-                found.append(view.take(rows, axis=0))
+                is_ready = self.is_taken and view is array
+                found.append(view if is_ready else view.take(rows, axis=0))
         return found
 
     def records(self, rows: np.ndarray) -> list[Any]:
@@ -104,6 +106,8 @@ class ArrowRows(Source):
                     f"{error}, which no batch can. {self.null_remedy()}, or replace the None in "
                     "a record transform."
                 ) from None
+            if piece.is_taken and all(leaf.flags.writeable for leaf in leaves):
+                return self._treedef.unflatten(leaves)
             out = out or [
                 empty(number, (len(indices), *leaf.shape[1:]), leaf.dtype)
                 for number, leaf in enumerate(leaves)

@@ -30,13 +30,17 @@ class ScatteredColumn:
         """Equal for pieces whose rows have one shape."""
         self._shapes: dict[tuple[int, ...], int] = {}
 
-    def take(self, numbers: np.ndarray, rows: np.ndarray) -> Any:
-        """For each piece's number a row, which must be in it, as a NumPy or an Arrow array."""
+    def has_views(self, numbers: np.ndarray) -> bool:
+        """True if these pieces hold numbers in rows of one shape."""
         with self._lock:
             for number in set(numbers[self._forms[numbers] == _UNSEEN].tolist()):
                 self._look_at(number)
         forms = self._forms[numbers]
-        if forms[0] != _NO_VIEW and (forms == forms[0]).all():
+        return bool(forms[0] != _NO_VIEW and (forms == forms[0]).all())
+
+    def take(self, numbers: np.ndarray, rows: np.ndarray) -> Any:
+        """For each piece's number a row, which must be in it, as a NumPy or an Arrow array."""
+        if self.has_views(numbers):
             return self._copy(numbers, rows)
         pairs = zip(map(self._piece, numbers.tolist()), rows.tolist(), strict=True)
         return pa.concat_arrays([piece.arrays[self._name].slice(row, 1) for piece, row in pairs])

@@ -54,13 +54,20 @@ class ArrowTable(ArrowRows):
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"an index is outside the {len(self)} records.")
         numbers = self._edges.searchsorted(indices, side="right") - 1
-        if self._joins and len(np.unique(numbers)) > max(1, len(indices) // _FEW):
+        if self._joins and self._is_scattered(numbers):
             rows, places = indices - self._edges[numbers], np.arange(len(indices))
             arrays = {name: column.take(numbers, rows) for name, column in self._columns.items()}
-            yield Visit(0, Piece(arrays), places, places)
+            yield Visit(0, Piece(arrays, is_taken=True), places, places)
             return
         for number, places, rows in split(self._edges, indices):
             yield Visit(number, self._piece(number), places, rows)
+
+    def _is_scattered(self, numbers: np.ndarray) -> bool:
+        """True if rows of these pieces are quicker to take together than piece by piece."""
+        pieces = np.unique(numbers)
+        if len(pieces) > max(1, len(numbers) // _FEW):
+            return True
+        return len(pieces) > 1 and all(x.has_views(pieces) for x in self._columns.values())
 
     def null_remedy(self) -> str:
         return "Give it a value with pyarrow's fill_null"

@@ -4,6 +4,7 @@ import datetime
 import itertools
 import json
 import os
+import queue
 import random
 import threading
 import time
@@ -146,6 +147,8 @@ def test_a_one_shot_iterator_is_refused_with_the_remedy():
     for source in (x for x in range(9)), map(int, "12"):
         with pytest.raises(TypeError, match=r"only once\. Pass the function that makes it"):
             hl.Loader(source, 2)
+    with pytest.raises(TypeError, match="a function, which returned a NoneType"):
+        hl.Loader(lambda: None, 2)
     once = iter(range(9))
     loader = hl.Loader(lambda: once, 2)
     assert flat(loader) == list(range(9))
@@ -288,6 +291,21 @@ def test_a_hugging_face_stream_has_new_orders_and_resumes_exactly_in_its_second(
     assert len(list(source)) == 300
 
 
+def test_a_state_that_was_loaded_takes_no_records_from_later_passes():
+    class Wrapper:
+        def __init__(self):
+            self.rows = datasets.Dataset.from_dict({"x": range(100)}).to_iterable_dataset()
+            self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+        def __iter__(self):
+            return (row["x"] for row in self.rows)
+
+    batches, later = iter(hl.Loader(Wrapper(), 10, cache_size=1)), hl.Loader(Wrapper(), 10)
+    list(itertools.islice(batches, 5))
+    assert flat(resumed(later, batches.get_state())) == list(range(50, 100))
+    assert flat(later) == flat(later) == list(range(100))
+
+
 def test_a_webdataset_gives_what_it_gives_pytorch(tmp_path):
     with webdataset.TarWriter(str(tmp_path / "a.tar")) as writer:
         for number in range(20):
@@ -334,6 +352,15 @@ def test_threads_and_workers_share_the_transforms_and_keep_the_order(options):
         with pytest.raises(hl.RecordError, match="record 30 raised ZeroDivisionError"):
             taken.extend(loader)
         assert len(taken) == 7
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_batch_comes_while_the_stream_waits_for_the_next(threads):
+    fed = queue.SimpleQueue()
+    fed.put(0)
+    for batch in hl.Loader(lambda: iter(fed.get, 200), 1, num_threads=threads, timeout=10):
+        fed.put(batch.item() + 1)
+    assert batch == 199
 
 
 def test_a_seed_or_key_that_changes_nothing_draws_a_warning():

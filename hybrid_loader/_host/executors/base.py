@@ -129,7 +129,10 @@ class Executor(abc.ABC):
         return None
 
     def _cut(self, span: Span, readers: int = 1) -> Task:
-        task = span.cut(readers * self._sizes.task_slots(span), self._sizes.is_concurrent)
+        slots = readers * self._sizes.task_slots(span)
+        if self._stream and span.by_batch:  # A whole batch must not wait for the next to come.
+            slots = self._sizes.slots_per_step
+        task = span.cut(slots, self._sizes.is_concurrent)
         self._running[task], self._stream_is_busy = span, self._stream is not None
         if not span.uncut:
             self._queue.pop(span, None)

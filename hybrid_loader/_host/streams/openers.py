@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -60,17 +61,41 @@ class IterableOpener(Opener):
         )
         self._first_state = None if self._is_copied else self.state(None)
         self._is_midway = False
+        self._after_load: str | None = None
+        """Its state one record after the last one that was loaded."""
 
     def open(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
+        iterator = self._begin(epoch, state if position else None)
+        if self._first_state is not None and (position or self._after_load):
+            return self._watch(iterator, epoch, is_loaded=bool(position))
+        return iterator
+
+    def _begin(self, epoch: int, state: Any) -> Iterator[Any]:
         self._source = source = _shallow_copy(self._given) if self._is_copied else self._given
         if self._is_midway and self._first_state is not None:  # It might go on from there.
             source.load_state_dict(copy.deepcopy(self._first_state))
         if hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
-        if position:
+        if state is not None:
             source.load_state_dict(copy.deepcopy(state))
         self._is_midway = True
-        return self._start(source if isinstance(source, Iterable) else source())
+        return self._start(source if isinstance(source, Iterable) else _call(source))
+
+    def _watch(self, iterator: Iterator[Any], epoch: int, is_loaded: bool) -> Iterator[Any]:
+        """Starts over if a new pass begins at a state that was loaded for an earlier one.
+
+        A wrapper around Hugging Face's does. To reset every source instead would hold back
+        those that count their own passes.
+        """
+        head = list(itertools.islice(iterator, 1))
+        state = repr(self.state(iterator))
+        if is_loaded:
+            self._after_load = state
+        elif state == self._after_load:
+            self.close(iterator, has_ended=False)
+            head, iterator, self._after_load = [], self._begin(epoch, None), None
+        yield from head
+        yield from iterator
 
     def state(self, iterator: Any) -> Any:
         return copy.deepcopy(self._source.state_dict()) if self._has_state else None
@@ -80,6 +105,16 @@ class IterableOpener(Opener):
         # An object that is its own iterator, such as a file, is not ours to close.
         if iterator is not self._source:
             super().close(iterator, has_ended)
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    given = function()
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise TypeError(
+            f"the source is a function, which returned a {type(given).__name__}. It must yield "
+            "records, or return an iterable of them."
+        )
+    return given
 
 
 def _shallow_copy(source: Any) -> Any:

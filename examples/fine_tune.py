@@ -47,11 +47,13 @@ def load(records):
 class Classifier(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        features = nn.relu(nn.Conv(64, 5)(nn.Embed(256, 16)(tokens)))
-        return nn.Dense(len(MODULES))(features.max(1, where=tokens[..., None] > 0, initial=0))
+        """Averages the embeddings of a text's pairs of bytes."""
+        pairs = (tokens[:, :-1].astype(int) * 61 + tokens[:, 1:]) % 4096
+        features, is_real = nn.Embed(4096, 16)(pairs), tokens[:, 1:, None] > 0
+        return nn.Dense(len(MODULES))((features * is_real).sum(1) / is_real.sum(1).clip(1))
 
 
-model, optimizer, shapes = Classifier(), optax.adam(0.01), set()
+model, optimizer, shapes = Classifier(), optax.adam(0.03), set()
 
 
 @jax.jit

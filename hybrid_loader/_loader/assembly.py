@@ -162,6 +162,8 @@ def _plan(
     if options.device or options.sharding is not None:
         schema.refuse_host_only("sharding or a device transform")
     cost = sizing.cost_of(source, options)
+    if options.sampler:  # Or a block of a small source would run it for thousands of epochs.
+        cost = min(cost, sizing.Cost.BULK)
     cache_size = sizing.cache_size(
         options, placement.most_rows, schema.row_bytes, order.steps_per_epoch, cost
     )

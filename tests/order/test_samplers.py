@@ -39,6 +39,12 @@ def test_both_views_give_the_samplers_batches_and_it_runs_once_an_epoch(workers)
     assert (masks == (batches > 0)).all() and (loader.indices(7) == batches[7].clip(99) - 100).all()
 
 
+def test_a_sampler_runs_only_a_few_epochs_ahead():
+    epochs = []
+    loader = hl.Loader(DATA, 4, sampler=lambda rng, epoch: epochs.append(epoch) or [[0], [1]])
+    assert len(list(loader)) == 2 and max(epochs) < 5
+
+
 def test_a_key_takes_the_place_of_the_seed_and_a_checkpoint_knows_its_sampler():
     loader, other = (hl.Loader(DATA, 4, sampler=uneven, seed=seed) for seed in (5, 0))
     expected = views.iterator(loader, 9)

@@ -1,5 +1,6 @@
 """From the sampling options and the source's length to an order."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -72,7 +73,7 @@ def make_order(options: Options, source: Source | None) -> Order:
                 f"the sampler has {len(sampler.lengths)} lengths, but the source has {num_records} "
                 "records. Give hl.by_length one for each."
             )
-        return SampledOrder(sampler, num_records, batch_size, options.seed)
+        return SampledOrder(sampler, num_records, batch_size, options.seed, threading.RLock)
     if options.weights is not None:
         return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
     if options.replace:

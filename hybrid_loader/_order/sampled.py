@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
@@ -47,10 +46,18 @@ class SampledOrder(Order):
     repeats = True
     is_cheap = False
 
-    def __init__(self, sampler: Sampler, num_records: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        num_records: int,
+        batch_size: int,
+        seed: int,
+        new_lock: Callable[[], Any],
+    ) -> None:
+        """`new_lock` gives a reentrant lock, since this layer knows nothing of threads."""
         self._sampler, self.num_records, self.batch_size = sampler, num_records, batch_size
         self._seed, self._steps, self._nbytes = seed, 0, 0
-        self._lock = threading.RLock()
+        self._new_lock, self._lock = new_lock, new_lock()
         self._epochs: collections.OrderedDict[tuple[int, int], _Epoch] = collections.OrderedDict()
         self._digests: dict[tuple[int, int], str] = {}
         first = self._epoch(seed, 0)
@@ -61,7 +68,7 @@ class SampledOrder(Order):
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _lock=state["_new_lock"]())
 
     @property
     def steps_per_epoch(self) -> int:

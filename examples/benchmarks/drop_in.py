@@ -54,7 +54,8 @@ def padded_texts(results: Results, _: peers.Columns) -> None:
     results.at_least(
         "padded texts, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 1, 1.3
     )
-    results.at_least("padded texts, share of real tokens", share, 0.9, 0.97)
+    results.at_most("padded texts, padding over 10% of the tokens", 10 * (1 - share), 1, 0.3)
+    results.facts["Share of real tokens: by_length"] = f"{share:.1%}"
 
 
 def as_numpy(batches: Iterable[dict[str, Any]]) -> Iterator[dict[str, np.ndarray]]:

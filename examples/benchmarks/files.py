@@ -104,7 +104,7 @@ def json_lines(results: Results, _: peers.Columns) -> None:
                 with open(path, encoding="utf-8") as lines:
                     for line in lines:
                         total += json.loads(line)["id"]
-            return checksum(iter([total]))
+            return checksum([total])
 
         first_open(results, "JSON lines", lambda: hl.json_lines(paths))
         ours = epochs(lambda: hl.json_lines(paths), lambda batch: int(batch["id"].sum()))

@@ -97,9 +97,6 @@ class Results:
 
 
 def check(who: str, found: np.ndarray, in_order: Any, *, must_shuffle: bool) -> None:
-    if np.ndim(in_order) == 0:  # TEMPORARY
-        assert int(np.ravel(found)[0]) % 2**32 == int(in_order) % 2**32
-        return
     total, squares = found.astype(np.uint32)
     totals, unshuffled = np.atleast_2d(in_order).astype(np.uint32).T
     if (total != totals).any():
@@ -124,10 +121,6 @@ def wait_until_idle() -> None:
 
 def checksum(sums: Iterable[Any]) -> np.ndarray:
     """From the sum of each batch."""
-    if isinstance(sums, dict | np.ndarray) or (
-        isinstance(sums, list) and isinstance(sums[0], dict | np.ndarray)
-    ):  # TEMPORARY
-        return sum(int(np.sum(leaf, dtype=np.uint64)) for leaf in jax.tree.leaves(sums))
     words = np.fromiter(sums, np.int64).astype(np.uint32)
     return np.sum([words, words * words], axis=1, dtype=np.uint32)
 
@@ -135,7 +128,7 @@ def checksum(sums: Iterable[Any]) -> np.ndarray:
 def stored(columns: Any, batch_size: int) -> np.ndarray:
     """The checksum of these arrays' rows, in batches as they are stored."""
     rows = sum(x.reshape(len(x), -1).sum(1, dtype=np.int64) for x in jax.tree.leaves(columns))
-    return checksum(iter(np.add.reduceat(rows, range(0, len(rows), batch_size))))
+    return checksum(np.add.reduceat(rows, range(0, len(rows), batch_size)))
 
 
 def add(total: jax.Array, batch: Any) -> jax.Array:

@@ -138,11 +138,11 @@ def from_new_loaders(results: Results, _: peers.Columns) -> None:
 
     def first_batch() -> Any:
         with hl.Loader(source, 32) as loader:
-            return checksum(iter([next(iter(loader)).sum()]))
+            return checksum([next(iter(loader)).sum()])
 
     runs = {
         "first batch": first_batch,
-        "its reads": lambda: checksum(iter([sum(source[i] for i in range(32)).sum()])),
+        "its reads": lambda: checksum([sum(source[i] for i in range(32)).sum()]),
     }
     work, in_order = "One batch of 5 ms reads, one thread", Remote(32, 0).stored(32)
     race = results.race(work, runs, in_order, unshuffled=runs)

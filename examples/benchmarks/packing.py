@@ -10,7 +10,7 @@ import grain
 import numpy as np
 import peers
 from footprint import peak_bytes, time_over
-from harness import Results, checksum, loop
+from harness import Results, checksum, loop, stored
 
 import hybrid_loader as hl
 
@@ -27,19 +27,19 @@ def packed_rows(results: Results, _: peers.Columns) -> None:
     lengths = document_lengths(300 if results.quick else 20_000)
     documents = [{"tokens": rng.integers(1, 50_000, size, np.int32)} for size in lengths]
 
-    def epoch(name: str, batches: Iterable[Any]) -> int:
-        sums, rows = np.sum([(x["tokens"].sum(), len(x["tokens"])) for x in batches], axis=0)
-        fills[name] = lengths.sum() / (rows * LENGTH)
-        return sums
+    def epoch(name: str, batches: Iterable[Any]) -> np.ndarray:
+        sums, rows = np.transpose([(x["tokens"].sum(), len(x["tokens"])) for x in batches])
+        fills[name] = lengths.sum() / (rows.sum() * LENGTH)
+        return checksum(sums)
 
-    def ours(method: str) -> int:
-        with hl.Loader(hl.pack(documents, LENGTH, method=method), BATCH, shuffle=True) as loader:
+    def ours(method: str, shuffle: bool = True) -> np.ndarray:
+        with hl.Loader(hl.pack(documents, LENGTH, method=method), BATCH, shuffle=shuffle) as loader:
             return epoch(method, loader)
 
-    def theirs(name: str, packer: Any, **options: Any) -> int:
+    def theirs(name: str, packer: Any, shuffle: bool = True, **options: Any) -> np.ndarray:
         """With no threads, as Grain advises for data in memory."""
-        shuffled = grain.MapDataset.source(documents).shuffle(0)
-        stream = shuffled.to_iter_dataset(grain.ReadOptions(0, 0))
+        source = grain.MapDataset.source(documents)
+        stream = (source.shuffle(0) if shuffle else source).to_iter_dataset(grain.ReadOptions(0, 0))
         return epoch(name, packer(stream, length_struct={"tokens": LENGTH}, **options).batch(BATCH))
 
     first_fit = grain.experimental.FirstFitPackIterDataset
@@ -52,7 +52,9 @@ def packed_rows(results: Results, _: peers.Columns) -> None:
         others = {name: partial(theirs, name, packer, **x) for name, x in settings.items()}
         runs = {"hybrid-loader": partial(ours, method)} | others
         work = f'{len(documents):,} documents, packed by "{method}"'
-        race = results.race(work, runs, checksum(documents), rounds=3)
+        in_order = [run(shuffle=False) for run in runs.values()]
+        in_order.append(checksum(x["tokens"].sum() for x in documents))
+        race = results.race(work, runs, in_order, rounds=3)
         ratio = min(race.ratio(name, "hybrid-loader") for name in others)
         results.at_least(f'"{method}", plan included, speed over Grain\'s best', ratio, *bounds)
     results.at_most('"fit", padding over 1% of the tokens', 100 * (1 - fills["fit"]), 1, 0.2)
@@ -95,12 +97,13 @@ def mixtures(results: Results, _: peers.Columns) -> None:
     parts = np.split(rows, [count // 2, count * 3 // 4])
     mixture = hl.mix(parts, [2, 1, 1])
 
-    def epoch(source: Any) -> Any:
-        with hl.Loader(source, BATCH, shuffle=True) as loader:
+    def epoch(source: Any, shuffle: bool = True) -> Any:
+        with hl.Loader(source, BATCH, shuffle=shuffle) as loader:
             return loop(batch for batch, _ in loader.iterate(steps=count // BATCH))
 
     runs = {"a mixture of three": partial(epoch, mixture), "one array": partial(epoch, rows)}
-    race = results.race(f"{count:,} rows of tokens", runs, checksum(rows), rounds=15)
+    in_order = [stored(rows, BATCH), epoch(mixture, shuffle=False)]
+    race = results.race(f"{count:,} rows of tokens", runs, in_order, rounds=15)
     results.at_most("a mixture of three arrays, time over one array", race.ratio(*runs), 2, 1.2)
 
     def first_batch(saved: dict[str, Any]) -> None:

@@ -11,6 +11,8 @@ from hybrid_loader._host.reading.task import Part
 
 _TASK_SECONDS = 0.02
 """Long beside the price of a task, and short enough for all readers to finish together."""
+_WORKER_SECONDS = 0.08
+"""A worker's task has a higher price: a segment of shared memory, and two messages."""
 _CALLER_SECONDS = 0.002
 """The caller reads past its batch only as much as makes up for the price of a task."""
 _SPAN_BYTES = 4 * 2**20
@@ -102,5 +104,6 @@ class ReadSizes:
         unit = width if self.whole_batches else 1
         return max(1, -(-slots // unit)) * unit
 
-    def _timed_slots(self, seconds: float = _TASK_SECONDS) -> int:
+    def _timed_slots(self, seconds: float | None = None) -> int:
+        seconds = seconds or (_WORKER_SECONDS if self.in_workers else _TASK_SECONDS)
         return int(seconds * self._slots / max(self._seconds, 1e-9))

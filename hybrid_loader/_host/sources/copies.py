@@ -24,6 +24,8 @@ def copy_record(record: Any, most_bytes: float = _LARGE) -> Any:
     kind = type(record)
     if kind in _IMMUTABLE:
         return record
+    if kind is np.ndarray and not record.dtype.hasobject:
+        return record.copy("K") if record.nbytes <= most_bytes else record
     if kind is dict:
         return {key: copy_record(value, most_bytes) for key, value in record.items()}
     if kind is list or kind is tuple:

@@ -32,7 +32,7 @@ from hybrid_loader._host.reading.plan import ReadPlan
 from hybrid_loader._host.reading.stream import ExcerptReader
 from hybrid_loader._host.reading.task import Part, Reader, Task
 
-_HOLD_SECONDS = 0.03
+_HOLD_SECONDS = 0.1
 """How long a part may wait for the rest of its task, since each message has a price."""
 
 

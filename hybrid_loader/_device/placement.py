@@ -56,10 +56,14 @@ class Placement:
         everywhere = None if self.spans_processes else self.sharding_of(0, REPLICATED)
         places = [x.sharding if getattr(x, "committed", False) else everywhere for x in leaves]
         # Whatever `may_alias` says, a move may keep a NumPy array's memory or one device's,
-        # and a PRNG key is never copied.
+        # and a PRNG key is never copied. An array that spans processes is refused.
         leaves = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves]
-        leaves = jax.device_put(jax.device_put(leaves, places), may_alias=False)
-        return [x if isinstance(x.dtype, np.dtype) else x.copy() for x in leaves]
+        return [
+            jax.device_put(x, may_alias=False)
+            if isinstance(x.dtype, np.dtype) and x.is_fully_addressable
+            else x.copy()
+            for x in jax.device_put(leaves, places)
+        ]
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuses a leaf of a batch that the sharding cannot split."""

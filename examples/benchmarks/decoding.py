@@ -150,7 +150,7 @@ def count_labels(batches: Iterable[Any]) -> np.ndarray:
     sums = []
     for batch in batches:
         assert batch["image"].shape[1:] == (224, 224, 3)
-        sums.append(int(batch["label"].sum()))
+        sums.append(int((batch["label"] + 1).sum()))  # So that a photo of class 0 counts.
     return checksum(sums)
 
 
@@ -160,7 +160,7 @@ def photos(results: Results, _: peers.Columns) -> None:
     warnings.filterwarnings("ignore", "os.fork")
     count, crop = 256 if results.quick else 1536, hl.DecodeImage(224, crop="random")
 
-    in_order = stored(np.repeat([0, 1], count // 2), OPTIONS["batch_size"])
+    in_order = stored(np.repeat([1, 2], count // 2), OPTIONS["batch_size"])
 
     def race_new_workers(folder: Path) -> Race:
         theirs = DataLoader(CroppedPhotos(folder), persistent_workers=True, **OPTIONS)

@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import peers
-from harness import Results, Run, checksum, stored
+from harness import Results, Run, checksum, mixed_checksum, stored
 
 import hybrid_loader as hl
 
@@ -40,20 +40,20 @@ def first_open(results: Results, name: str, make: Callable[[], Any]) -> None:
     results.facts[f"Building the index of {records:,} {name}"] = f"{seconds:.2f} s"
 
 
-def epochs(make: Callable[[], Any], count: Callable[[Any], int]) -> dict[str, Run]:
+def epochs(make: Callable[[], Any], numbers: Callable[[Any], np.ndarray]) -> dict[str, Run]:
     """For each shuffle, an epoch of a new source in a new loader."""
 
     def epoch(shuffle: Any) -> np.ndarray:
         with hl.Loader(make(), BATCH_SIZE, shuffle=shuffle) as loader:
-            return checksum(map(count, loader))
+            return mixed_checksum(map(numbers, loader))
 
     return {f"hybrid-loader, {name}": lambda x=x: epoch(x) for name, x in SHUFFLES.items()}
 
 
-def write_tar(path: Path, rows: np.ndarray) -> None:
+def write_tar(path: Path, rows: np.ndarray, first: int) -> None:
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
-        for number, row in enumerate(rows):
-            for suffix, data in ("bin", bytes(row)), ("cls", b"%d" % row[0]):
+        for number, row in enumerate(rows, first):
+            for suffix, data in ("bin", bytes(row)), ("cls", b"%d" % number):
                 member = tarfile.TarInfo(f"{path.stem}-{number:06}.{suffix}")
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
@@ -66,19 +66,20 @@ def tar_shards(results: Results, _: peers.Columns) -> None:
     rows = rows.astype(np.uint8)
     with folder_and_cache() as folder:
         paths = [str(folder / f"{number}.tar") for number in range(8)]
-        for path, part in zip(paths, np.split(rows, len(paths)), strict=True):
-            write_tar(Path(path), part)
+        for number, part in enumerate(np.split(rows, len(paths))):
+            write_tar(Path(paths[number]), part, number * len(part))
 
-        def count(data: Any, labels: Any) -> int:
-            return sum(map(len, data)) + sum(map(int, labels))
+        def numbers(data: Any, labels: Any) -> np.ndarray:
+            return np.add([*map(len, data)], [*map(int, labels)])
 
         def theirs() -> np.ndarray:
             samples = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(1000)
-            return checksum(count(*x) for x in samples.to_tuple("bin", "cls").batched(BATCH_SIZE))
+            batches = samples.to_tuple("bin", "cls").batched(BATCH_SIZE)
+            return mixed_checksum(numbers(*batch) for batch in batches)
 
         first_open(results, "tar samples", lambda: hl.tar_shards(paths))
-        ours = epochs(lambda: hl.tar_shards(paths), lambda x: count(x["bin"], x["cls"]))
-        in_order = stored(rows[:, 0].astype(int) + rows.shape[1], BATCH_SIZE)
+        ours = epochs(lambda: hl.tar_shards(paths), lambda x: numbers(x["bin"], x["cls"]))
+        in_order = stored(np.arange(len(rows)) + rows.shape[1], BATCH_SIZE)
         runs = ours | {"WebDataset": theirs}
         race = results.race(f"{len(rows):,} small tar samples", runs, in_order, rounds=3)
     for name, run in zip(SHUFFLES, ours, strict=True):
@@ -94,7 +95,7 @@ def json_lines(results: Results, _: peers.Columns) -> None:
     with folder_and_cache() as folder:
         paths = [folder / f"{number}.jsonl" for number in range(4)]
         for number, path in enumerate(paths):
-            numbers = range(number * size // 4, (number + 1) * size // 4)
+            numbers = range(1 + number * size // 4, 1 + (number + 1) * size // 4)
             rows = ({"id": n, "text": texts[n % 1000], "score": n / 7} for n in numbers)
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -107,9 +108,9 @@ def json_lines(results: Results, _: peers.Columns) -> None:
             return checksum([total])
 
         first_open(results, "JSON lines", lambda: hl.json_lines(paths))
-        ours = epochs(lambda: hl.json_lines(paths), lambda batch: int(batch["id"].sum()))
+        ours = epochs(lambda: hl.json_lines(paths), lambda batch: batch["id"])
         runs = ours | {"json.loads": plain}
-        work, in_order = f"{size:,} JSON lines", stored(np.arange(size), BATCH_SIZE)
+        work, in_order = f"{size:,} JSON lines", stored(np.arange(1, size + 1), BATCH_SIZE)
         race = results.race(work, runs, in_order, rounds=5, unshuffled=["json.loads"])
     for name, run in zip(SHUFFLES, ours, strict=True):
         results.at_most(

@@ -125,6 +125,14 @@ def checksum(sums: Iterable[Any]) -> np.ndarray:
     return np.sum([words, words * words], axis=1, dtype=np.uint32)
 
 
+def mixed_checksum(batches: Iterable[np.ndarray]) -> np.ndarray:
+    """From batches of the records' numbers, which show a shuffle of whole files or chunks too."""
+    numbers = list(batches)
+    if (abs(np.diff(np.concatenate(numbers))) == 1).mean() > 0.5:
+        raise AssertionError("a contestant did not shuffle: most records follow their neighbour.")
+    return checksum(batch.sum() for batch in numbers)
+
+
 def stored(columns: Any, batch_size: int) -> np.ndarray:
     """The checksum of these arrays' rows, in batches as they are stored."""
     rows = sum(x.reshape(len(x), -1).sum(1, dtype=np.int64) for x in jax.tree.leaves(columns))

@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import peers
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import Results, checksum, stored
+from harness import Results, mixed_checksum, stored
 
 import hybrid_loader as hl
 
@@ -27,6 +27,7 @@ def make_table(rows: int) -> pa.Table:
         "x": rng.standard_normal((rows, 16), np.float32),
         "tokens": rng.integers(0, 50_000, (rows, 64), np.int32),
     }
+    columns["tokens"][:, 0] = np.arange(rows) % 50_000 + 1  # The row's number, for the checks.
     return pa.table(
         {
             name: pa.ListArray.from_arrays(np.arange(rows + 1) * x.shape[1], x.ravel())
@@ -41,7 +42,7 @@ def first_tokens(table: pa.Table) -> np.ndarray:
 
 
 def total(batches: Iterable[Any]) -> np.ndarray:
-    return checksum(batch["tokens"][:, 0].sum() for batch in batches)
+    return mixed_checksum(batch["tokens"][:, 0].copy() for batch in batches)
 
 
 def epoch(source: Any, shuffle: Any) -> np.ndarray:
@@ -68,7 +69,6 @@ def parquet(results: Results, _: peers.Columns) -> None:
     datasets = import_datasets()
     table = make_table(2_000 if results.quick else 400_000)
     rows, expected = len(table), first_tokens(table)
-    counts = (1, 1) if results.quick else (160, 20)
 
     def read_table() -> np.ndarray:
         """Even with use_threads=False, it decodes on as many cores as Arrow's pool has."""
@@ -78,12 +78,15 @@ def parquet(results: Results, _: peers.Columns) -> None:
         pa.set_cpu_count(cores)
         return expected * (len(found) == rows)
 
-    def stream_seconds(batched: Callable[[Any], Iterator[Any]], count: int) -> float:
-        """For an epoch, from the start and the steady rate of `count` batches."""
-        started = time.perf_counter()
+    def stream() -> Any:
         options = {"data_files": paths, "split": "train", "streaming": True, "cache_dir": folder}
-        stream = datasets.load_dataset("parquet", **options).shuffle(0, buffer_size=10_000)
-        batches = batched(stream.with_format("numpy"))
+        shuffled = datasets.load_dataset("parquet", **options).shuffle(0, buffer_size=10_000)
+        return shuffled.with_format("numpy")
+
+    def seconds_by_row(count: int) -> float:
+        """An epoch takes minutes, so this goes by the start and the rate of `count` batches."""
+        started = time.perf_counter()
+        batches = stack_rows(stream())
         next(batches)
         steady = time.perf_counter()
         total(itertools.islice(batches, count))
@@ -96,18 +99,16 @@ def parquet(results: Results, _: peers.Columns) -> None:
         runs = {
             "hybrid-loader": lambda: epoch(hl.parquet(paths), hl.ChunkShuffle()),
             "read_table, one thread, no shuffle": read_table,
+            "Hugging Face's streaming with iter": lambda: total(stream().iter(BATCH_SIZE)),
         }
-        race = results.race(
-            f"{rows:,} rows of Parquet", runs, expected, 5, unshuffled=list(runs)[1:]
-        )
-        in_bulk = stream_seconds(lambda stream: stream.iter(BATCH_SIZE), counts[0])
-        by_row = stream_seconds(stack_rows, counts[1])
-    results.at_most("Parquet, time over read_table", race.ratio(*runs), 4, 2)
-    ours = race.medians["hybrid-loader"]
-    results.at_least("Parquet, speed over Hugging Face's streaming by row", by_row / ours, 50, 300)
-    results.at_least("Parquet, speed over its streaming with iter", in_bulk / ours, 50, 300)
-    name = f"Hugging Face's streaming of {rows:,} rows, scaled from a part"
-    results.facts[name] = f"{by_row:.1f} s by row, {in_bulk:.1f} s with iter"
+        ours, plain, in_bulk = runs
+        race = results.race(f"{rows:,} rows of Parquet", runs, expected, 5, unshuffled=[plain])
+        by_row = seconds_by_row(1 if results.quick else 20) / race.medians[ours]
+    results.at_most("Parquet, time over read_table", race.ratio(ours, plain), 4, 2)
+    results.at_least("Parquet, speed over Hugging Face's streaming by row", by_row, 50, 300)
+    results.at_least(
+        "Parquet, speed over its streaming with iter", race.ratio(in_bulk, ours), 50, 300
+    )
 
 
 def hugging_face(results: Results, _: peers.Columns) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from hybrid_loader._host.streams.resuming import Resumer
 from hybrid_loader._order.base import MAX_STEPS, Order, step_limit_error
-from hybrid_loader._order.sampled import SampledOrder
 
 VERSION = 1
 _OPTIONAL = "packing", "subset", "sampler", "sizes", "stages", "window", "chunks"
@@ -70,8 +69,6 @@ class Checkpoints:
 
     def _sampler_epoch(self, seed: Any, step: Any) -> str | None:
         """A sampler on a global generator may repeat its first epoch, and yet not a later one."""
-        if not isinstance(self._order, SampledOrder):
-            return None
         first_chain = (int(np.array(x, object).flat[0]) for x in (seed, step))
         return self._order.digest_at(*first_chain)
 

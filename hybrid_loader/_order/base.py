@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -87,6 +88,10 @@ class Order(abc.ABC):
         """What this checkpoint would hold, if it were of this order."""
         return self.describe()
 
+    def digest_at(self, seed: int, step: int) -> str | None:
+        """Of the epoch that this step is in the middle of, if the user's code decides it."""
+        return None
+
     def rebatched(self, step: int, batch_size: int) -> tuple[int, int] | None:
         """For a step of the same order with another batch size: the step here that holds its
         first record, and that record's row. None if the order depends on the batch size."""
@@ -111,6 +116,11 @@ class Order(abc.ABC):
 
     def _live(self, steps: Array) -> Array:
         return steps < U32(min(self.end, MAX_STEPS))
+
+
+def digest(data: bytes | memoryview) -> str:
+    """What a checkpoint holds in the place of a long table."""
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def step_limit_error(step: int) -> OverflowError:

@@ -7,14 +7,13 @@ group has lanes of its own, and takes the next record of each in turn.
 
 import dataclasses
 import functools
-import hashlib
 import math
 from typing import Any
 
 import numpy as np
 
 from hybrid_loader._order import words
-from hybrid_loader._order.base import Located
+from hybrid_loader._order.base import Located, digest
 from hybrid_loader._order.epochs import EpochOrder
 from hybrid_loader._order.permutation import Walk, permute, permute_each, round_keys, walk_in_numpy
 from hybrid_loader._order.words import U32, Array, Use
@@ -52,8 +51,8 @@ class ChunkOrder(EpochOrder):
         return self.window * int(np.diff(self.edges).max())
 
     def describe(self) -> dict[str, Any]:
-        digest = hashlib.sha256(self.edges.astype("<i8").data).hexdigest()[:32]
-        return {"shuffle": "chunks", "window": self.window, "chunks": digest}
+        chunks = digest(self.edges.astype("<i8").data)
+        return {"shuffle": "chunks", "window": self.window, "chunks": chunks}
 
     def rebatched(self, step: int, batch_size: int) -> None:
         return None

@@ -1,12 +1,11 @@
 """Independent draws with replacement, uniform or weighted."""
 
 import dataclasses
-import hashlib
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hybrid_loader._order.base import Located, Order
+from hybrid_loader._order.base import Located, Order, digest
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
 from hybrid_loader._order.words import U32, Array, Key, Use, derive, mix, multiply_high, salt
 
@@ -37,7 +36,7 @@ class DrawOrder(Order):
         if self.table is None:
             return {}
         words = np.concatenate(self.table).astype("<u4")
-        return {"weights": hashlib.sha256(words.data).hexdigest()[:32]}
+        return {"weights": digest(words.data)}
 
     @property
     def tables(self) -> AliasTable | None:

@@ -8,14 +8,13 @@ row to the error.
 
 import dataclasses
 import functools
-import hashlib
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_loader._order import words
-from hybrid_loader._order.base import Located, Order
+from hybrid_loader._order.base import Located, Order, digest
 from hybrid_loader._order.epochs import EpochOrder
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
 from hybrid_loader._order.words import U32, Array, Use
@@ -54,7 +53,7 @@ class MixOrder(Order):
         parts = [part.describe() for part in self.parts]
         if chunked := next(filter(None, parts), None):
             chunks = ",".join(part.get("chunks", "") for part in parts)
-            found |= chunked | {"chunks": hashlib.sha256(chunks.encode()).hexdigest()[:32]}
+            found |= chunked | {"chunks": digest(chunks.encode())}
         return found
 
     def rebatched(self, step: int, batch_size: int) -> tuple[int, int]:

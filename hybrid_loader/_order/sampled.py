@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._order.base import Located, Order, OrderError
+from hybrid_loader._order.base import Located, Order, OrderError, digest
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
 from hybrid_loader._order.words import Array, join_seed
 
@@ -36,7 +35,7 @@ class _Epoch:
     @functools.cached_property
     def digest(self) -> str:
         numbers = np.concatenate([self.starts, self.indices]).astype("<i8")
-        return hashlib.sha256(numbers.data).hexdigest()[:32]
+        return digest(numbers.data)
 
 
 class SampledOrder(Order):
@@ -84,7 +83,6 @@ class SampledOrder(Order):
         return self.describe()
 
     def digest_at(self, seed: int, step: int) -> str | None:
-        """Of the epoch that this step is in the middle of, if any."""
         epoch, offset = divmod(step, self._steps)
         return self._epoch(seed, epoch).digest if offset else None
 

@@ -13,11 +13,19 @@ from tests.http_server import Server
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+
+
+def scan_with_a_bar(_):
+    loader = hl.Loader([1, 2], 1)
+    loader.scan(lambda carry, batch, mask: (carry, None), 0, loader.init_state(), progress=True)
+
+
 USES = {
     "parquet": hl.parquet,
     "images": lambda _: hl.DecodeImage(8),
     "remote": hl.tar_shards,
     "zstd": hl.json_lines,
+    "progress": scan_with_a_bar,
 }
 LIBRARIES = {
     "pyarrow.parquet": "parquet",
@@ -27,6 +35,7 @@ LIBRARIES = {
     "fsspec": "remote",
     "aiohttp": "remote",
     ZSTD: "zstd",
+    "tqdm.auto": "progress",
 }
 
 

@@ -62,6 +62,7 @@ def import_datasets() -> Any:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Else each streamed epoch ends in 5 s idle.
     return datasets
 
 

@@ -1,5 +1,6 @@
 """A loopback HTTP server for a folder, which can be slow or fail, and counts what it serves."""
 
+import collections
 import contextlib
 import http.server
 import os
@@ -15,8 +16,8 @@ class Server(http.server.ThreadingHTTPServer):
 
     Args:
         latency: Seconds before each answer.
-        fail_every: Each request whose number is a multiple of this fails, though never twice
-            running for the same bytes, unless this is 1.
+        fail_every: One in this many first tries fails. Retries succeed and are not counted, so
+            the number of failures does not depend on the order of requests. With 1, all fail.
         failures: Taken in turn: a status, "drop" for no answer, or "short" for half a body.
         ranges: False to ignore the Range header.
         stamps: False to send no ETag.
@@ -39,12 +40,13 @@ class Server(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.latency, self.fail_every, self.failures = latency, fail_every, failures
         self.ranges, self.stamps, self.token = ranges, stamps, token
-        self.lock, self.active, self._just_failed = threading.Lock(), 0, set()
+        self.lock, self.active, self._retries_due = threading.Lock(), 0, collections.Counter()
         self.reset()
 
     def reset(self):
         """`requests` counts all of them, `gets` and `bytes` only the contents of files."""
         self.requests = self.gets = self.bytes = self.failed = self.most_at_once = 0
+        self._first_tries = 0
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -65,12 +67,14 @@ class Server(http.server.ThreadingHTTPServer):
             self.active += 1
             self.most_at_once = max(self.most_at_once, self.active)
             failure = None
-            if request in self._just_failed and self.fail_every != 1:
-                self._just_failed.remove(request)
-            elif self.fail_every and self.requests % self.fail_every == 0:
-                failure = self.failures[self.failed % len(self.failures)]
-                self.failed += 1
-                self._just_failed.add(request)
+            if self._retries_due[request] and self.fail_every != 1:
+                self._retries_due[request] -= 1
+            elif self.fail_every:
+                self._first_tries += 1
+                if self._first_tries % self.fail_every == 0:
+                    failure = self.failures[self.failed % len(self.failures)]
+                    self.failed += 1
+                    self._retries_due[request] += 1
         try:
             yield failure
         finally:

@@ -124,7 +124,7 @@ def test_random_reads_past_the_cache_fetch_only_their_records(path, server):
     source = hl.json_lines(server.url + "/a.jsonl")
     server.reset()
     assert source[77] == ROWS[77] and server.bytes == len(json.dumps(ROWS[77]))
-    server.latency = 0.01
+    server.latency = 0.05
     with hl.Loader(source, 8, shuffle=True, chunk_memory=10_000, num_threads=0) as loader:
         next(iter(loader))
     assert server.bytes <= 120 * server.gets and server.most_at_once > 1
@@ -137,13 +137,13 @@ def test_a_slow_server_that_fails_now_and_then_gives_the_same_samples(
     for shard in range(3):
         members = [(f"{shard}-{n}.cls", b"%d" % n) for n in range(20)]
         (path.parent / f"s-{shard}.tar").write_bytes(tar(members))
-    server.latency, server.fail_every, server.token = 0.002, 4, "sesame"
+    server.latency, server.fail_every, server.token = 0.002, 2, "sesame"
     options = {"headers": {"Authorization": "sesame"}}
     source = hl.tar_shards(server.url + "/s-{0..2}.tar", storage_options=options)
     with hl.Loader(source, 16, num_workers=workers) as loader:
         samples = [x for batch in loader for x in zip(batch["__key__"], batch["cls"], strict=True)]
     assert samples == [(f"{shard}-{n}", b"%d" % n) for shard in range(3) for n in range(20)]
-    assert server.failed >= 4 and "sesame" not in repr(source)
+    assert server.failed >= len(server.failures) and "sesame" not in repr(source)
 
 
 def test_a_server_that_stays_down_is_an_error_that_names_the_url(server):

@@ -235,7 +235,7 @@ def test_a_url_fetches_footers_at_once_and_then_only_the_columns(tmp_path):
     for number in range(6):
         data = {"a": range(100), "b": range(100), "big": [rng.bytes(1000) for _ in range(100)]}
         write(tmp_path / f"k=x%20{number}" / "part", data, row_group_size=50)
-    with Server(tmp_path, latency=0.01) as server:
+    with Server(tmp_path, latency=0.05) as server:
         source = hl.parquet(f"{server.url}/*/part", columns=["a", "b", "k"])
         assert server.bytes < 6 * 10_000 and server.most_at_once > 1
         server.reset()

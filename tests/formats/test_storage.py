@@ -140,9 +140,9 @@ def test_many_urls_are_looked_up_at_once(tmp_path, server):
 
 def test_passing_failures_change_nothing(tmp_path, server):
     write(tmp_path / "d", NAMES)
-    server.fail_every = 3
+    server.fail_every = 2
     assert contents(f"{server.url}/d") == NAMES
-    assert server.failed >= 4
+    assert server.failed >= len(server.failures)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """One test for each reliance on what Grain and Python do not promise."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -39,9 +40,9 @@ def test_grain_wraps_a_subclass_iter_and_keeps_the_original():
     assert internals.generator_of(grain.MapDataset.range(1).to_iter_dataset()) is None
 
 
-def report(number):
+def report(number, received):
     if number:
-        time.sleep(0.5)  # For the first element to leave.
+        eventually(received.exists)
         os._exit(0)
     return os.getpid(), os.environ.get("BOOTED"), np.arange(1000)
 
@@ -49,12 +50,14 @@ def report(number):
 @pytest.mark.slow
 def test_a_worker_is_ours_to_start_to_read_from_and_to_clean_up(tmp_path):
     (tmp_path / "boot.py").write_text("import os; os.environ['BOOTED'] = 'yes'")
-    dataset = grain.MapDataset.range(2).map(report).to_iter_dataset(grain.ReadOptions(0, 0))
+    reports = grain.MapDataset.range(2).map(functools.partial(report, received=tmp_path / "got"))
+    dataset = reports.to_iter_dataset(grain.ReadOptions(0, 0))
     prepare = multiprocessing.spawn.get_preparation_data
     elements, process = internals.start_worker(dataset, str(tmp_path / "boot.py"))
     assert multiprocessing.spawn.get_preparation_data is prepare
 
     pid, booted, array = next(elements)
+    (tmp_path / "got").touch()
     assert (pid, booted) == (process.pid, "yes")
     assert isinstance(array, grain.multiprocessing.SharedMemoryArray) and array._unlink_on_del
     internals.unlink_now(array)

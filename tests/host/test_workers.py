@@ -103,6 +103,7 @@ def test_a_worker_sends_whole_batches_past_a_slow_read_and_stops_when_told(tmp_p
     with hl.Loader(Numbers(10**6, hook), 4, num_workers=1, timeout=30) as loader:
         batches = loader.iterate()
         assert [next(batches)[0][0] for _ in range(10)] == list(range(0, 40, 4))
+        eventually(lambda: "41" in (tmp_path / "reads").read_text().split())
         batches.set_state(batches.get_state() | {"step": 10**5})
         time.sleep(0.5)
         (tmp_path / "go").touch()

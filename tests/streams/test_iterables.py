@@ -3,7 +3,6 @@
 import datetime
 import itertools
 import json
-import os
 import queue
 import random
 import threading
@@ -325,7 +324,7 @@ def where(record, rng):
     time.sleep(0.004 * rng.random())
     if record == 77:
         raise OSError("bad record")
-    return np.array([record, rng.integers(2**30), hash((os.getpid(), threading.get_ident())) % 997])
+    return np.array([record, rng.integers(2**30), threading.get_native_id()])
 
 
 @pytest.mark.filterwarnings("ignore:on_error")

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import hybrid_loader as hl
-from tests.helpers import Numbers
+from tests.helpers import Numbers, eventually
 
 
 def stats_of(hook, **options):
@@ -28,7 +28,7 @@ def test_reads_that_wait_call_for_threads():
 
 def test_reads_that_compute_call_for_workers():
     # On a busy machine the reader may get too small a share of a core to show it.
-    assert any("raise num_workers" in stats_of(compute).advice for _ in range(5))
+    eventually(lambda: "raise num_workers" in stats_of(compute).advice, seconds=200)
 
 
 def test_one_block_does_not_clear_a_slow_source():

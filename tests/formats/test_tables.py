@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import decimal
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -164,6 +165,32 @@ def test_windows_of_a_frame_are_numbers_and_round_no_integer():
         first(hl.windows(pd.Series([1, None, 2**24 + 1], dtype="Int64"), 2), 2)
     with pytest.raises(ValueError, match="null integer"):
         hl.windows(pa.array([1, None, 2**24 + 1]), 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda frame: (frame, np.arange(2)),
+        lambda frame: (frame.to_pandas(), np.arange(2)),
+        lambda frame: hl.windows(frame, 1),
+        lambda frame: frame.to_struct(),
+        lambda frame: frame.to_struct().implode().to_frame(),
+    ],
+    ids=["Polars", "pandas", "windows", "struct", "list of structs"],
+)
+def test_integers_in_one_array_with_floats_are_not_rounded_silently(make):
+    pl, _ = pytest.importorskip("polars"), pytest.importorskip("pandas")
+
+    def values(integer, x64):
+        with jax.enable_x64(x64):
+            batch = first(make(pl.DataFrame({"id": [integer, 2], "x": [0.5, 1.5]})), 2)
+        return jax.tree.leaves(batch)[0].ravel().tolist()
+
+    for largest, x64 in (2**24, False), (2**53, True):
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            assert values(largest, x64) == [largest, 0.5, 2, 1.5]
+        with pytest.warns(UserWarning, match=f"'id' .* cannot hold {largest + 1} exactly"):
+            assert values(largest + 1, x64) == [largest, 0.5, 2, 1.5]
 
 
 def test_a_transform_may_write_to_a_list():

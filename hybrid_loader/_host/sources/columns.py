@@ -46,7 +46,8 @@ class Columns(Source):
         self._rounded = {
             path: rounded
             for path, (_, integers) in zip(self._paths, prepared, strict=True)
-            if integers is not None and len(rounded := _rounded(integers, np.dtype(np.float32)))
+            if integers is not None
+            if len(rounded := frames.rounded(integers, np.dtype(np.float32)))
         }
         if self._rounded:
             self.unroundable = np.unique(np.concatenate([*self._rounded.values()]).astype(float))
@@ -120,7 +121,7 @@ class Columns(Source):
         for path, column in zip(self._paths, self._columns, strict=True):
             name = leaf_name(path, "column")
             refuse_masked(column, name)
-            if path in self._rounded and len(rounded := _rounded(self._rounded[path], dtype)):
+            if path in self._rounded and len(rounded := frames.rounded(self._rounded[path], dtype)):
                 raise ValueError(rounding_message(name, int(rounded[0]), dtype))
 
 
@@ -162,8 +163,3 @@ def _prepare(column: Any, name: str) -> frames.Converted:
     if hasattr(column, "detach") or isinstance(column, jax.Array) or is_unmasked:
         column = to_array(column, name)
     return frames.Converted(by_chunks(column))
-
-
-def _rounded(integers: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Those that this dtype of floats would change."""
-    return integers[integers.astype(dtype).astype(integers.dtype) != integers]

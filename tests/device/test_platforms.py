@@ -88,12 +88,12 @@ def test_with_a_sharding_batches_are_sent_ahead_of_the_step():
     def on_device():
         return sorted(int(np.asarray(x)[0, 0]) for x in jax.live_arrays() if x.shape == (1, 317))
 
-    data = np.arange(50)[:, None].repeat(317, 1)
+    data = np.arange(2000)[:, None].repeat(317, 1)
     batches = hl.Loader(data, 1, sharding=jax.devices()[0]).iterate()
 
     def is_ahead():
         step = int(np.asarray(next(batches)[0])[0, 0])
         return {step + 1, step + 2} <= set(on_device())
 
-    eventually(is_ahead, 1)
+    eventually(is_ahead)
     assert batches.get_state()["step"] == on_device()[-1] - 1

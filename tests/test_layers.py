@@ -8,12 +8,18 @@ import pytest
 
 from tests.helpers import ROOT, run_script
 
-BELOW = {
-    "_order": set(),
-    "_host": {"_order"},
-    "_device": {"_order"},
-    "_loader": {"_order", "_host", "_device"},
-}
+ROWS = [
+    {"_core"},
+    {"_storage", "_order", "_schema"},
+    {"_sources", "_streams", "_transforms"},
+    {"_formats"},
+    {"_combine"},
+    {"_device", "_engine"},
+    {"_loader"},
+]
+BELOW = {layer: set().union(*ROWS[:number]) for number, row in enumerate(ROWS) for layer in row}
+BELOW["_device"] = {"_core", "_order"}
+BELOW["_engine"] -= {"_formats", "_combine"}
 UNKNOWN_TO = {
     "_order": {"jax", "grain", "os", "threading"},
     "_device": {"grain", "array_record", "multiprocessing"},
@@ -49,6 +55,10 @@ def test_a_layer_imports_only_what_is_below_it(layer):
                 assert rest and rest[0] in {layer, *BELOW[layer]}, module
 
 
+def test_every_folder_is_a_layer():
+    assert {name.split(".")[1] for name in TEXTS if name.count(".") > 1} == set(BELOW)
+
+
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
     assert order.index("hybrid_loader._order.base") < order.index("hybrid_loader._loader.loader")
@@ -74,7 +84,7 @@ def test_only_one_file_uses_what_is_private_to_others():
     sample = "from jax._src import core\nimport multiprocessing.util\nprocess._popen.kill()"
     assert private_uses(sample) >= {"jax._src", "multiprocessing.util", "_popen"}
     assert [name for name, text in TEXTS.items() if private_uses(text)] == [
-        "hybrid_loader._host.internals"
+        "hybrid_loader._core.internals"
     ]
 
 

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hybrid_loader._core.requests import BlockRequest, Position, Purpose
 from hybrid_loader._device import refill
 from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
 from hybrid_loader._device.state import Cache, State, has_failed, vary_like
-from hybrid_loader._order.base import Purpose
-from hybrid_loader._order.blocks import BlockRequest, Position
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]

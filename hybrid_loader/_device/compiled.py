@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._core.limits import MAX_ORIGINS
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement, sending_arguments
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import MapStage
-from hybrid_loader._order.base import MAX_ORIGINS
 from hybrid_loader._order.words import join_seed, split_seed
 
 

@@ -10,14 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hybrid_loader._core.requests import BlockRequest, Position, Purpose
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry
 from hybrid_loader._device.loops import Step, on_block, scan_block
 from hybrid_loader._device.placement import REPLICATED, sending_arguments
 from hybrid_loader._device.progress import open_bar
 from hybrid_loader._device.stepper import Stepper
-from hybrid_loader._order.base import Purpose
-from hybrid_loader._order.blocks import BlockRequest, Position
 from hybrid_loader._order.words import split_seed
 
 StepsLeft = Callable[[int, int], int]

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.progress import Progress
 from hybrid_loader._device.state import State, advanced, has_failed, vary_like
 from hybrid_loader._device.stepper import Stepper
-from hybrid_loader._order.base import Purpose
-from hybrid_loader._order.blocks import BlockRequest
 
 StepFn = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 Step = Callable[[Carry, Sequence[Any], Any, Any], tuple[Carry, Any]]

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging
-from hybrid_loader._order.base import Order, Purpose
-from hybrid_loader._order.blocks import BlockRequest
+from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.permutation import RoundKeys, Scramble
 from hybrid_loader._order.words import Array

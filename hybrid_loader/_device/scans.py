@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hybrid_loader._core.limits import MAX_STEPS
+from hybrid_loader._core.requests import Position, Purpose
 from hybrid_loader._device import loops
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry, TraceScalarsError
@@ -18,8 +20,6 @@ from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging, is_tracing
 from hybrid_loader._device.stepper import Stepper
-from hybrid_loader._order.base import MAX_STEPS, Purpose
-from hybrid_loader._order.blocks import Position
 from hybrid_loader._order.words import split_seed
 
 

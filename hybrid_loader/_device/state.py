@@ -7,7 +7,7 @@ import jax
 import jax.extend
 import numpy as np
 
-from hybrid_loader._order.base import MAX_STEPS
+from hybrid_loader._core.limits import MAX_STEPS
 
 
 class Cache(NamedTuple):

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.state import State, advanced, vary_like
 from hybrid_loader._device.transforms import CallbackStage, MapStage
-from hybrid_loader._order.base import Purpose
-from hybrid_loader._order.blocks import BlockRequest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,9 +1,9 @@
 """Which option `stats()` tells the user to raise, when input is the bottleneck."""
 
-from hybrid_loader._host.sources.base import Source
-from hybrid_loader._host.stats import Counters
+from hybrid_loader._engine.stats import Counters
 from hybrid_loader._loader.options import Options
 from hybrid_loader._loader.sizing import Cost, cost_of
+from hybrid_loader._sources.old import Source
 
 
 def make_counters(source: Source | None, options: Options) -> Counters:

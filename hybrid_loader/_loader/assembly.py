@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._combine.mix import Mixture
+from hybrid_loader._core.limits import MAX_NARROW_RECORDS
 from hybrid_loader._device import agreement
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
@@ -14,33 +16,33 @@ from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import make_stages
-from hybrid_loader._host.combined.mix import Mixture
-from hybrid_loader._host.executors.base import Executor
-from hybrid_loader._host.executors.caller import CallerExecutor
-from hybrid_loader._host.executors.processes.executor import ProcessExecutor
-from hybrid_loader._host.executors.processes.shared_pickles import Packed, SharedPickles
-from hybrid_loader._host.executors.threads import ThreadExecutor
-from hybrid_loader._host.reading.first_record import Search
-from hybrid_loader._host.reading.indexed import IndexedReader
-from hybrid_loader._host.reading.plan import ReadPlan, Schemas
-from hybrid_loader._host.reading.stream import StreamReader
-from hybrid_loader._host.reading.task import Reader
-from hybrid_loader._host.schema.padding import resolve_pad_values
-from hybrid_loader._host.schema.schema import Schema
-from hybrid_loader._host.server import BlockServer
-from hybrid_loader._host.sources.base import Source
-from hybrid_loader._host.sources.chunk_cache import ChunkCache
-from hybrid_loader._host.sources.columns import Columns
-from hybrid_loader._host.sources.detection import open_source
-from hybrid_loader._host.streams.resuming import Resumer
-from hybrid_loader._host.streams.stream import Stream
+from hybrid_loader._engine.executors.base import Executor
+from hybrid_loader._engine.executors.caller import CallerExecutor
+from hybrid_loader._engine.executors.processes.executor import ProcessExecutor
+from hybrid_loader._engine.executors.processes.shared_pickles import Packed, SharedPickles
+from hybrid_loader._engine.executors.threads import ThreadExecutor
+from hybrid_loader._engine.reading.indexed import IndexedReader
+from hybrid_loader._engine.reading.plan import ReadPlan
+from hybrid_loader._engine.reading.stream import StreamReader
+from hybrid_loader._engine.reading.task import Reader
+from hybrid_loader._engine.schemas import Schemas
+from hybrid_loader._engine.server import BlockServer
+from hybrid_loader._formats.array_columns import Columns
+from hybrid_loader._formats.detection import open_source
 from hybrid_loader._loader import chunking, sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
 from hybrid_loader._loader.components import Components, check_one_form
+from hybrid_loader._loader.first_record import Search
 from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, Order
+from hybrid_loader._order.base import Order
+from hybrid_loader._schema.padding import resolve_pad_values
+from hybrid_loader._schema.schema import Schema
+from hybrid_loader._sources.chunk_cache import ChunkCache
+from hybrid_loader._sources.old import Source
+from hybrid_loader._streams.resuming import Resumer
+from hybrid_loader._streams.stream import Stream
 
 
 def assemble(given: Any, options: Options) -> Components:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.streams.resuming import Resumer
-from hybrid_loader._order.base import MAX_STEPS, Order, step_limit_error
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._order.base import Order
+from hybrid_loader._streams.resuming import Resumer
 
 VERSION = 1
 _OPTIONAL = "packing", "subset", "sampler", "sizes", "stages", "window", "chunks"

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from hybrid_loader._host.combined.concat import Concat
-from hybrid_loader._host.executors.processes.sharing import Sharing
-from hybrid_loader._host.reading.chunk_use import ChunkUse
-from hybrid_loader._host.sources.base import Source
-from hybrid_loader._host.sources.chunk_cache import Access, ChunkCache
+from hybrid_loader._combine.concat import Concat
+from hybrid_loader._engine.executors.processes.sharing import Sharing
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.mixture import MixOrder
+from hybrid_loader._sources.chunk_cache import Access, ChunkCache
+from hybrid_loader._sources.chunk_use import ChunkUse
+from hybrid_loader._sources.old import Source
 
 _RECORDS_A_THREAD = 256
 """How many a thread may read before it comes back to a chunk."""

@@ -7,14 +7,14 @@ from typing import Any
 from hybrid_loader._device import agreement
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import Placement
-from hybrid_loader._host.reading.indexed import IndexedReader
-from hybrid_loader._host.schema.loose import NEEDS_ONE_FORM
-from hybrid_loader._host.schema.schema import Schema
-from hybrid_loader._host.server import BlockServer, closed_error
-from hybrid_loader._host.streams.stream import Stream
+from hybrid_loader._engine.reading.indexed import IndexedReader
+from hybrid_loader._engine.server import BlockServer, closed_error
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
+from hybrid_loader._schema.loose import NEEDS_ONE_FORM
+from hybrid_loader._schema.schema import Schema
+from hybrid_loader._streams.stream import Stream
 
 
 def check_one_form(formless: str | None) -> None:

@@ -8,14 +8,16 @@ from typing import Any
 import grain
 import numpy as np
 
-from hybrid_loader._host import notices
-from hybrid_loader._host.reading.indexed import IndexedReader
-from hybrid_loader._host.reading.indices import Locator
-from hybrid_loader._host.reading.task import Series, Task
-from hybrid_loader._host.reading.transforms import jax_on_cpu
-from hybrid_loader._host.skips import skip_warning
-from hybrid_loader._host.sources import pickling
-from hybrid_loader._order.base import MAX_STEPS, Order, Purpose, step_limit_error
+from hybrid_loader._core import notices
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.requests import Purpose, Series
+from hybrid_loader._engine.reading.indexed import IndexedReader
+from hybrid_loader._engine.reading.indices import Locator
+from hybrid_loader._engine.reading.task import Task
+from hybrid_loader._engine.skips import skip_warning
+from hybrid_loader._order.base import Order
+from hybrid_loader._sources import pickling
+from hybrid_loader._transforms.host import jax_on_cpu
 
 
 class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):

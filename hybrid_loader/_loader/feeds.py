@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._host.prefetch.span import Piece, Span
-from hybrid_loader._host.reading.task import Series
-from hybrid_loader._host.server import BlockServer
+from hybrid_loader._core.requests import Series
+from hybrid_loader._engine.prefetch.span import Piece, Span
+from hybrid_loader._engine.server import BlockServer
 from hybrid_loader._loader.components import Components
 
 _BUILT_STEPS = 128

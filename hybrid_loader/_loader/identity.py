@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from hybrid_loader._order.base import MAX_ORIGINS
+from hybrid_loader._core.limits import MAX_ORIGINS
 
 _lock = threading.Lock()
 _used: set[int] = set()

@@ -7,12 +7,12 @@ from typing import Any
 import grain
 import numpy as np
 
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._device.state import State
-from hybrid_loader._host.prefetch.span import Span
-from hybrid_loader._host.reading.task import Series
+from hybrid_loader._engine.prefetch.span import Span
 from hybrid_loader._loader.components import Components
 from hybrid_loader._loader.feeds import HostFeed, ResidentFeed, Taken
-from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
 from hybrid_loader._order.words import split_seed
 
 _NO_END = 2**62

@@ -8,14 +8,14 @@ import grain
 import jax
 import numpy as np
 
+from hybrid_loader._core.arguments import integer
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.requests import Position, Purpose, Series
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State, is_concrete, is_tracing
-from hybrid_loader._host import interrupts
-from hybrid_loader._host.arguments import integer
-from hybrid_loader._host.reading.task import Series
-from hybrid_loader._host.sources.chunk_cache import DEFAULT_MEMORY
-from hybrid_loader._host.stats import Stats
+from hybrid_loader._engine import interrupts
+from hybrid_loader._engine.stats import Stats
 from hybrid_loader._loader import states
 from hybrid_loader._loader.assembly import assemble
 from hybrid_loader._loader.components import Components, check_one_form
@@ -23,12 +23,11 @@ from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options
 from hybrid_loader._loader.sampling import warn_of_idle_seed
-from hybrid_loader._order.base import MAX_STEPS, Purpose, step_limit_error
-from hybrid_loader._order.blocks import Position
 from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.sampled import Sampler
 from hybrid_loader._order.words import join_seed, split_seed
+from hybrid_loader._sources.chunk_cache import DEFAULT_MEMORY
 
 
 class Loader:

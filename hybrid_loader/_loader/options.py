@@ -9,14 +9,14 @@ import grain
 import jax
 import numpy as np
 
+from hybrid_loader._core.arguments import integer
+from hybrid_loader._core.limits import MAX_RECORDS
 from hybrid_loader._device.placement import as_sharding
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
-from hybrid_loader._host.arguments import integer
-from hybrid_loader._host.reading.transforms import GRAIN_TRANSFORMS, BatchMap, HostTransforms
-from hybrid_loader._order.base import MAX_RECORDS
 from hybrid_loader._order.chunks import MAX_WINDOW, ChunkShuffle
 from hybrid_loader._order.epochs import Remainder
 from hybrid_loader._order.sampled import Sampler
+from hybrid_loader._transforms.host import GRAIN_TRANSFORMS, BatchMap, HostTransforms
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._host.by_length import ByLength
-from hybrid_loader._host.combined.mix import Mixture
-from hybrid_loader._host.sources.base import Source
+from hybrid_loader._combine.mix import Mixture
+from hybrid_loader._core.limits import MAX_NARROW_RECORDS, MAX_RECORDS
+from hybrid_loader._loader import inspection
 from hybrid_loader._loader.options import Options
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_RECORDS, Order
+from hybrid_loader._order.base import Order
+from hybrid_loader._order.by_length import ByLength
 from hybrid_loader._order.chunks import MAX_CHUNKS, ChunkOrder, ChunkShuffle
 from hybrid_loader._order.draws import AliasTable, DrawOrder, build_alias_table
 from hybrid_loader._order.endless import EndlessOrder
 from hybrid_loader._order.epochs import EpochOrder, Remainder
 from hybrid_loader._order.mixture import MixOrder
 from hybrid_loader._order.sampled import SampledOrder
+from hybrid_loader._sources.old import Source
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
@@ -120,7 +122,7 @@ def check_has_steps(order: Order) -> None:
 def describe_order(options: Options, order: Order, source: Source | None) -> dict[str, Any]:
     """What decides the order, as JSON values."""
     return (
-        ({} if source is None else source.describe())
+        ({} if source is None else inspection.describe(source))
         | {
             "num_records": order.num_records,
             "batch_size": options.batch_size,

@@ -2,11 +2,11 @@
 
 import enum
 
-from hybrid_loader._host.prefetch.sizes import ReadSizes
-from hybrid_loader._host.reading.indexed import gathers
-from hybrid_loader._host.reading.plan import ReadPlan
-from hybrid_loader._host.sources.base import Source
+from hybrid_loader._engine.prefetch.sizes import ReadSizes
+from hybrid_loader._engine.reading.indexed import gathers
+from hybrid_loader._engine.reading.plan import ReadPlan
 from hybrid_loader._loader.options import Options
+from hybrid_loader._sources.old import Source
 
 _BLOCK_LIMIT = 4 * 2**30
 _DEFAULT_BYTES = 4 * 2**20

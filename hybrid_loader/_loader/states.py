@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hybrid_loader._core.arguments import integer
 from hybrid_loader._device.state import State, is_concrete
-from hybrid_loader._host.arguments import integer
 
 
 def seed_words(key: Any) -> Any:

@@ -1,28 +1,13 @@
 """What every order gives: the record in each row at each step."""
 
 import abc
-import enum
 import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
 from hybrid_loader._order.words import U32, Array
-
-MAX_RECORDS = 2**48
-MAX_STEPS = 2**31 - 1
-MAX_NARROW_RECORDS = 2**31 - 1
-"""The most records for which all the arithmetic fits 32-bit words."""
-MAX_ORIGINS = 4096
-"""The most readings of one stream that a loader tells apart."""
-
-
-class Purpose(enum.IntEnum):
-    """What batches are read for: a state's steps, or one pass in record order."""
-
-    STEPS = enum.auto()
-    REDUCE = enum.auto()
-    MAP = enum.auto()
 
 
 class Located(NamedTuple):
@@ -121,11 +106,3 @@ class Order(abc.ABC):
 def digest(data: bytes | memoryview) -> str:
     """What a checkpoint holds in the place of a long table."""
     return hashlib.sha256(data).hexdigest()[:32]
-
-
-def step_limit_error(step: int) -> OverflowError:
-    """The error for a step that the counter cannot hold."""
-    return OverflowError(
-        f"step {step} is outside the limit of 2^31 - 1 steps. Start again from step 0 "
-        "with a new seed, or use a larger batch_size."
-    )

@@ -6,8 +6,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from hybrid_loader._core.limits import MAX_NARROW_RECORDS, MAX_STEPS
+from hybrid_loader._core.requests import Purpose
 from hybrid_loader._order import words
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_STEPS, Located, Order, Purpose
+from hybrid_loader._order.base import Located, Order
 from hybrid_loader._order.permutation import RoundKeys, Walk, permute, round_keys, walk_in_numpy
 from hybrid_loader._order.words import U32, Array, Use
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._core.limits import MAX_NARROW_RECORDS, MAX_STEPS
 from hybrid_loader._device.resident import walk_in_jax
-from hybrid_loader._order.base import MAX_NARROW_RECORDS, MAX_STEPS
 from hybrid_loader._order.words import split_seed
 from tests import reference, views
 from tests.helpers import columns, make_order

@@ -24,7 +24,7 @@ from array_record.python.array_record_data_source import ArrayRecordDataSource
 from PIL import Image
 
 import hybrid_loader as hl
-from hybrid_loader._host.formats.parquet_files import Footer
+from hybrid_loader._formats.parquet_files import Footer
 from tests import views
 from tests.helpers import write_array_record
 

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.formats import decode_image
+from hybrid_loader._transforms import decode_image
 from tests.helpers import ROOT, run_script
 from tests.http_server import Server
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.formats import file_index
-from hybrid_loader._host.storage import urls
+from hybrid_loader._formats import file_index
+from hybrid_loader._storage import urls
 from tests.formats.test_tar_shards import tar
 from tests.http_server import Server
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.sources import chunks
+from hybrid_loader._core import limits
 
 ROWS = [{"id": n, "text": f"é\u2028\n{n}", "pair": [n, -n]} for n in range(150)]
 LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]
@@ -124,8 +124,8 @@ def test_two_bad_lines_do_not_make_a_good_one(tmp_path):
 
 
 def test_the_limits_on_a_record_and_a_chunk(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "RECORD_LIMIT", 100)
-    monkeypatch.setattr(chunks, "CHUNK_LIMIT", 10**5)
+    monkeypatch.setattr(limits, "RECORD_LIMIT", 100)
+    monkeypatch.setattr(limits, "CHUNK_LIMIT", 10**5)
     with pytest.raises(ValueError, match=r"a\.jsonl, line 2: it is longer than the 100 bytes"):
         source_of(tmp_path, b'1\n"' + b"x" * 100 + b'"\n')
     with pytest.raises(ValueError, match=r"a\.jsonl is compressed.*100,000 bytes"):

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host import internals
-from hybrid_loader._host.sources.detection import open_source
-from hybrid_loader._host.sources.records import Records
+from hybrid_loader._core import internals
+from hybrid_loader._formats.datasets import Records
+from hybrid_loader._formats.detection import open_source
 from tests import views
 
 pa = pytest.importorskip("pyarrow")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._host.sources import chunks
+from hybrid_loader._core import limits
 
 KEYS = ["a", "./b", "v1.2/c", "deep/" * 30 + "d", "é" * 60]
 MEMBERS = [
@@ -80,7 +80,7 @@ def test_what_macos_adds_is_passed_over(tmp_path):
     ids=range(6),
 )
 def test_a_bad_member_is_named(tmp_path, monkeypatch, member, cause):
-    monkeypatch.setattr(chunks, "RECORD_LIMIT", 1500)
+    monkeypatch.setattr(limits, "RECORD_LIMIT", 1500)
     with pytest.raises(ValueError, match=re.escape(f"a.tar, member {member[0]!r}: {cause}")):
         source_of(tmp_path, tar([("a.x", b""), ("b.x", b""), member], tarfile.GNU_FORMAT))
 

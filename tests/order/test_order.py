@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from hybrid_loader._order.base import MAX_STEPS
+from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._order.draws import DrawOrder, build_alias_table
 from hybrid_loader._order.words import split_seed
 from tests import reference

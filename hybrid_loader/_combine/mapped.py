@@ -1,0 +1,63 @@
+"""A source whose records go through a function."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._combine.base import Combined, MadeOf, finite
+from hybrid_loader._core.errors import FILTERED, Raised, pass_on_interrupt
+from hybrid_loader._sources.old import Source
+
+
+class Mapped(Combined):
+    def __init__(self, source: Source, fn: Callable[[Any], Any]) -> None:
+        super().__init__([source], len(source))
+        self._source, self._fn = source, fn
+        self.in_memory = self.columnar = self.can_gather = False
+        self.least_read = 1  # The function may be slow, and then all readers must share it.
+
+    def __repr__(self) -> str:
+        name = getattr(self._fn, "__qualname__", type(self._fn).__qualname__)
+        return f"mapped({self._source!r}, {name})"
+
+    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
+        for record in self._source.read_copies(indices):
+            try:
+                if record is not FILTERED and type(record) is not Raised:
+                    record = self._fn(record)
+            except BaseException as error:
+                pass_on_interrupt(error)
+                record = Raised(error)
+            yield record
+
+    def parts(self) -> list[tuple[str, range]]:
+        return self._source.parts()
+
+    def file_of(self, index: int) -> str | None:
+        return self._source.file_of(index)
+
+    def place_of(self, index: int) -> str | None:
+        return self._source.place_of(index)
+
+    def chunk_edges(self) -> np.ndarray | None:
+        return self._source.chunk_edges()
+
+    def longest_chunk(self) -> int:
+        return self._source.longest_chunk()
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, [index])
+
+
+def mapped(source: Any, fn: Callable[[Any], Any]) -> Mapped:
+    """`fn(record)` for each record of a finite source, worked out on each read.
+
+    Use it to tokenise before `pack`, or to give the parts of a mixture one form.
+
+    >>> mapped(["a", "bcd"], len)[1]
+    3
+    """
+    if not callable(fn):
+        raise TypeError(f"hl.mapped needs a function of a record, but got {fn!r}.")
+    return Mapped(finite(source, "the source of hl.mapped"), fn)

@@ -1,0 +1,198 @@
+"""Rows of one length, each holding several records."""
+
+import functools
+import operator
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from hybrid_loader._combine import documents
+from hybrid_loader._combine.base import Combined, MadeOf, compact, digest, finite, search
+from hybrid_loader._combine.lengths import measure
+from hybrid_loader._combine.pack_layout import Layout
+from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Pieces
+from hybrid_loader._core.arguments import checked_lengths, integer
+from hybrid_loader._core.errors import Raised, pass_on_interrupt
+from hybrid_loader._schema.padding import resolve_pad_values
+from hybrid_loader._sources.arrays import mapped_file, new_array, rows_at_once
+from hybrid_loader._sources.chunks import Chunks
+from hybrid_loader._sources.old import Empty, Source
+
+_PLANS = {"fit": FitPlan, "concat": ConcatPlan}
+_MAX_LENGTH = 2**24
+_ROWS_AT_ONCE = 64
+_LONG = 4
+"""A record of more rows than this is kept like a chunk, and not read again for each."""
+_CHUNKS_TOGETHER = 4
+_CHUNK_TOKENS = 2**23
+"""The rows at a chunk's border need its neighbour too. So the source's chunks go several to
+one of a packing, as far as they stay within so many tokens."""
+
+
+class Packed(Combined):
+    """A finite source of packed rows.
+
+    Attributes:
+        lengths: Of each record. Save them, and pass them to `pack` next time.
+        fill: The share of real tokens in the rows.
+    """
+
+    def __init__(
+        self, source: Source, length: int, method: str, lengths: Any, most: int, pad_value: Any
+    ) -> None:
+        self._source, self._length, self._settings = source, length, (length, method, most)
+        self.lengths = compact(measure(source) if lengths is None else lengths)
+        self._form = documents.Form(source, self.lengths)
+        self._pad_values = resolve_pad_values(pad_value, self._form.schema)
+        self._plan = _PLANS[method](self.lengths, length, most)
+        self._tokens = int(self.lengths.sum(dtype=np.int64))
+        self.fill = self._tokens / (self._plan.rows * length)
+        self._long_records = Chunks(1)
+        # No row holds a record that is said to be empty, so it is checked with a neighbour.
+        self._empty = self._checked_with = np.zeros(0, np.int32)
+        if lengths is not None and not self.lengths.all():
+            self._empty, kept = compact(np.flatnonzero(lengths == 0)), np.flatnonzero(lengths)
+            self._checked_with = compact(kept[(kept.searchsorted(self._empty) - 1).clip(0)])
+        super().__init__([source], self._plan.rows)
+        self.in_memory = self.columnar = self.reads_batches = self.filters = self.may_mask = False
+        self.can_gather = self.rereads = True
+        self.least_read = 1
+
+    def __repr__(self) -> str:
+        return f"pack({self._source!r}, {self._length}, {self._digest})"
+
+    def records(self, row: int) -> np.ndarray:
+        """The index of the record in each segment of a row."""
+        if not 0 <= (row := operator.index(row)) < len(self):
+            raise IndexError(f"row {row} is out of range: the rows are 0 to {len(self) - 1}.")
+        return self._plan.pieces(np.array([row])).record
+
+    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
+        size = min(_ROWS_AT_ONCE, rows_at_once(self._length * (self._form.schema.row_bytes + 8)))
+        for start in range(0, len(indices), size):
+            yield from self._read_together(indices[start : start + size])
+
+    read_copies = read_each
+
+    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
+        pieces, shape = self._plan.pieces(indices.astype(np.int64)), (len(indices), self._length)
+        keys, leaves = self._form.keys, self._form.schema.leaves
+        numbers = {key: n for n, key in enumerate(sorted([*keys, *documents.ADDED_KEYS]))}
+        layout, batch = Layout(pieces, self._length), {}
+        columns = self._columns(pieces)
+        for key, leaf, pad_value, arrays in zip(
+            keys, leaves, self._pad_values, columns, strict=True
+        ):
+            batch[key] = empty(numbers[key], shape + leaf.shape, leaf.dtype)
+            layout.write(batch[key], arrays, pad_value)
+        ids, positions = (
+            empty(numbers[x], shape, np.dtype(np.int32)) for x in documents.ADDED_KEYS
+        )
+        layout.number(ids, positions)
+        return batch | dict(zip(documents.ADDED_KEYS, (ids, positions), strict=True))
+
+    def describe(self) -> dict[str, str]:
+        inner = self._source.describe()
+        return inner | {"packing": digest(inner.get("packing"), self._digest)}
+
+    def place_of(self, index: int) -> str:
+        return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
+
+    def chunk_edges(self) -> np.ndarray | None:
+        if (edges := self._source.chunk_edges()) is None:
+            return None
+        edges = np.unique(edges)
+        together = min(_CHUNKS_TOGETHER, _CHUNK_TOKENS * (len(edges) - 1) // self._tokens) or 1
+        return np.unique([0, *self._plan.borders(edges[:-1:together]), len(self)])
+
+    def close(self) -> None:
+        super().close()
+        self._long_records.close()
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return digest(*self._settings, self.lengths)
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, self.records(index).tolist())
+
+    def _read_together(self, indices: Sequence[int]) -> list[Any]:
+        try:
+            batch = self.gather(np.array(indices), new_array)
+        except BaseException as error:
+            pass_on_interrupt(error)
+            if len(indices) == 1:
+                return [Raised(error)]
+            return [self._read_together([index])[0] for index in indices]
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def _columns(self, pieces: Pieces) -> list[list[np.ndarray]]:
+        """For each key, the array of each piece."""
+        records = np.unique(pieces.record)
+        is_long = self.lengths[records] > _LONG * self._length
+        wanted = records[~is_long].tolist()
+        if len(self._empty):
+            bounds = (search(self._checked_with, records, x).tolist() for x in ("left", "right"))
+            wanted += [x for a, b in zip(*bounds, strict=True) for x in self._empty[a:b].tolist()]
+        found = [dict(zip(wanted, x, strict=True)) for x in self._form.columns(wanted)]
+        for index, arrays, _, _ in self._long_records.visit(records[is_long], self._read_long):
+            if type(arrays) is Raised:
+                raise arrays.error
+            for by_record, array in zip(found, arrays, strict=True):
+                by_record[index] = array
+        columns = [list(map(x.__getitem__, pieces.record.tolist())) for x in found]
+        cut = np.flatnonzero(pieces.size < self.lengths[pieces.record])
+        spans = np.stack([cut, pieces.start[cut], (pieces.start + pieces.size)[cut]], 1).tolist()
+        for column in columns:
+            for number, start, stop in spans:
+                column[number] = column[number][start:stop]
+        return columns
+
+    def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
+        arrays = self._form.arrays(index, next(self._source.read_each([index])))
+        held = [x.nbytes for x in arrays if mapped_file(x) is None]
+        return arrays, 0 if self._source.in_memory else sum(held)
+
+
+def pack(
+    source: Any,
+    length: int,
+    *,
+    method: Literal["fit", "concat"] = "fit",
+    lengths: Any = None,
+    max_records: int | None = None,
+    pad_value: Any = 0,
+) -> Packed:
+    """Rows of `length` tokens, each holding several records, with no token lost or repeated.
+
+    A row has the record's keys (a bare array becomes "tokens"), "segment_ids" (1, 2, ... and
+    0 for padding) and "positions" (from 0 in each segment).
+
+    Args:
+        source: A finite source of arrays, or of dicts of arrays that share their first axis.
+        length: Of a row.
+        method: "fit" cuts only a record that is longer than a row. "concat" lays the records
+            end to end, and cuts where a row ends.
+        lengths: Of each record, such as `.lengths` from an earlier run. Without them, it goes
+            over the source once.
+        max_records: The most segments in a row.
+        pad_value: A scalar, or by key, as in `{"labels": -100}`.
+
+    >>> row = pack([[1, 2], [3]], 4)[0]
+    >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
+    ([1, 2, 3, 0], [1, 1, 2, 0], [0, 1, 0, 0])
+    """
+    opened = finite(source, "the source of hl.pack")
+    length = integer("length", length, 1, _MAX_LENGTH)
+    if method not in ("fit", "concat"):
+        raise ValueError(f"method must be 'fit' or 'concat', but is {method!r}.")
+    most = length if max_records is None else min(length, integer("max_records", max_records, 1))
+    if len(opened) >= 2**32:
+        raise ValueError(
+            f"hl.pack keeps a plan for each record, up to its limit of 2^32 - 1, but the source "
+            f"has {len(opened)}. Pack it once, and store the rows."
+        )
+    lengths = None if lengths is None else checked_lengths(lengths, len(opened))
+    return Packed(opened, length, method, lengths, most, pad_value)

@@ -1,0 +1,162 @@
+"""Which pieces of which records lie in each packed row. A plan follows from the lengths alone.
+
+Checkpoints depend on what these compute, so it must never change.
+"""
+
+import abc
+import bisect
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_loader._combine.base import compact, search
+
+_NEIGHBOURHOOD_ROWS = 512
+"""Records are fitted among so many rows' worth of their neighbours. Each neighbourhood wastes
+about half a row, and a larger one reaches into more chunks."""
+
+
+class Pieces(NamedTuple):
+    """The segments of some rows, row by row, as int64 arrays of one length."""
+
+    place: np.ndarray
+    """Which of those rows."""
+    record: np.ndarray
+    start: np.ndarray
+    size: np.ndarray
+
+
+class Plan(abc.ABC):
+    rows: int
+
+    @abc.abstractmethod
+    def pieces(self, rows: np.ndarray) -> Pieces: ...
+
+    @abc.abstractmethod
+    def borders(self, records: np.ndarray) -> np.ndarray:
+        """For each record a row, such that earlier rows hold about the earlier records."""
+
+
+class FitPlan(Plan):
+    """Best fit, longest first, within each neighbourhood.
+
+    A record's last `length` tokens or fewer are its rest, and a bin is a row of rests. Before
+    each bin come the full rows that are cut from its records, which so take no memory.
+    """
+
+    def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
+        self._lengths, self._length = lengths, length
+        kept = np.flatnonzero(lengths)
+        firsts = _neighbourhoods(lengths[kept], _NEIGHBOURHOOD_ROWS * length)
+        members, sizes, rows = [], [], []
+        for own in np.split(kept, firsts[1:]):
+            full, rests = np.divmod(lengths[own].astype(np.int64) - 1, length)
+            bins = _best_fit(rests + 1, length, max_records)
+            members.append(compact(own[bins.argsort(kind="stable")]))
+            sizes.append(np.bincount(bins))
+            rows.append(np.bincount(bins, full).astype(np.int64) + 1)
+        self._members = np.concatenate(members)
+        self._first_members = compact(np.concatenate([[0], *sizes]).cumsum())
+        self._first_rows = compact(np.concatenate([[0], *rows]).cumsum())
+        self._neighbourhoods = kept[firsts], np.cumsum([0, *(x.sum() for x in rows)])
+        """The first record and the first row of each."""
+        self.rows = int(self._first_rows[-1])
+
+    def pieces(self, rows: np.ndarray) -> Pieces:
+        bins = search(self._first_rows, rows, "right") - 1
+        place, member = _ranges(self._first_members[bins], self._first_members[bins + 1])
+        record = self._members[member].astype(np.int64)
+        full, rest = np.divmod(self._lengths[record].astype(np.int64) - 1, self._length)
+        is_bin = (rows + 1 == self._first_rows[bins + 1])[place]
+        # Which of this member's full rows the row is, if any.
+        before = full.cumsum() - full
+        number = (rows - self._first_rows[bins])[place] - before + before[place.searchsorted(place)]
+        own = is_bin | ((number >= 0) & (number < full))
+        start = np.where(is_bin, full, number) * self._length
+        size = np.where(is_bin, rest + 1, self._length)
+        return Pieces(place[own], record[own], start[own], size[own])
+
+    def borders(self, records: np.ndarray) -> np.ndarray:
+        firsts, rows = self._neighbourhoods
+        return rows[firsts.searchsorted(records)]
+
+
+def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
+    """The first record that starts in each stretch of so many tokens."""
+    starts = np.zeros(len(lengths), np.int64)
+    starts[1:] = lengths[:-1]
+    starts.cumsum(out=starts)
+    starts //= tokens
+    return np.flatnonzero(np.append(True, starts[1:] != starts[:-1]))
+
+
+def _best_fit(sizes: np.ndarray, length: int, max_records: int) -> np.ndarray:
+    """The bin of each size. Bins are numbered in the order of their first members."""
+    order, count = (-sizes).argsort(kind="stable"), len(sizes)
+    rooms: list[int] = []  # Each open bin's room times `count`, plus its number, ascending.
+    filled: list[int] = []
+    chosen = []
+    for needed in (sizes[order] * count).tolist():
+        place = bisect.bisect_left(rooms, needed)
+        if place == len(rooms):
+            room = length * count + len(filled) - needed
+            filled.append(0)
+        else:
+            room = rooms.pop(place) - needed
+        chosen.append(number := room % count)
+        filled[number] += 1
+        if room >= count and filled[number] < max_records:
+            bisect.insort(rooms, room)
+    bins = np.empty(count, np.int64)
+    bins[order] = chosen
+    _, firsts = np.unique(bins, return_index=True)
+    return firsts.argsort().argsort()[bins]
+
+
+class ConcatPlan(Plan):
+    """The records end to end, cut where a row is full or has `max_records` segments."""
+
+    def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
+        self._length, self._max_records = length, max_records
+        self._members = compact(np.flatnonzero(lengths))
+        self._starts = np.zeros(len(self._members) + 1, np.int64)
+        self._starts[1:] = lengths[self._members]
+        self._starts.cumsum(out=self._starts)
+        # After a row that ends early, rows are full again from the start of a member.
+        rows, members = [0], [0]
+        starts, row, token = self._starts.data, 0, 0
+        while max_records < length and token < starts[-1]:
+            member = bisect.bisect_right(starts, token) - 1
+            count = max(1, (starts[member + 1] - token) // length)
+            row, token, last = row + count, token + count * length, member + max_records
+            if last < len(starts) - 1 and starts[last] < token:
+                token = starts[last]
+                rows.append(row)
+                members.append(last)
+        self._run_rows, self._run_members = compact(np.array(rows)), compact(np.array(members))
+        self.rows = rows[-1] + int(-((starts[members[-1]] - starts[-1]) // length))
+
+    def pieces(self, rows: np.ndarray) -> Pieces:
+        run, starts = search(self._run_rows, rows, "right") - 1, self._starts
+        begin = starts[self._run_members[run]] + (rows - self._run_rows[run]) * self._length
+        end = np.minimum(begin + self._length, starts[-1])
+        first = starts.searchsorted(begin, side="right") - 1
+        place, member = _ranges(
+            first, np.minimum(starts.searchsorted(end), first + self._max_records)
+        )
+        start = np.maximum(begin[place], starts[member])
+        size = np.minimum(end[place], starts[member + 1]) - start
+        return Pieces(place, self._members[member].astype(np.int64), start - starts[member], size)
+
+    def borders(self, records: np.ndarray) -> np.ndarray:
+        member = search(self._members, records)
+        run = search(self._run_members, member, "right") - 1
+        tokens = self._starts[member] - self._starts[self._run_members[run]]
+        return self._run_rows[run] - (-tokens // self._length)
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each number of each range, with the range's place."""
+    counts = stops.astype(np.int64) - starts
+    place = np.repeat(np.arange(len(counts)), counts)
+    return place, np.arange(len(place)) + (starts - (counts.cumsum() - counts))[place]

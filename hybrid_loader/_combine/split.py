@@ -1,0 +1,72 @@
+"""Dividing a source at random."""
+
+import itertools
+import math
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._combine.base import compact, finite, is_ordered
+from hybrid_loader._combine.subset import Subset
+from hybrid_loader._core.arguments import fraction, integer
+from hybrid_loader._core.limits import MAX_NARROW_RECORDS
+from hybrid_loader._order import words
+from hybrid_loader._order.permutation import permute, round_keys, walk_in_numpy
+
+_AT_ONCE = 2**16
+
+
+def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]:
+    """Disjoint random subsets that cover a finite source, each in storage order.
+
+    Split before `pack`, or the pieces of one document land on both sides.
+
+    Args:
+        source: Anything finite that `Loader` takes.
+        sizes: Counts that sum to the source's length, or fractions that sum to 1.
+        seed: With the length and the sizes, it decides the subsets, in every release.
+
+    >>> [len(part) for part in split(np.arange(10), [0.8, 0.2])]
+    [8, 2]
+    """
+    opened = finite(source, "the source of hl.split")
+    if (count := len(opened)) > MAX_NARROW_RECORDS:
+        raise ValueError(
+            f"hl.split keeps an index for each record, up to its limit of 2^31 - 1, but the source "
+            f"has {count}. Take slices with hl.subset, or hold out whole files."
+        )
+    counts = _counts(sizes, count)
+    seed_words = words.split_seed(integer("seed", seed, 0, 2**32 - 1))
+    keys = round_keys(words.derive(seed_words, words.Use.SPLIT, np.zeros(1, np.uint32)), count or 1)
+    owners, ends = np.empty(count, np.min_scalar_type(len(counts))), np.cumsum(counts)
+    for start in range(0, count, _AT_ONCE):
+        indices = np.arange(start, min(count, start + _AT_ONCE), dtype=np.uint32)
+        owners[indices] = ends.searchsorted(permute(keys, indices, count, walk_in_numpy), "right")
+    order = compact(owners.argsort(kind="stable"))
+    return [Subset(opened, order[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _counts(sizes: Any, count: int) -> list[int]:
+    if isinstance(sizes, Mapping) or not is_ordered(sizes):
+        raise TypeError(f"sizes must be a list, such as [0.9, 0.1], but is {sizes!r}.")
+    given = list(sizes)
+    exact = [fraction(f"sizes[{number}]", size) for number, size in enumerate(given)]
+    total = sum(exact)
+    if total == count and all(size.denominator == 1 for size in exact):
+        return list(map(int, exact))
+    if abs(float(total) - 1) > 1e-6 or all(isinstance(size, numbers.Integral) for size in given):
+        raise ValueError(
+            f"the sizes of hl.split sum to {float(total):.15g}, but must be counts that sum to the "
+            f"source's {count} records, or fractions that sum to 1."
+        )
+    wanted = [size * count / total for size in exact]
+    counts = list(map(math.floor, wanted))
+    by_remainder = sorted(range(len(counts)), key=lambda number: counts[number] - wanted[number])
+    for number in by_remainder[: count - sum(counts)]:
+        counts[number] += 1
+    for number in (number for number, size in enumerate(exact) if size and not counts[number]):
+        warnings.warn(f"sizes[{number}] comes to none of the {count} records.", stacklevel=3)
+    return counts

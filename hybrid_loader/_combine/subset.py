@@ -1,0 +1,130 @@
+"""Some of the records of a source."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._combine.base import Combined, MadeOf, compact, digest, finite, search
+from hybrid_loader._sources.old import Empty, Source
+
+
+class Subset(Combined):
+    def __init__(self, source: Source, which: range | np.ndarray) -> None:
+        super().__init__([source], len(which))
+        self._source, self._which = source, which
+
+    def __repr__(self) -> str:
+        return f"subset({self._source!r}, {self._digest})"
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Of its records, in the source that it was taken from."""
+        return self._own(np.arange(len(self)))
+
+    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
+        return self._source.read_each(self._own(indices).tolist())
+
+    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
+        return self._source.read_copies(self._own(indices).tolist())
+
+    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
+        return self._source.gather(self._own(indices), empty)
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return self._source.lengths_of(self._own(indices))
+
+    def listed(self) -> Sequence[Any] | None:
+        records = self._source.listed()
+        return None if records is None else [records[x] for x in self.indices.tolist()]
+
+    def parts(self) -> list[tuple[str, range]]:
+        parts = self._source.parts() if self._is_ascending else []
+        return [(name, range(*self._before(np.array([x.start, x.stop])))) for name, x in parts]
+
+    def describe(self) -> dict[str, str]:
+        inner = self._source.describe()
+        return inner | {"subset": digest(inner.get("subset"), self._digest)}
+
+    def file_of(self, index: int) -> str | None:
+        return self._source.file_of(int(self._which[index]))
+
+    def place_of(self, index: int) -> str:
+        own = int(self._which[index])
+        return self._source.place_of(own) or f"record {own} of the whole source"
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """None if it comes back to the same chunks again and again."""
+        edges = self._source.chunk_edges()
+        if edges is None or self._is_ascending:
+            return None if edges is None else self._before(edges)
+        numbers = edges.searchsorted(self.indices, side="right")
+        firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        is_local = len(firsts) <= 2 * len(np.unique(numbers[firsts]))
+        return np.append(firsts, len(self)) if is_local else None
+
+    @functools.cached_property
+    def _is_ascending(self) -> bool:
+        which = self._which
+        return which.step > 0 if isinstance(which, range) else bool((which[1:] >= which[:-1]).all())
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        which = self._which
+        if isinstance(which, range):
+            return digest(len(self._source), which.start, len(which), which.step)
+        return digest(len(self._source), which)
+
+    def _made_of(self, index: int) -> MadeOf:
+        return MadeOf(self._source, [int(self._which[index])])
+
+    def _own(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        which, wanted = self._which, np.asarray(indices, np.int64)
+        if isinstance(which, range):
+            return which.start + which.step * wanted
+        return which[wanted].astype(np.int64, copy=False)
+
+    def _before(self, bounds: np.ndarray) -> np.ndarray:
+        """How many of its ascending records lie before each bound."""
+        if isinstance(which := self._which, range):
+            return (-((which.start - bounds) // which.step)).clip(0, len(which))
+        return search(which, bounds)
+
+
+def subset(source: Any, which: Any) -> Subset:
+    """The records of a finite source at a slice, an array of indices or a boolean mask.
+
+    >>> list(subset(["a", "b", "c"], [2, 0]))
+    ['c', 'a']
+    """
+    opened = finite(source, "the source of hl.subset")
+    count = len(opened)
+    if isinstance(which, slice):
+        return Subset(opened, range(count)[which])
+    if isinstance(which, range):
+        _check_range(np.array([which[0], which[-1]] if which else [], object), count)
+        return Subset(opened, which)
+    indices = np.asarray(which)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
+        raise TypeError(
+            "hl.subset takes a slice, or one axis of integers or booleans, but got "
+            f"{indices.dtype} of shape {indices.shape}."
+        )
+    if indices.dtype == bool:
+        if len(indices) != count:
+            raise ValueError(
+                f"the mask of hl.subset has {len(indices)} values, but the source has {count} "
+                "records."
+            )
+        indices = np.flatnonzero(indices)
+    _check_range(indices, count)
+    return Subset(opened, compact(indices))
+
+
+def _check_range(indices: np.ndarray, count: int) -> None:
+    if len(bad := indices[(indices < 0) | (indices >= count)]):
+        raise IndexError(
+            f"the index {bad[0]} of hl.subset is out of range: the source's records are 0 to "
+            f"{count - 1}."
+        )

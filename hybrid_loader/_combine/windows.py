@@ -1,0 +1,96 @@
+"""Sliding windows over a long array."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._formats import frames
+from hybrid_loader._formats.chunked_arrays import ChunkedArray, by_chunks
+from hybrid_loader._sources.arrays import LazyArray, as_array, is_array
+from hybrid_loader._sources.pickling import by_path
+
+_SMALL_CHUNK = 2**22
+_SPILL_RATIO = 4
+"""So many small chunks go together, for each further one that a window may reach."""
+
+
+class Windows(LazyArray):
+    """An array of shape [windows, length, ...] whose rows are cut out on demand."""
+
+    def __init__(
+        self, array: Any, length: int, stride: int, integers: np.ndarray | None = None
+    ) -> None:
+        self._array = array = by_chunks(array)
+        self._stride, self.integers = stride, integers
+        self.dtype = array.dtype
+        self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
+        if isinstance(array, ChunkedArray):
+            # A window may reach into the next chunks, which a `ChunkShuffle` then decodes twice.
+            rows = array.chunk_rows
+            is_small = rows * math.prod(array.shape[1:]) * array.dtype.itemsize <= _SMALL_CHUNK
+            spilled = 0 if rows % stride == 0 and length <= stride else -(-(length - 1) // rows)
+            count = max(1, spilled * (_SPILL_RATIO if is_small else 1))
+            self.chunk_rows = max(1, count * rows // stride)
+            self.decodes_chunks = array.decodes_chunks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (by_path(self._array), self.shape[1], self._stride, self.integers)
+
+    def __repr__(self) -> str:
+        """The same in every process, as Grain's checkpoints need."""
+        array = f"{self.dtype}{list(self._array.shape)}"
+        return f"windows({array}, {self.shape[1]}, stride={self._stride})"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+        if isinstance(self._array, ChunkedArray):
+            return self._array.windows(indices * self._stride, self.shape[1])
+        return self[indices]
+
+    def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
+        array, length = self._array, self.shape[1]
+        if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+            view = np.lib.stride_tricks.sliding_window_view(array, length, axis=0)
+            taken = np.moveaxis(view[:: self._stride], -1, 1)[which]
+            return taken if taken.flags.writeable else taken.copy()
+        starts = range(0, len(self) * self._stride, self._stride)
+        if isinstance(which, int | np.integer):
+            return as_array(array[starts[which] : starts[which] + length]).copy()
+        numbers = range(len(self))[which] if isinstance(which, slice) else which
+        rows = [self[number] for number in numbers]
+        return (np.ma.stack if np.ma.isMaskedArray(rows[0]) else np.stack)(rows)
+
+
+def windows(array: Any, length: int, stride: int = 1) -> Windows:
+    """Sliding windows over the first axis of tokens or a time series, with no copy.
+
+    Record i is `array[i * stride : i * stride + length]`, for each window that fits.
+    The result is a source, and can also be one column of a dict or tuple.
+
+    >>> windows(np.arange(7), 3, stride=2)[1]
+    array([2, 3, 4])
+    """
+    integers, pa = None, sys.modules.get("pyarrow")
+    is_arrow = pa and isinstance(array, pa.Array | pa.ChunkedArray)
+    if pa and is_arrow and array.null_count and pa.types.is_integer(array.type):
+        raise ValueError("array holds a null integer. Give it a value with pyarrow's fill_null.")
+    if is_array(array) and hasattr(array, "to_numpy"):
+        array, integers = frames.convert(array)
+    elif not is_array(array) or hasattr(array, "__dlpack__"):
+        array = np.asanyarray(array)
+    if not array.shape:
+        raise TypeError("array must have a first axis. For a dict, call windows on each value.")
+    length, stride = operator.index(length), operator.index(stride)
+    if stride < 1:
+        raise ValueError(f"stride must be at least 1, but is {stride}.")
+    if not 1 <= length <= array.shape[0]:
+        raise ValueError(
+            f"length must be from 1 to the array's {array.shape[0]} rows, but is {length}."
+        )
+    return Windows(array, length, stride, integers)

@@ -1,0 +1,138 @@
+"""How a failed read is kept until its step comes, and then raised."""
+
+import dataclasses
+import threading
+import traceback
+from typing import Any, Protocol
+
+
+class RecordError(RuntimeError):
+    """A record could not be read, transformed or stacked.
+
+    The message ends with the traceback of the cause, so that it survives a worker
+    process and `jit`.
+
+    Attributes:
+        index: The record's index in the source, or its position in a stream. For a packed
+            row, the index of the record in it.
+        file: The file that holds the record, or None.
+    """
+
+    def __init__(self, message: str, index: int, file: str | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+        self.file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordError, (self.args[0], self.index, self.file)
+
+
+class StorageError(OSError):
+    """The storage has failed, and not a record: a refusal, an outage or a file that has changed.
+
+    `on_error="skip"` never skips it, since the record may well be good.
+    """
+
+
+class MismatchError(ValueError):
+    """A record or batch has the wrong form. `on_error="skip"` never hides this."""
+
+
+class ShapeError(MismatchError):
+    """A mismatch of shapes or keys. After `collate`, no record is to blame for it."""
+
+    def __init__(self, finding: str, remedy: str) -> None:
+        super().__init__(f"{finding}. {remedy}")
+        self.finding = finding
+
+
+@dataclasses.dataclass(frozen=True)
+class Raised:
+    """Stands in the place of a record whose read raised."""
+
+    error: BaseException
+
+
+FILTERED: Any = object()
+"""Stands in the place of a record that a filter left out."""
+
+
+class Places(Protocol):
+    def file_of(self, index: int) -> str | None: ...
+
+    def place_of(self, index: int) -> str | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Why a step has no batch. An index of None means that no record is to blame."""
+
+    message: str
+    index: int | None = None
+    file: str | None = None
+    cause: BaseException | None = None
+    inner_index: int | None = None
+    """For a packed row, the record in it that is to blame."""
+    kind: type[Exception] = RuntimeError
+    """Of its error, if no record is to blame."""
+
+    @classmethod
+    def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
+        if isinstance(error, _InnerError):
+            inner = error.failure
+            message, blamed = f"in packed row {index}, {inner.message}", error.index
+            return cls(message, index, inner.file, inner.cause, blamed)
+        file = None if source is None else source.file_of(index)
+        place = None if source is None else source.place_of(index)
+        where = ", ".join(filter(None, [file, place]))
+        name = f"record {index}" + (f" (in {where})" if where else "")
+        if isinstance(error, MismatchError):
+            return cls(f"{name}: {error}", index, file)
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error)
+
+    @classmethod
+    def of_loader(cls, error: BaseException) -> "Failure":
+        """For an error that no record explains."""
+        if isinstance(error, MemoryError):
+            return cls(f"no memory for a block: {error}. Lower cache_size.")
+        return cls(f"the loader could not read a batch.\n\n{describe(error)}", cause=error)
+
+    def to_error(self) -> Exception:
+        """A new exception each time, so that no stored one pins its caller's frames."""
+        if self.index is None:
+            error = self.kind(self.message)
+        else:
+            index = self.index if self.inner_index is None else self.inner_index
+            error = RecordError(self.message, index, self.file)
+        error.__cause__ = self.cause
+        return error
+
+
+class _InnerError(RecordError):
+    failure: Failure
+
+
+class _InnerMismatchError(_InnerError, MismatchError):
+    pass
+
+
+def inner_error(error: BaseException, index: int, source: Places) -> RecordError:
+    """The error of a packed row, for that of one of its records."""
+    failure = Failure.of_record(error, index, source)
+    kind = _InnerMismatchError if isinstance(error, MismatchError) else _InnerError
+    inner = kind(failure.message, index, failure.file)
+    inner.failure, inner.__cause__ = failure, failure.cause
+    return inner
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """With `num_threads=0`, Ctrl-C lands inside a read, and is no fault of the record."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if isinstance(error, KeyboardInterrupt) and on_main_thread:
+        raise error
+
+
+def describe(error: BaseException) -> str:
+    """The error with its traceback, as Python would print it."""
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,1 @@
+"""Reading ahead, on threads and in Grain's workers, and building batches."""

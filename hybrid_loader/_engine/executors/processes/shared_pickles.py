@@ -1,0 +1,53 @@
+"""Sending the source and transforms to workers, without a copy of the data for each."""
+
+import mmap
+import pickle
+import tempfile
+from typing import Any, NamedTuple
+
+from hybrid_loader._sources import pickling
+
+_ALIGNMENT = 64
+
+
+class Packed(NamedTuple):
+    """Where a pickle, and then each of its buffers, lies in the file."""
+
+    places: list[tuple[int, int]]
+
+
+class SharedPickles:
+    """Pickles in one unnamed file, which each worker maps. No exit can leave it behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def pack(self, value: Any, what: str) -> Packed:
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            head = pickling.dumps(value, buffers.append)
+        except Exception as error:
+            raise TypeError(
+                f"{what} cannot be pickled, so it cannot be sent to workers: {error}. Open "
+                "files and locks on first use, or read on threads, with num_workers=0."
+            ) from error
+        places = []
+        for data in memoryview(head), *(buffer.raw() for buffer in buffers):
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            places.append((self._file.tell(), data.nbytes))
+            self._file.write(data)
+        self._file.flush()
+        return Packed(places)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def unpack(descriptor: int, packed: Packed) -> Any:
+    """The value, whose arrays share their memory with all workers until written to."""
+    view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    head, *buffers = (view[start : start + size] for start, size in packed.places)
+    return pickle.loads(head, buffers=buffers)

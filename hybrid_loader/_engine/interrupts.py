@@ -1,0 +1,74 @@
+"""Noticing Ctrl-C while the main thread is inside a compiled program.
+
+Python handles a signal only in the main thread, between bytecodes, and XLA runs callbacks on
+threads of its own. Python also writes each signal's number to a pipe, where any thread can
+look. A number there is still to be handled only if the main thread has run no Python since.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+
+from hybrid_loader._core.internals import clear_in_main_thread
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.receiver, self.sender = os.pipe()
+        os.set_blocking(self.receiver, False)
+        os.set_blocking(self.sender, False)
+        self.lock = threading.Lock()
+        self.interrupted = False
+
+    def drain(self) -> bytes:
+        numbers = b""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                numbers += os.read(self.receiver, 4096)
+        return numbers
+
+
+_watch: _Watch | None = None
+_main_is_away: set[bool] = set()
+"""Emptied as soon as the main thread runs Python."""
+
+
+def listen() -> None:
+    """Has no effect if the program or an event loop has a wakeup descriptor of its own."""
+    global _watch
+    if threading.current_thread() is threading.main_thread():
+        _watch = _watch or _Watch()
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            previous = signal.set_wakeup_fd(_watch.sender, warn_on_full_buffer=False)
+            if previous not in (-1, _watch.sender):
+                signal.set_wakeup_fd(previous)
+
+
+def check() -> None:
+    """Raises KeyboardInterrupt if the main thread has one that it cannot get to."""
+    watch = _watch
+    if watch is None or threading.current_thread() is threading.main_thread():
+        return
+    with watch.lock:
+        came = signal.SIGINT in watch.drain()
+        if not _main_is_away:
+            watch.interrupted = False
+            _main_is_away.add(True)
+            clear_in_main_thread(_main_is_away)
+        elif came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            watch.interrupted = True  # It stays, for the callbacks of the other devices.
+        if watch.interrupted:
+            raise KeyboardInterrupt
+
+
+def _forget_after_fork() -> None:
+    """A child's signals must not pass for its parent's."""
+    global _watch
+    if _watch and (previous := signal.set_wakeup_fd(-1)) != _watch.sender:
+        signal.set_wakeup_fd(previous)
+    _watch = None
+    _main_is_away.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

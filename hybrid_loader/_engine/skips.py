@@ -1,0 +1,61 @@
+"""Keeping `on_error="skip"` from hiding too much."""
+
+import dataclasses
+import warnings
+
+from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.limits import SEARCH_LIMIT
+from hybrid_loader._engine.prefetch.span import Piece, Span
+from hybrid_loader._engine.stats import Counters
+from hybrid_loader._order.base import Order
+
+_DRAWS = 1000
+"""Draws can repeat a few bad records by chance, but hardly this often."""
+
+
+def skip_warning(failure: Failure) -> str:
+    return (
+        "on_error='skip' has masked a record. It will not warn again: see "
+        f"stats().records_skipped. {failure.message}"
+    )
+
+
+class Skips:
+    """Counts skipped records, warns of the first, and notices when nothing else comes."""
+
+    def __init__(self, order: Order, counters: Counters) -> None:
+        self._counters, self._steps_per_epoch = counters, order.steps_per_epoch
+        epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
+        self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
+        self._most_draws = max(self._most_records, _DRAWS) if order.repeats else None
+        self._records: set[int | None] = set()
+        self._rows = 0
+
+    def cache_stop(self, pieces: list[Piece], needed: int) -> int:
+        """Where a block must end, so that a later epoch's skipped records do not count yet."""
+        length, start, stop = self._steps_per_epoch, pieces[0].start, pieces[-1].stop
+        if not length or not any(piece.span.skipped for piece in pieces):
+            return stop
+        end = -(-(start + needed) // length) * length
+        later = (
+            x for span, first, last in pieces for x in span.skipped if max(end, first) <= x < last
+        )
+        return min((step // length * length for step in later), default=stop)
+
+    def note(self, span: Span, start: int, stop: int) -> Failure | None:
+        """Notes that these steps were delivered. A failure means that all records fail."""
+        if not span.skipped and not self._rows:
+            return None
+        failures = [x for step in range(start, stop) for x in span.skipped.get(step, ())]
+        if failures and not self._counters.add_skipped(len(failures)):
+            warnings.warn(skip_warning(failures[0]), stacklevel=2)
+        if span.arrays[-1][start - span.start : stop - span.start].any():
+            self._records, self._rows = set(), 0
+            return None
+        self._records.update(failure.index for failure in failures)
+        self._rows += len(failures)
+        too_many_draws = self._most_draws is not None and self._rows >= self._most_draws
+        if not failures or not (too_many_draws or len(self._records) >= self._most_records):
+            return None
+        summary = f"every one of the last {len(self._records)} records has failed. The last: "
+        return dataclasses.replace(failures[-1], message=summary + failures[-1].message)

@@ -1,0 +1,101 @@
+"""Counting reads and waits, and saying whether input is the bottleneck."""
+
+import dataclasses
+import threading
+import time
+
+from hybrid_loader._engine.reading.task import Part
+
+_BOTTLENECK = 0.1
+_NEGLIGIBLE_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What a loader has done so far in this process. It prints as a one-line verdict.
+
+    Attributes:
+        records_read: Records read from the source, those read ahead included.
+        records_skipped: Rows that `on_error="skip"` has masked in the batches that iterators
+            gave, and in the blocks that went to caches. A whole epoch counts the same in both.
+        blocks: Refills of one chain's cache, and runs of batches that an iterator began.
+        read_seconds: Time spent reading, summed over threads and workers.
+        wait_seconds: Time that the program spent waiting for batches.
+        wait_share: The share of the time since the first block that was spent waiting.
+        advice: What to change if that share is high.
+    """
+
+    records_read: int = 0
+    records_skipped: int = 0
+    blocks: int = 0
+    read_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    wait_share: float = 0.0
+    advice: str = ""
+
+    def __str__(self) -> str:
+        facts = f"waited {self.wait_seconds:.2f} s for batches"
+        if self.records_skipped:
+            facts += f", and skipped {self.records_skipped:,} records"
+        if self.wait_seconds < _NEGLIGIBLE_SECONDS or (
+            self.blocks > 1 and self.wait_share <= _BOTTLENECK
+        ):
+            return f"{facts}; input is not the bottleneck"
+        if self.blocks <= 1:  # Nothing can be read ahead of the first.
+            return (
+                f"{facts}; it is too early to tell whether input is the bottleneck. If so: "
+                f"{self.advice}"
+            )
+        return (
+            f"{facts}, {self.wait_share:.0%} of the time since the first came; input is the "
+            f"bottleneck: {self.advice}"
+        )
+
+
+class Counters:
+    """The running totals behind `Stats`. Any thread may add to them."""
+
+    def __init__(self, *, processes: int, when_computing: str, when_waiting: str) -> None:
+        self._processes = processes
+        self._advice = when_computing, when_waiting
+        self._lock = threading.Lock()
+        self._read = self._skipped = self._blocks = 0
+        self._read_seconds = self._cpu_seconds = self._wait_seconds = 0.0
+        self._first_wait = self._first_time = self._last_time = 0.0
+
+    def add_part(self, part: Part) -> None:
+        with self._lock:
+            self._read += part.records_read
+            self._read_seconds += part.seconds
+            self._cpu_seconds += part.cpu_seconds
+
+    def add_wait(self, since: float, *, new_block: bool) -> None:
+        with self._lock:
+            self._last_time = time.perf_counter()
+            self._wait_seconds += self._last_time - since
+            if not self._blocks:
+                self._first_wait, self._first_time = self._wait_seconds, self._last_time
+            self._blocks += new_block
+
+    def add_skipped(self, count: int) -> int:
+        """Returns the total before."""
+        with self._lock:
+            self._skipped += count
+            return self._skipped - count
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            elapsed = self._last_time - self._first_time
+            share = (self._wait_seconds - self._first_wait) / elapsed if elapsed else 0.0
+            # Threads that queue for the GIL look idle, but their process is busy.
+            available = min(self._read_seconds, (elapsed + self._first_wait) * self._processes)
+            computing = self._cpu_seconds > 0.4 * available
+            return Stats(
+                self._read,
+                self._skipped,
+                self._blocks,
+                self._read_seconds,
+                self._wait_seconds,
+                min(share, 1.0),
+                self._advice[0 if computing else 1],
+            )

@@ -1,0 +1,117 @@
+"""zarr and HDF5 arrays, read through their chunks along the first axis."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._core.errors import Raised
+from hybrid_loader._core.limits import CHUNK_LIMIT
+from hybrid_loader._sources.arrays import LazyArray, as_array, take
+from hybrid_loader._sources.chunks import Chunks, Visit, current_reading
+from hybrid_loader._sources.pickling import by_path
+
+
+def by_chunks(array: Any) -> Any:
+    """The array behind the chunk cache, if it has a regular grid of chunks."""
+    grid = None if isinstance(array, np.ndarray) else getattr(array, "chunks", None)
+    is_regular = isinstance(grid, tuple) and grid and isinstance(grid[0], int | np.integer)
+    return ChunkedArray(array) if is_regular and array.shape[0] else array
+
+
+class ChunkedArray(LazyArray):
+    """Here a chunk is all of the array's own chunks that share their rows."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
+        self.chunk_rows = min(int(array.chunks[0]), self.shape[0])
+        self._chunk_bytes = self.chunk_rows * math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._chunks = Chunks(self.chunk_rows)
+        # HDF5 reads a row of a plain chunk by itself. What is open for writing may yet change.
+        is_hdf5 = hasattr(array, "compression") and hasattr(array, "file")
+        self._is_writable = is_hdf5 and array.file.mode != "r"
+        self.decodes_chunks = not is_hdf5 or array.compression is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkedArray, (by_path(self._array),)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, which: Any) -> Any:
+        return self._array[which]
+
+    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+        if not self._uses_cache():
+            return take(self._array, indices, empty)
+        rows = np.empty(0)
+        for _, chunk, places, offsets in self._visit(indices):
+            if not len(rows):
+                rows = empty((len(indices), *chunk.shape[1:]), chunk.dtype)
+            rows[places] = chunk.take(offsets, axis=0)
+        return rows
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """`array[start : start + length]` for each start, stacked."""
+        if not self._uses_cache():
+            return np.stack([as_array(self._array[x : x + length]) for x in starts.tolist()])
+        size, rows = self.chunk_rows, np.empty(0)
+        # A piece is the part of one window that lies in one chunk.
+        counts = (starts + length - 1) // size - starts // size + 1
+        window = np.repeat(np.arange(len(starts)), counts)
+        number = (
+            starts[window] // size + np.arange(len(window)) - (counts.cumsum() - counts)[window]
+        )
+        firsts = np.maximum(number * size, starts[window])
+        pieces = np.stack([window, firsts - starts[window]], axis=1)
+        for _, chunk, places, offsets in self._visit(firsts):
+            if not len(rows):
+                rows = np.empty((len(starts), length, *chunk.shape[1:]), chunk.dtype)
+            for (row, first), offset in zip(pieces[places].tolist(), offsets.tolist(), strict=True):
+                piece = chunk[offset : offset + length - first]
+                rows[row, first : first + len(piece)] = piece
+        return rows
+
+    def _uses_cache(self) -> bool:
+        reading = current_reading()
+        if reading is None or self._chunk_bytes > CHUNK_LIMIT:
+            return False
+        lifetime, in_order, _ = reading.run.access
+        if lifetime is not None and not in_order:
+            return True
+        fits = self._chunk_bytes <= reading.cache.memory
+        return fits and self.decodes_chunks and not self._is_writable
+
+    def _visit(self, indices: np.ndarray) -> Iterator[Visit]:
+        for visit in self._chunks.visit(indices, self._decode):
+            if type(visit.chunk) is Raised:
+                raise visit.chunk.error
+            yield visit
+
+    def _decode(self, number: int) -> tuple[np.ndarray, int]:
+        first = number * self.chunk_rows
+        chunk = as_array(self._array[first : min(first + self.chunk_rows, self.shape[0])])
+        objects = chunk.ravel().tolist() if chunk.dtype.hasobject else ()
+        held = sum(getattr(x, "nbytes", None) or operator.length_hint(x) for x in objects)
+        return chunk, chunk.nbytes + held
+
+
+def common_chunk_rows(columns: list[Any]) -> int | None:
+    """The records in a chunk of these columns together, if any has chunks.
+
+    It is the chunk of the widest column, or so many of those that to decode the other
+    columns' chunks, where they do not line up, adds at most half as much again.
+    """
+    widths = [
+        (math.prod(x.shape[1:]) * x.dtype.itemsize, x.chunk_rows)
+        for x in columns
+        if isinstance(x, LazyArray) and x.chunk_rows
+    ]
+    if not widths:
+        return None
+    width, rows = max(widths)
+    others = sum(w * r for w, r in widths if rows % r)
+    aligned = math.lcm(*(r for _, r in widths))
+    return min(aligned, rows * max(1, -(-2 * others // max(1, width * rows))))

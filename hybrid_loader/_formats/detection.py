@@ -1,0 +1,108 @@
+"""Telling what kind of source the user has passed."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import grain
+import jax
+
+from hybrid_loader._core import internals
+from hybrid_loader._formats import hugging_face
+from hybrid_loader._formats.array_columns import Columns
+from hybrid_loader._formats.datasets import Records
+from hybrid_loader._formats.frames import is_frame
+from hybrid_loader._schema.schema import plain_columns
+from hybrid_loader._sources import source as new
+from hybrid_loader._sources.arrays import is_array, is_sequence
+from hybrid_loader._sources.old import Source, adapted
+from hybrid_loader._streams.openers import GrainOpener, IterableOpener
+from hybrid_loader._streams.stream import Stream
+
+
+def open_source(source: Any) -> Source | Stream:
+    return adapted(_open(source))
+
+
+def _open(source: Any) -> Any:
+    """The user's object behind one of the two interfaces."""
+    if isinstance(source, new.Source):
+        return source
+    if isinstance(source, grain.IterDataset):
+        generate = internals.generator_of(source)
+        return Stream(IterableOpener(source, generate) if generate else GrainOpener(source))
+    if isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            f"source is the path {source!r}. Open it first, with hl.parquet, hl.json_lines, "
+            "hl.tar_shards, hl.image_folder, hl.array_records, hl.datasets.mnist or "
+            "np.load(..., mmap_mode='r')."
+        )
+    if sys.modules.get("pyarrow") and (opened := _open_arrow(source)) is not None:
+        return opened
+    if is_frame(source):
+        if len({isinstance(name, str) for name in source.columns}) > 1:
+            raise TypeError(
+                "some of the frame's column names are strings and some are not, so JAX cannot "
+                "sort them. Pass frame.rename(columns=str)."
+            )
+        source = {name: source[name] for name in source.columns}
+    if isinstance(source, getattr(sys.modules.get("zarr"), "Group", ())):
+        source = _zarr_members(source)
+    if isinstance(source, Mapping):
+        return Columns(plain_columns(source))
+    if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
+        return Columns(source)
+    if hasattr(source, "__len__") and _has_getitem(source):
+        return Records(source)
+    if isinstance(source, Iterator):
+        raise TypeError(
+            f"source is a {type(source).__name__}, which can be iterated only once. Pass the "
+            "function that makes it, as in `lambda: read_records(path)`."
+        )
+    if isinstance(source, Iterable) or callable(source):
+        return Stream(IterableOpener(source))
+    raise TypeError(
+        f"source is a {type(source).__name__}, which has no __len__ and __getitem__, and no "
+        "__iter__. Pass arrays, a list, a dataset or a generator function."
+    )
+
+
+def _zarr_members(group: Any) -> dict[str, Any]:
+    return {name: x if is_array(x) else _zarr_members(x) for name, x in group.members()}
+
+
+def _has_getitem(source: Any) -> bool:
+    """PyTorch's `IterableDataset` inherits one that only raises."""
+    inherited = getattr(
+        getattr(sys.modules.get("torch.utils.data"), "Dataset", None), "__getitem__", ()
+    )
+    is_stream = (
+        isinstance(source, Iterable) and getattr(type(source), "__getitem__", None) is inherited
+    )
+    return hasattr(source, "__getitem__") and not is_stream
+
+
+def _open_arrow(source: Any) -> Source | None:
+    """None unless it is Arrow's, or holds Arrow's arrays. Its imports need pyarrow."""
+    pa = sys.modules["pyarrow"]
+    if type(source) is hugging_face.dataset_class():
+        from hybrid_loader._formats import arrow_datasets
+
+        return arrow_datasets.ArrowDataset(source) if arrow_datasets.can_gather(source) else None
+    columns = list(source.values()) if type(source) is dict else []
+    are_arrow = [isinstance(column, pa.Array | pa.ChunkedArray) for column in columns]
+    if not (isinstance(source, pa.Table | pa.RecordBatch) or any(are_arrow)):
+        return None
+    from hybrid_loader._formats.arrow_tables import ArrowTable, as_column
+
+    if not columns:
+        return ArrowTable(source)
+    pairs = zip(source.items(), are_arrow, strict=True)
+    converted = {name: as_column(x) if is_arrow else x for (name, x), is_arrow in pairs}
+    return Columns(plain_columns(converted))
+
+
+def _are_columns(source: tuple[Any, ...]) -> bool:
+    leaves = jax.tree.leaves(source, lambda node: type(node) is list)
+    return any(map(is_array, source)) or all(is_array(leaf) or is_sequence(leaf) for leaf in leaves)

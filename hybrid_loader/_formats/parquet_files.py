@@ -1,0 +1,161 @@
+"""The footer of one Parquet file, and the columns of its row groups."""
+
+import bisect
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hybrid_loader._core.limits import CHUNK_LIMIT, RECORD_LIMIT
+from hybrid_loader._formats import arrow_types, arrow_values
+from hybrid_loader._storage.files import File, Reader, Span
+
+_MAGIC = b"PAR1"
+_GAP = 2**13
+"""To fetch so many unwanted bytes is cheaper than another request."""
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
+"""The least bytes of a decoded value, if not 8."""
+
+
+class Footer:
+    def __init__(self, file: File) -> None:
+        self._file = file
+        end = file.read(file.size - 8, file.size) if file.size >= 12 else b""
+        self.size = int.from_bytes(end[:4], "little")
+        if end[4:] != _MAGIC or self.size > min(file.size - 12, RECORD_LIMIT):
+            raise ValueError(
+                f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
+                "in another format. Copy or write it again, or leave it out of the paths."
+            )
+        data = _MAGIC + file.read(file.size - 8 - self.size, file.size - 8) + end
+        with self._naming("its footer"):
+            self._metadata = pq.read_metadata(pa.BufferReader(data))
+            self.schema = self._open(pa.BufferReader(data)).schema_arrow
+
+    def group_sizes(self) -> tuple[list[int], int]:
+        """The rows of each group, and the bytes of all before compression."""
+        groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
+        return [x.num_rows for x in groups], sum(x.total_byte_size for x in groups)
+
+    def read(self, number: int, names: set[str]) -> dict[str, Any]:
+        """Those of the named columns that the file has, each as one array."""
+        group = self._metadata.row_group(number)
+        names = names & set(self.schema.names)
+        leaves = {
+            x: leaf for x, leaf in enumerate(self._metadata.schema) if _lies_in(leaf.path, names)
+        }
+        parts = [group.column(x) for x in leaves]
+        size = sum(map(_decoded_size, parts, leaves.values())) or 8 * group.num_rows
+        if size > CHUNK_LIMIT:
+            raise ValueError(
+                f"row group {number} of {self._file.path} would take {size / 2**30:,.1f} GiB, "
+                f"past the limit of {CHUNK_LIMIT / 2**30:g} GiB. Ask for fewer columns, or write "
+                "it with a smaller row_group_size."
+            )
+        source = _Fetched(self._file, _joined([_span(part) for part in parts]))
+        with self._naming(f"row group {number}"):
+            table = self._open(source).read_row_group(number, sorted(names), use_threads=False)
+            if names and table.num_rows != group.num_rows:
+                raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
+        arrays = {name: _one_array(table[name]) for name in names}
+        old = [x.path for x in leaves.values() if x.physical_type == "INT96"]
+        if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
+            self._check_microseconds(source, number, times)
+        return arrays
+
+    def _open(self, source: Any, unit: str = "us") -> Any:
+        """In nanoseconds, Spark's int96 times would wrap round past the year 2262."""
+        return pq.ParquetFile(
+            source,
+            metadata=self._metadata,
+            pre_buffer=False,  # It would read on Arrow's threads.
+            coerce_int96_timestamp_unit=unit,
+            page_checksum_verification=True,
+        )
+
+    def _check_microseconds(self, source: Any, number: int, times: dict[str, Any]) -> None:
+        fine = self._open(source, "ns").read_row_group(number, list(times), use_threads=False)
+        for name, array in times.items():
+            pairs = zip(_timestamps(array), _timestamps(_one_array(fine[name])), strict=True)
+            if not all(x.cast(exact.type, safe=False).equals(exact) for x, exact in pairs):
+                raise ValueError(
+                    f"column {name!r} of {self._file.path} holds int96 times finer than "
+                    "microseconds. Write it as a timestamp, or leave it out of columns."
+                )
+
+    @contextlib.contextmanager
+    def _naming(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise OSError(
+                f"{self._file.path} is damaged in {part}: {str(error).strip()} Copy or write it "
+                "again."
+            ) from None
+
+
+class _Fetched(Reader):
+    """A file of which some spans were read ahead of time, all at once."""
+
+    def __init__(self, file: File, spans: list[Span]) -> None:
+        super().__init__(file)
+        self._starts, self._parts = [start for start, _ in spans], file.read_spans(spans)
+
+    def read(self, size: int | None = -1) -> Any:
+        position = self.tell()
+        if size and size > 0 and (number := bisect.bisect(self._starts, position) - 1) >= 0:
+            part = memoryview(self._parts[number])[position - self._starts[number] :][:size]
+            if len(part) == size:
+                self.seek(position + size)
+                return part
+        return super().read(size)
+
+
+def _lies_in(path: str, names: set[str]) -> bool:
+    """A column's name may have dots of its own."""
+    while path not in names and "." in path:
+        path = path.rpartition(".")[0]
+    return path in names
+
+
+def _timestamps(array: Any) -> Iterator[Any]:
+    """The arrays of them, at any depth."""
+    array = arrow_values.decoded(array)
+    if pa.types.is_timestamp(array.type):
+        yield array
+    elif pa.types.is_struct(array.type):
+        for field in array.flatten():
+            yield from _timestamps(field)
+    elif pa.types.is_nested(array.type):
+        yield from _timestamps(array.values)
+
+
+def _decoded_size(part: Any, leaf: Any) -> int:
+    is_fixed = leaf.physical_type == "FIXED_LEN_BYTE_ARRAY"
+    width = leaf.length if is_fixed else _WIDTHS.get(leaf.physical_type, 8)
+    return max(part.total_uncompressed_size, part.num_values * width)
+
+
+def _span(part: Any) -> Span:
+    start = min(part.data_page_offset, part.dictionary_page_offset or part.data_page_offset)
+    return start, start + part.total_compressed_size
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start - joined[-1][1] <= _GAP:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+def _one_array(column: Any) -> Any:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return column.cast(arrow_types.plain(column.type)).combine_chunks()

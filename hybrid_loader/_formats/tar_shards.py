@@ -1,0 +1,150 @@
+"""Tar files whose members make up samples, by WebDataset's conventions."""
+
+import dataclasses
+import json
+import re
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
+from io import BufferedReader
+from typing import Any
+
+from hybrid_loader._core import limits
+from hybrid_loader._formats.file_index import Found, Layout
+from hybrid_loader._formats.indexed_files import IndexedFiles, index_files
+from hybrid_loader._storage.paths import Paths, find
+
+_METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
+_HEADER_LIMIT = 2**24
+"""The most bytes of one member's long name or extended attributes."""
+
+
+class TarShards(IndexedFiles):
+    """The samples of several shards in turn.
+
+    A record's label is JSON: its key, and for each suffix the start and stop in its bytes.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TarShards, (self._indices,)
+
+    def __repr__(self) -> str:
+        return f"tar_shards({self._paths!r})"
+
+    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
+        samples, layouts = [], json.loads(b"[%s]" % b",".join(labels))
+        for data, (key, members) in zip(contents, layouts, strict=True):
+            samples.append(sample := {"__key__": key})
+            for suffix, (start, stop) in members.items():
+                sample[suffix] = data[start:stop]
+        return samples
+
+    def _place(self, label: bytes) -> str:
+        return f"sample {json.loads(label)[0]!r}"
+
+
+def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> TarShards:
+    """WebDataset shards as a source of samples such as `{"__key__": str, "jpg": bytes}`.
+
+    The first use of a shard reads its headers, to build an index that is cached on disk.
+
+    Args:
+        paths: A path, folder, glob, range such as "shard-{000..012}.tar" or URL, or a list of
+            those. A shard may be compressed with gzip, zstd, bzip2 or xz, and is then one chunk.
+        storage_options: Passed to fsspec for URLs.
+    """
+    return TarShards(index_files(find(paths, storage_options, what="hl.tar_shards"), _LAYOUT)[0])
+
+
+def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[Found]:
+    seen: set[str] = set()
+    key, start, stop, spans = "", 0, 0, dict[str, tuple[int, int]]()
+
+    def sample() -> Found:
+        return start, stop, json.dumps([key, spans], separators=(",", ":")).encode()
+
+    for member in _members(path, stream):
+        folder, slash, name = member.name.rpartition("/")
+        stem, dot, suffix = name.partition(".")
+        if member.isdir() or not (stem and dot) or _METADATA.match(member.name):
+            continue
+        where = f"{path}, member {member.name!r}"
+        if not member.isreg() or member.issparse():
+            raise ValueError(
+                f"{where}: it is a link, a device or a sparse file. Write the shard with "
+                "`tar --dereference --hard-dereference`, and without --sparse."
+            )
+        if folder + slash + stem != key:
+            if spans:
+                yield sample()
+            key, start, spans = folder + slash + stem, member.offset_data, {}
+            if key in seen:
+                raise ValueError(
+                    f"{where}: the sample {key!r} came earlier too. Give each sample its own "
+                    "key, and keep its members together, as `tar --sort=name` does."
+                )
+            seen.add(key)
+        if (suffix := suffix.lower()) in spans or suffix == "__key__":
+            raise ValueError(f"{where}: the sample has {suffix!r} already. Rename or drop one.")
+        stop = member.offset_data + member.size
+        if stop - start > limits.RECORD_LIMIT:
+            raise ValueError(
+                f"{where}: its sample takes {stop - start:,} bytes, and a record may take "
+                f"{limits.RECORD_LIMIT:,}. Split it into smaller samples."
+            )
+        spans[suffix] = member.offset_data - start, stop - start
+    if spans:
+        yield sample()
+    elif stream.tell():
+        raise ValueError(f"{path} holds no samples, whose members have names such as '001.jpg'.")
+
+
+def _members(path: str, stream: BufferedReader) -> Iterator[tarfile.TarInfo]:
+    if not stream.peek(1):
+        return
+    name = None
+    try:
+        with tarfile.TarFile(fileobj=_Headers(stream), encoding="utf-8") as tar:  # type: ignore[arg-type]
+            while member := tar.next():
+                if member.size < 0:
+                    raise tarfile.ReadError("a negative size")
+                name = member.name
+                yield member
+            # tarfile takes a missing or damaged header for the end.
+            stream.seek(tar.offset)
+        if len(block := stream.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("no end marker")
+        while block:
+            if block.strip(b"\0"):
+                raise tarfile.ReadError("a bad header, or data after the end marker")
+            block = stream.read(2**16)
+    except (tarfile.TarError, OverflowError, RecursionError) as error:
+        if name is None:
+            raise ValueError(
+                f"{path} is not a tar file ({error}). Leave it out of the paths, as with a glob "
+                "such as '*.tar'."
+            ) from None
+        raise ValueError(
+            f"{path} is cut short or damaged, in or after member {name!r} ({error}). Copy or "
+            "write it again, and close the writer."
+        ) from None
+
+
+@dataclasses.dataclass
+class _Headers:
+    """The stream for tarfile, which would allocate whatever size a header claims."""
+
+    stream: BufferedReader
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _HEADER_LIMIT:
+            raise tarfile.ReadError(f"a header of {size:,} bytes")
+        return self.stream.read(size)
+
+    def seek(self, position: int) -> int:
+        return self.stream.seek(position)
+
+    def tell(self) -> int:
+        return self.stream.tell()
+
+
+_LAYOUT = Layout("tar shards 1", _scan)

@@ -1,1 +1,0 @@
-"""The host layer: sources, record transforms, blocks, read-ahead and workers."""

@@ -1,1 +1,0 @@
-"""The kinds of data that a loader reads."""

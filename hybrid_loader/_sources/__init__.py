@@ -1,0 +1,1 @@
+"""`Source` and `ChunkedSource`, and what the loader does once for every source."""

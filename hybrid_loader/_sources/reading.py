@@ -1,0 +1,35 @@
+"""Reading records from any source, and finding the one that made a read raise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._core.errors import Raised, pass_on_interrupt
+from hybrid_loader._sources.results import as_records
+from hybrid_loader._sources.source import Source
+
+
+def read_records(source: Source, indices: np.ndarray, *, copy: bool = False) -> Iterator[Any]:
+    """For each index its record, `FILTERED` or `Raised`. With `copy`, the caller may change them.
+
+    It reads them in one call. If that raises, it reads those that are left one at a time.
+    """
+    given = 0
+    try:
+        for record in as_records(source.read(indices), len(indices), copy=copy):
+            given += 1
+            yield record
+        return
+    except GeneratorExit as error:
+        if error.__traceback__ and not error.__traceback__.tb_next:
+            raise  # The caller has stopped. It did not come from the source.
+        failure: BaseException = error
+    except BaseException as error:
+        pass_on_interrupt(error)
+        failure = error
+    if len(indices) == 1:
+        yield Raised(failure)
+        return
+    for place in range(given, len(indices)):
+        yield from read_records(source, indices[place : place + 1], copy=copy)

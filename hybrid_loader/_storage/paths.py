@@ -1,0 +1,155 @@
+"""From paths, folders, globs and URLs to files."""
+
+import fnmatch
+import itertools
+import math
+import os
+import pathlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hybrid_loader._storage import urls
+from hybrid_loader._storage.files import File, LocalFile
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Entries = Callable[[str], list[tuple[str, str, bool]]]
+"""Gives the name and path of all in a folder, and whether each is a folder."""
+
+MOST_NAMES = 10**6
+"""The most names that the braces of one path may stand for."""
+_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def find(
+    paths: Paths, storage_options: Mapping[str, Any] | None = None, *, what: str
+) -> list[File]:
+    """The files in the order given, with those of each folder or glob sorted.
+
+    `what` names the caller in errors, such as "hl.parquet".
+    """
+    patterns = [name for path in listed(paths, what) for name in expand_braces(path)]
+    remote = [pattern for pattern in patterns if urls.is_url(pattern)]
+    found = urls.at_once(lambda url: _find_remote(url, storage_options, what), remote)
+    at_url = dict(zip(remote, found, strict=True))
+    return [file for x in patterns for file in at_url.get(x) or find_local(x)]
+
+
+def listed(paths: Paths, what: str) -> list[str]:
+    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
+    if not given:
+        raise ValueError(f"paths is an empty list. Give {what} at least one file.")
+    names = [os.path.expanduser(os.fsdecode(path).removeprefix("file://")) for path in given]
+    if "" in names:
+        raise FileNotFoundError(f"a path given to {what} is an empty string.")
+    return names
+
+
+def expand_braces(path: str) -> list[str]:
+    """The names that "{08..11}" or "{train,test}" stand for, unless a file has that very name."""
+    parts = _BRACES.split(path)
+    if len(parts) == 1 or os.path.exists(path):
+        return [path]
+    choices: list[Sequence[Any]] = [[part] for part in parts]
+    widths = [0] * len(parts)
+    for place in range(1, len(parts), 2):
+        if "," in parts[place]:
+            choices[place] = parts[place].split(",")
+        else:
+            first, last = parts[place].split("..")
+            choices[place] = range(int(first), min(int(last), int(first) + MOST_NAMES) + 1)
+            widths[place] = len(first)
+    if not 0 < math.prod(map(len, choices)) <= MOST_NAMES:
+        raise ValueError(
+            f"the braces in {urls.shown(path)} must count upwards, to at most {MOST_NAMES:,} names."
+        )
+    return ["".join(map(str.zfill, map(str, x), widths)) for x in itertools.product(*choices)]
+
+
+def find_local(pattern: str) -> list[File]:
+    if os.path.isdir(pattern):
+        matches = _match(local_entries, os.path.abspath(pattern), ["**"])
+    elif os.path.lexists(pattern):
+        matches = [os.path.abspath(pattern)]
+    else:
+        folder, parts = _split(pattern)
+        while len(parts) > 1 and os.path.isdir(os.path.join(folder, parts[0])):
+            folder = os.path.join(folder, parts.pop(0))
+        folder = os.path.abspath(folder)
+        matches = _match(local_entries, folder, parts) if os.path.isdir(folder) else []
+    if not matches and os.path.isdir(pattern):
+        raise FileNotFoundError(f"the folder {pattern} holds no files, except any hidden ones.")
+    if not matches:
+        raise FileNotFoundError(f"no file matches {pattern}. Check the path, from {os.getcwd()}.")
+    return [LocalFile.at(path) for path in matches]
+
+
+def _find_remote(url: str, options: Mapping[str, Any] | None, what: str) -> list[File]:
+    store = urls.Store(url, options, what)
+    folder, parts = _split(store.root, is_http=store.is_http)
+    try:
+        if file := store.look(store.root):
+            return [file]
+        folder, parts = store.root, ["**"]
+    except (FileNotFoundError, PermissionError):
+        if not parts:
+            raise
+    matches = _match(store.entries, folder, parts, urls.at_once)
+    files: list[File] = [file for file in urls.at_once(store.look, matches) if file]
+    if not files:
+        raise FileNotFoundError(f"no file matches {urls.shown(url)}. Check the URL.")
+    return files
+
+
+def _split(pattern: str, is_http: bool = False) -> tuple[str, list[str]]:
+    """The folder before the first wildcard, and the names after it."""
+    start = pattern.find("/", pattern.find("://") + 3) if is_http else 0
+    wildcard = _WILDCARD.search(pattern, start)
+    if not wildcard or (is_http and wildcard[0] == "?"):
+        return pattern, []
+    cut = pattern.rfind("/", 0, wildcard.start()) + 1
+    return pattern[:cut], [part for part in pattern[cut:].split("/") if part not in ("", ".")]
+
+
+def _match(
+    entries: Entries, folder: str, parts: list[str], each: Callable[..., Iterable[Any]] = map
+) -> list[str]:
+    """The files that match, and those inside the folders that match."""
+    parts = parts if parts[-1] == "**" else [*parts, "**"]
+    last = len(parts) - 1
+
+    files: set[str] = set()
+    level = {folder: {0}}  # For each folder, the parts that a name in it may match.
+    while level:
+        below: dict[str, set[int]] = {}
+        for places, found in zip(level.values(), each(entries, list(level)), strict=True):
+            places |= {x + 1 for x in places if parts[x] == "**" and x < last}
+            for (name, path, is_folder), place in itertools.product(found, places):
+                if _fits(name, parts[place]):
+                    following = place + (parts[place] != "**")
+                    if is_folder:
+                        below.setdefault(path, set()).add(following)
+                    elif following == last:
+                        files.add(path)
+        level = below
+    return sorted(files)
+
+
+def _fits(name: str, part: str) -> bool:
+    is_marker = (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
+    if (name.startswith(".") or is_marker) and not part.startswith(name[0]):
+        return False
+    return name == part or fnmatch.fnmatchcase(name, part)
+
+
+def local_entries(folder: str) -> list[tuple[str, str, bool]]:
+    with os.scandir(folder) as found:
+        return [(x.name, x.path, x.is_dir()) for x in found if not _leads_back(x)]
+
+
+def _leads_back(entry: os.DirEntry[str]) -> bool:
+    """Whether it is a link to a folder on its own path, which a walk would never leave."""
+    if not (entry.is_symlink() and entry.is_dir()):
+        return False
+    return any(parent.samefile(entry) for parent in pathlib.Path(entry).parents)

@@ -1,0 +1,102 @@
+"""The readings of a stream, and the places in them to which its iterator can go back."""
+
+import bisect
+import collections
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from hybrid_loader._streams.digests import Digests
+
+MARGIN = 8
+"""A resume starts at least so many records early, to see that the stream gives them again."""
+_RECENT = 64
+_LEFT_OFF = 4096
+
+_Place: TypeAlias = tuple[int, int]
+"""An origin and a position."""
+
+
+class Bookmark(NamedTuple):
+    position: int
+    state: Any
+    checksum: int | None
+    """Of the records before it. None after a checkpoint that had none."""
+
+
+@dataclasses.dataclass
+class Origin:
+    """One reading of the stream."""
+
+    epoch: int
+    first_state: Any
+    digests: Digests
+    resumed: tuple[int, int] | None = None
+    """The position and the checksum of the checkpoint that was restored last."""
+    restarts: int = 0
+
+
+class Bookmarks:
+    """Iterator states by origin and position. Any thread may use them.
+
+    Origin 0 is the reading that a new state starts in. Each loop over an iterable starts
+    another, and so does each checkpoint from elsewhere, so that a wrong one spoils nothing but
+    the run that was given it.
+    """
+
+    def __init__(self, first_state: Any, batch_size: int) -> None:
+        self._lock, self._batch_size = threading.Lock(), batch_size
+        self._origins: list[Origin] = []
+        self._restored: dict[_Place, Bookmark] = {}
+        self._recent: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
+        self._left_off: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
+        self._places: list[_Place] = []
+        """The keys of those three, sorted."""
+        self.new_origin(0, first_state)
+
+    def origin(self, number: int) -> Origin:
+        if number >= len(self._origins):
+            raise ValueError(
+                "the state goes on from a pass or a checkpoint of another loader. Carry it over "
+                "with save_state and load_state."
+            )
+        return self._origins[number]
+
+    def new_origin(self, epoch: int, first_state: Any, bookmark: Bookmark | None = None) -> int:
+        """`bookmark` is kept for good."""
+        with self._lock:
+            self._origins.append(Origin(epoch, first_state, Digests(self._batch_size)))
+            if bookmark:
+                self._add(self._restored, len(self._origins) - 1, bookmark)
+            return len(self._origins) - 1
+
+    def before(self, origin: int, position: int) -> Bookmark:
+        """The nearest one at or before this position."""
+        with self._lock:
+            after = bisect.bisect(self._places, (origin, position))
+            if not after or (place := self._places[after - 1])[0] != origin:
+                return Bookmark(0, self.origin(origin).first_state, 0)
+            return next(x[place] for x in self._tables if place in x)
+
+    def remember(self, origin: int, bookmark: Bookmark, *, left_off: bool = False) -> None:
+        """`left_off` is for where one of many chains will go on, and is kept for longer."""
+        with self._lock:
+            self._left_off.pop((origin, bookmark.position), None)
+            table, most = (self._left_off, _LEFT_OFF) if left_off else (self._recent, _RECENT)
+            self._add(table, origin, bookmark)
+            table.move_to_end((origin, bookmark.position))
+            if len(table) > most:
+                place, _ = table.popitem(last=False)
+                if not any(place in x for x in self._tables):
+                    del self._places[bisect.bisect_left(self._places, place)]
+
+    @property
+    def _tables(self) -> tuple[Mapping[_Place, Bookmark], ...]:
+        return self._recent, self._left_off, self._restored
+
+    def _add(self, table: dict[_Place, Bookmark], origin: int, bookmark: Bookmark) -> None:
+        table[place := (origin, bookmark.position)] = bookmark
+        at = bisect.bisect_left(self._places, place)
+        if self._places[at : at + 1] != [place]:
+            self._places.insert(at, place)

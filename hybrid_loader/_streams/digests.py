@@ -1,0 +1,155 @@
+"""Checksums of the records that a stream has given, which show whether it gives them again.
+
+Checkpoints hold them, so what `extend` computes must never change.
+"""
+
+import array
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import marshal
+import os
+import sys
+import uuid
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._core.copies import copy_record
+
+_SCALARS = frozenset({bool, int, float, complex, str, type(None)})
+_AS_TEXT = range, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID
+_PLACES = frozenset({"__url__", "__local_path__"})
+"""WebDataset's keys for where a shard lies, which may differ on the machine that resumes."""
+_WHOLE_BYTES = 2**22
+"""A larger array may be a mapped file, so only `_SAMPLED` of its values are read."""
+_SAMPLED = 1024
+_PAGE = 256
+
+
+def extend(checksum: int, value: Any, in_object: bool = False) -> int:
+    """The CRC-32 of what came before and of this record.
+
+    An object of an unknown kind counts by its public attributes. Long lists and further such
+    objects among them add nothing, since they may be the whole dataset.
+    """
+    kind = type(value)
+    if kind in _SCALARS or (kind is list and set(map(type, value)) <= _SCALARS):
+        return zlib.crc32(marshal.dumps(value, 2), checksum)
+    if kind is np.ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes(), checksum)
+    if kind is bytes or kind is bytearray:
+        return zlib.crc32(value, checksum)
+    if kind is dict or isinstance(value, Mapping):
+        for key in _counted_keys(tuple(value)):
+            checksum = extend(checksum, value[key], in_object)
+        return checksum
+    items = value if isinstance(value, tuple | list | collections.deque) else _contents(value)
+    if items is None:
+        items, in_object = () if in_object else _attributes(value), True
+    for item in items:
+        checksum = extend(checksum, item, in_object)
+    return checksum
+
+
+def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
+    """`copy_record` and `extend`, in one loop for a flat record, on which they cost the most."""
+    kind = type(record)
+    keys: Iterable[Any]
+    if kind is dict:
+        copied, keys = record.copy(), _counted_keys(tuple(record))
+    elif kind is tuple:
+        copied, keys = list(record), range(len(record))
+    else:
+        return copy_record(record), extend(checksum, record)
+    for key in keys:
+        value = record[key]
+        if type(value) in _SCALARS:
+            checksum = zlib.crc32(marshal.dumps(value, 2), checksum)
+        elif (
+            type(value) is np.ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject
+        ):
+            copied[key], checksum = value.copy("K"), zlib.crc32(value.tobytes(), checksum)
+        else:
+            copied[key], checksum = copy_record(value), extend(checksum, value)
+    return copied if kind is dict else tuple(copied), checksum
+
+
+@functools.lru_cache(64)
+def _counted_keys(keys: tuple[Any, ...]) -> list[Any]:
+    """Sorted, since a set of keys may come in another order in each process."""
+    return sorted((key for key in keys if key not in _PLACES), key=str)
+
+
+def _contents(value: Any) -> list[Any] | None:
+    """None for an object of an unknown kind."""
+    if isinstance(value, np.ndarray | np.generic):
+        values = np.asarray(value)
+        if values.nbytes > _WHOLE_BYTES:
+            values = values.flat[:: max(1, values.size // _SAMPLED)]
+        return values.ravel().tolist() if values.dtype.hasobject else [values.tobytes()]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            return []
+        return [value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()]
+    if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
+        if getattr(value, "fp", None) is None:  # Else to decode it is a transform's job.
+            return [value.tobytes()]
+        return [value.size, os.path.basename(getattr(value, "filename", ""))]
+    if isinstance(value, jax.Array):
+        return [np.asarray(value)] if isinstance(value.dtype, np.dtype) else []
+    if isinstance(value, os.PathLike):  # Its folder may differ on the machine that resumes.
+        return [os.path.basename(value)]
+    if isinstance(value, set | frozenset):
+        return sorted(extend(0, item, True) for item in value)
+    if isinstance(value, enum.Enum):
+        return [value.name]
+    if isinstance(value, (*_AS_TEXT, str, bytes, int, float)):
+        return [str(value)]
+    if isinstance(value, array.array | memoryview):
+        return [value.tobytes()]
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return _table_contents(value)
+
+
+def _table_contents(value: Any) -> list[Any] | None:
+    if (pa := sys.modules.get("pyarrow")) and isinstance(value, pa.Table | pa.RecordBatch):
+        return [column.to_pylist() for column in value.columns]
+    if type(value).__module__.partition(".")[0] in ("pandas", "polars"):
+        return [value.to_numpy()] if hasattr(value, "to_numpy") else []
+    return None
+
+
+def _attributes(value: Any) -> list[Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    names = {*getattr(value, "__dict__", ()), *slots}
+    public = (getattr(value, x, None) for x in sorted(map(str, names)) if not x.startswith("_"))
+    return [x for x in public if not isinstance(x, list | tuple | dict) or len(x) <= _SAMPLED]
+
+
+class Digests:
+    """The checksum of one reading of a stream, at the end of each batch."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._pages: dict[int, array.array[int]] = {}
+        self.furthest = 0
+
+    def at(self, position: int) -> int | None:
+        page, place = divmod(position // self._batch_size, _PAGE)
+        found = self._pages[page][place] if page in self._pages else -1
+        return None if found < 0 or position % self._batch_size else found
+
+    def put(self, position: int, checksum: int) -> None:
+        page, place = divmod(position // self._batch_size, _PAGE)
+        if not position % self._batch_size:
+            if page not in self._pages:
+                self._pages[page] = array.array("q", [-1]) * _PAGE
+            self._pages[page][place], self.furthest = checksum, max(self.furthest, position)

@@ -1,0 +1,118 @@
+"""A stream's part of a checkpoint."""
+
+import collections
+import contextlib
+import hashlib
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from hybrid_loader._core.limits import MAX_ORIGINS
+from hybrid_loader._streams import state_json
+from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks
+
+
+class Resumer:
+    """Turns a place in one of a stream's readings into JSON values, and those into a reading."""
+
+    def __init__(self, bookmarks: Bookmarks, repeats: bool) -> None:
+        self._bookmarks, self._repeats = bookmarks, repeats
+        self._lock = threading.Lock()
+        self._origins: collections.OrderedDict[str, int] = collections.OrderedDict()
+        """By the name of each place that was given out or restored."""
+
+    def save(self, origin: int, position: int) -> dict[str, Any]:
+        """A bookmark before `position`, and the checksum of the records up to there."""
+        reading = self._bookmarks.origin(origin)
+        checked = min(position, reading.digests.furthest)
+        checksum = reading.digests.at(checked)
+        bookmark = self._bookmarks.before(
+            origin, position if checksum is None else checked - MARGIN
+        )
+        try:
+            saved = _encode(bookmark)
+        except TypeError:
+            if self._repeats:
+                raise
+            saved = _encode(bookmark := Bookmark(0, None, 0))  # A count does as well.
+        if checksum is not None and bookmark.checksum is not None:
+            saved["records"] = [bookmark.checksum, checked, checksum]
+        if not self._repeats:
+            saved["pass"] = reading.epoch
+        self._note(_name(saved), origin)
+        return saved
+
+    def restore(self, saved: Mapping[str, Any]) -> int:
+        """The origin from which to read on after a place that `save` gave, anywhere."""
+        bookmark = self._decode(saved)
+        if self._repeats and bookmark.state is None and "records" not in saved:
+            return 0
+        if self._repeats:
+            with contextlib.suppress(TypeError):  # This loader may have the very same one.
+                self.save(0, saved["records"][1] if "records" in saved else bookmark.position)
+        origin, resumed = self._origins.get(_name(saved)), tuple(saved.get("records", ())[1:])
+        if origin is not None and resumed:  # A later pass may have given other records.
+            is_same = self._bookmarks.origin(origin).digests.at(resumed[0]) == resumed[1]
+            origin = origin if is_same else None
+        if origin is None:
+            own = self._bookmarks.origin(0).first_state
+            first_state = own if bookmark.position or bookmark.state is None else bookmark.state
+            kept = bookmark if bookmark.position else None
+            origin = self._bookmarks.new_origin(saved.get("pass", 0), first_state, kept)
+        self._note(_name(saved), origin)
+        if resumed:
+            reading = self._bookmarks.origin(origin)
+            reading.resumed = resumed
+            reading.digests.put(*resumed)
+        if bookmark.position:
+            self._bookmarks.remember(origin, bookmark, left_off=True)
+        return origin
+
+    def _decode(self, saved: Mapping[str, Any]) -> Bookmark:
+        position, own = saved["position"], self._bookmarks.origin(0).first_state
+        if ("pass" in saved) == self._repeats:
+            raise ValueError(
+                "the checkpoint and the loader differ in their source: only one has a Grain "
+                "stream. Build the pipeline that it was saved from."
+            )
+        if position and saved.get("check", _check(saved)) != _check(saved):
+            raise ValueError(
+                f"the checkpoint is damaged: its stream position {position} and its stream "
+                "state are not the pair that was saved. Restore an earlier one."
+            )
+        state = state_json.decode(saved["state"] if position else saved.get("start"))
+        if self._repeats and state is not None and set(state) != set(own):
+            raise ValueError(
+                f"the checkpoint's stream state has the keys {list(state)}, but this "
+                f"stream's has {list(own)}. Build the same pipeline."
+            )
+        return Bookmark(position, state, saved["records"][0] if "records" in saved else None)
+
+    def _note(self, name: str, origin: int) -> None:
+        with self._lock:
+            self._origins[name] = origin
+            self._origins.move_to_end(name)
+            if len(self._origins) > MAX_ORIGINS:
+                self._origins.popitem(last=False)
+
+
+def _encode(bookmark: Bookmark) -> dict[str, Any]:
+    saved: dict[str, Any] = {"position": bookmark.position, "state": None}
+    if bookmark.position:
+        saved["state"] = state_json.encode(bookmark.state)
+        saved["check"] = _check(saved)
+    elif bookmark.state is not None:
+        with contextlib.suppress(TypeError):  # Most streams start alike without it.
+            saved["start"] = state_json.encode(bookmark.state)
+    return saved
+
+
+def _check(saved: Mapping[str, Any]) -> str:
+    state = saved["state"] if saved["position"] else saved.get("start")
+    text = json.dumps([saved["position"], state_json.encode(state)], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _name(saved: Mapping[str, Any]) -> str:
+    return f"{_check(saved)} {saved.get('pass')} {list(saved.get('records', ()))}"

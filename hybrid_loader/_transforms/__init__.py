@@ -1,0 +1,1 @@
+"""The transforms that run on the host, and the decoding of images."""

@@ -1,0 +1,125 @@
+"""From an image to a crop of it, upright and resized. It imports the optional libraries."""
+
+import math
+import threading
+from typing import Any, NamedTuple
+
+import cykooz_resizer as resizer
+import numpy as np
+from PIL import Image
+
+from hybrid_loader._transforms import image_files, image_jpegs
+from hybrid_loader._transforms.image_crops import Box
+
+_BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
+_LEAST_SHRINK = 2
+"""A JPEG decoder's own scaling aliases, so the filter is left this much to do after it."""
+_LOADING = [threading.Lock() for _ in range(61)]
+"""Two threads must not load one lazy image of the user's at once."""
+
+
+class Orientation(NamedTuple):
+    """What turns the stored image upright: a swap of its axes, and then two mirrorings."""
+
+    swaps: bool
+    mirrors_x: bool
+    mirrors_y: bool
+
+
+_BY_EXIF = {
+    1: Orientation(False, False, False),
+    2: Orientation(False, True, False),
+    3: Orientation(False, True, True),
+    4: Orientation(False, False, True),
+    5: Orientation(True, False, False),
+    6: Orientation(True, True, False),
+    7: Orientation(True, True, True),
+    8: Orientation(True, False, True),
+}
+
+
+class Picture:
+    """An image whose `width` and `height`, and the boxes in it, are those that a viewer shows."""
+
+    def __init__(self, value: Any) -> None:
+        self._image: Image.Image | None = None
+        if isinstance(value, Image.Image):
+            image_files.check_size(*value.size)
+            with _LOADING[id(value) % len(_LOADING)]:
+                exif = self._load(value)
+            size = value.size
+        else:
+            size, exif = self._open(image_files.encoded(value))
+        self._orientation = _BY_EXIF.get(exif, _BY_EXIF[1])
+        self.width, self.height = size[:: -1 if self._orientation.swaps else 1]
+
+    def render(self, box: Box, width: int, height: int, flip: bool) -> np.ndarray:
+        """The box as `uint8[height, width, 3]`. Only this small result is turned upright."""
+        swaps, mirrors_x, mirrors_y = self._orientation
+        left = self.width - box.left - box.width if mirrors_x else box.left
+        top = self.height - box.top - box.height if mirrors_y else box.top
+        if swaps:
+            result = self._resize(Box(top, left, box.height, box.width), height, width)
+            result = result.swapaxes(0, 1)
+        else:
+            result = self._resize(Box(left, top, box.width, box.height), width, height)
+        result = result[:: -1 if mirrors_y else 1, :: -1 if mirrors_x != flip else 1]
+        if result.flags.c_contiguous and result.shape[2] == 3:
+            return result.copy()
+        # A plain copy would go three bytes at a time, which is several times as slow.
+        channels = [result[..., x % result.shape[2]] for x in range(3)]
+        return np.stack(channels, -1, out=np.empty((height, width, 3), np.uint8))
+
+    def _load(self, image: Image.Image) -> Any:
+        image.load()  # Some formats turn themselves upright, or find their EXIF, as they load.
+        self._image = image
+        return image_files.exif_orientation(image)
+
+    def _open(self, data: bytes) -> tuple[tuple[int, int], Any]:
+        if size := image_jpegs.size_of(data):
+            image_files.check_size(*size)
+            self._jpeg = data  # It is decoded once its scale is known.
+            if not image_jpegs.may_be_turned(data):
+                return size, None
+            return size, image_files.exif_orientation(image_files.open_image(data))
+        image = image_files.open_image(data)
+        exif = self._load(image)
+        return image.size, exif
+
+    def _resize(self, box: Box, width: int, height: int) -> np.ndarray:
+        if self._image is not None:
+            return _resize(image_files.grey_or_rgb(self._image), box, width, height)
+        shrink = max(1, int(min(box.width / width, box.height / height) / _LEAST_SHRINK))
+        if shrink == 1 and (pixels := image_jpegs.decode(self._jpeg)) is not None:
+            return _resize(pixels, box, width, height)
+        image = image_files.open_image(self._jpeg)
+        full_width = image.width
+        if scaled := image.draft(None, (image.width // shrink, image.height // shrink)):
+            box = Box(*(x * scaled[1][2] / full_width for x in box))
+        return _resize(image, box, width, height)
+
+
+def _resize(image: Image.Image | np.ndarray, box: Box, width: int, height: int) -> np.ndarray:
+    """A read-only `uint8[height, width, 1 or 3]`."""
+    across, down = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
+    left, right, box_left, box_width = _reach(box.left, box.width, width, across)
+    top, bottom, box_top, box_height = _reach(box.top, box.height, height, down)
+    if isinstance(image, Image.Image):
+        is_grey, data = image.mode == "L", image.crop((left, top, right, bottom)).tobytes()
+    else:
+        is_grey, data = False, image[top:bottom, left:right].tobytes()
+    kind = resizer.PixelType.U8 if is_grey else resizer.PixelType.U8x3
+    source = resizer.ImageData(right - left, bottom - top, kind, data)
+    result = resizer.ImageData(width, height, kind)
+    crop = resizer.CropBox(box_left, box_top, box_width, box_height)
+    resizer.Resizer().resize(source, result, resizer.ResizeOptions(_BILINEAR, crop_box=crop))
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(height, width, -1)
+
+
+def _reach(start: float, length: float, wanted: int, size: int) -> tuple[int, int, float, float]:
+    """Along one axis: the pixels that the filter reads, and the box's start and length in them."""
+    margin = max(1, length / wanted)
+    first, stop = max(0, int(start - margin)), min(size, math.ceil(start + length + margin))
+    # Rounding may have put an edge just outside, which the resizer refuses.
+    start = max(0, start - first)
+    return first, stop, start, min(length, stop - first - start)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._core import limits
+from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import File, LocalFile
 from hybrid_loader._storage.index_cache import CacheEntry
-from hybrid_loader._storage.streams import open_stream
 
 STRETCH = 4 * 2**20
 """A record that starts this far from its chunk's start opens a new one. Checkpoints rest on it."""
@@ -95,7 +95,7 @@ class FileIndex:
         stretch = self.stretches[number]
         if not self.is_compressed:
             return self.file.read(stretch.start, stretch.stop)
-        with open_stream(self.file, limits.CHUNK_LIMIT)[0] as stream:
+        with open_contents(self.file, limits.CHUNK_LIMIT)[0] as stream:
             stream.seek(stretch.start)
             data = stream.read(stretch.stop - stretch.start)
             stream.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
@@ -117,7 +117,7 @@ def _build(file: File, layout: Layout) -> tuple[Any, list[bytes]]:
         time.sleep(_CLOCK_TICK)  # A write within the same tick would not alter the version.
     notes: dict[str, Any] = {}
     stretches, tables, written = [], [], 0
-    stream, is_compressed = open_stream(file, limits.CHUNK_LIMIT)
+    stream, is_compressed = open_contents(file, limits.CHUNK_LIMIT)
     with stream:
         found = layout.scan(file.path, stream, notes)
         for start, stop, records, table in _tables(found, math.inf if is_compressed else STRETCH):

@@ -163,7 +163,7 @@ class IndexedFiles(Source):
                 table, first = self._table(number), index.stretches[self._owners[number][1]].start
                 spans += [(first + x, first + x + size) for x, size in table.spans(offsets)]
                 tables.append((table, offsets))
-            return Fetched(places, index.file.read_spans(spans), _labels(tables))
+            return Fetched(places, index.file.read_ranges(spans), _labels(tables))
         except (OSError, ValueError) as error:
             return Fetched(places, Raised(error))
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from hybrid_loader._core.limits import CHUNK_LIMIT, RECORD_LIMIT
 from hybrid_loader._formats import arrow_types, arrow_values
-from hybrid_loader._storage.files import File, Reader, Span
+from hybrid_loader._storage.files import ByteRange, File, SeekableFile
 
 _MAGIC = b"PAR1"
 _GAP = 2**13
@@ -98,12 +98,12 @@ class Footer:
             ) from None
 
 
-class _Fetched(Reader):
+class _Fetched(SeekableFile):
     """A file of which some spans were read ahead of time, all at once."""
 
-    def __init__(self, file: File, spans: list[Span]) -> None:
+    def __init__(self, file: File, spans: list[ByteRange]) -> None:
         super().__init__(file)
-        self._starts, self._parts = [start for start, _ in spans], file.read_spans(spans)
+        self._starts, self._parts = [start for start, _ in spans], file.read_ranges(spans)
 
     def read(self, size: int | None = -1) -> Any:
         position = self.tell()
@@ -140,13 +140,13 @@ def _decoded_size(part: Any, leaf: Any) -> int:
     return max(part.total_uncompressed_size, part.num_values * width)
 
 
-def _span(part: Any) -> Span:
+def _span(part: Any) -> ByteRange:
     start = min(part.data_page_offset, part.dictionary_page_offset or part.data_page_offset)
     return start, start + part.total_compressed_size
 
 
-def _joined(spans: list[Span]) -> list[Span]:
-    joined: list[Span] = []
+def _joined(spans: list[ByteRange]) -> list[ByteRange]:
+    joined: list[ByteRange] = []
     for start, stop in sorted(spans):
         if joined and start - joined[-1][1] <= _GAP:
             joined[-1] = joined[-1][0], max(stop, joined[-1][1])

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-Span = tuple[int, int]
+ByteRange = tuple[int, int]
 """The start and stop of some bytes."""
 
 
@@ -24,9 +24,9 @@ class File(abc.ABC):
     is_remote: ClassVar[bool] = False
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.read_spans([(start, stop)])[0]
+        return self.read_ranges([(start, stop)])[0]
 
-    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+    def read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
         """Exactly those bytes of the file that was found, or an OSError that names it."""
         for start, stop in spans:
             if not 0 <= start <= stop <= self.size:
@@ -34,13 +34,13 @@ class File(abc.ABC):
                     f"{self.path} is cut short or damaged: its {self.size:,} bytes do not "
                     f"include {start:,} to {stop:,}. Copy or write it again."
                 )
-        return self._read_spans(spans)
+        return self._read_ranges(spans)
 
-    def open(self) -> "Reader":
-        return Reader(self)
+    def open(self) -> "SeekableFile":
+        return SeekableFile(self)
 
     @abc.abstractmethod
-    def _read_spans(self, spans: Sequence[Span]) -> list[bytes]: ...
+    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]: ...
 
     def changed_error(self) -> OSError:
         return OSError(
@@ -61,7 +61,7 @@ class LocalFile(File):
         version = (path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
         return cls(path, found.st_size, ascii(version), found.st_mtime_ns)
 
-    def _read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
         with open(self.path, "rb", buffering=0) as file:
             descriptor = file.fileno()
             parts = [os.pread(descriptor, stop - start, start) for start, stop in spans]
@@ -84,7 +84,7 @@ class LocalFile(File):
         return data
 
 
-class Reader(io.RawIOBase):
+class SeekableFile(io.RawIOBase):
     """A seekable binary file that reads no more than it is asked for."""
 
     def __init__(self, file: File) -> None:

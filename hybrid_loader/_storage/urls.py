@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from hybrid_loader._core import extras
-from hybrid_loader._storage.files import File, Span
+from hybrid_loader._storage.files import ByteRange, File
 
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2
@@ -104,7 +104,7 @@ class Store:
             if re.fullmatch(child, x["name"].removeprefix(inside))
         ]
 
-    def fetch(self, path: str, span: Span, size: int) -> bytes:
+    def fetch(self, path: str, span: ByteRange, size: int) -> bytes:
         (start, stop), system = span, self._system
 
         def attempt() -> bytes:
@@ -172,7 +172,7 @@ class RemoteFile(File):
     store: Store = dataclasses.field(repr=False, compare=False)
     is_remote: ClassVar[bool] = True
 
-    def _read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
         parts = at_once(lambda span: self.store.fetch(self.location, span, self.size), spans)
         # fsspec does not say which version a range came from.
         now = self.store.look(self.location)

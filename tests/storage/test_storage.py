@@ -104,7 +104,7 @@ def test_a_file_reads_ranges_and_pickles(root):
     (file,) = find(f"{root}/data.x")
     copy = pickle.loads(pickle.dumps(file))
     assert {copy} == {file} and (file.path, file.size) == (f"{root}/data.x", len(DATA))
-    assert copy.read_spans([(5, 900), (7, 7), (0, 1)]) == [DATA[5:900], b"", DATA[:1]]
+    assert copy.read_ranges([(5, 900), (7, 7), (0, 1)]) == [DATA[5:900], b"", DATA[:1]]
     with file.open() as opened:
         opened.seek(-10, os.SEEK_END)
         assert (opened.read(4), opened.read(99), opened.read()) == (DATA[-10:-6], DATA[-6:], b"")

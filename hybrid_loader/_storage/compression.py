@@ -30,7 +30,7 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-def open_stream(file: File, limit: int) -> tuple[io.BufferedReader, bool]:
+def open_contents(file: File, limit: int) -> tuple[io.BufferedReader, bool]:
     """The file's contents, and whether they are compressed. Then they may take `limit` bytes."""
     size = _REMOTE_BUFFER if file.is_remote else _LOCAL_BUFFER
     stream: io.BufferedReader = io.BufferedReader(file.open(), size)

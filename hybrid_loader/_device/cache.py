@@ -111,13 +111,13 @@ class HostSupply:
         return arrays
 
     def feed(self, request: BlockRequest, position: Position) -> list[list[Any]]:
-        """A block as a program's arguments. One that is short comes step by step."""
+        """A block on the host. One that is short comes step by step."""
         arrays, (stop,) = self._fetch(request, [position])
         flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
         if stop - position.step == request.steps:
-            return [self._placement.arguments(flat, 1)]
+            return [flat]
         steps = range(stop - position.step)
-        return [self._placement.arguments([x[step : step + 1] for x in flat], 1) for step in steps]
+        return [[x[step : step + 1] for x in flat] for step in steps]
 
     def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A batch's shape in a block. XLA copies one long axis faster than many short."""

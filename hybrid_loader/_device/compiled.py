@@ -10,7 +10,7 @@ import numpy as np
 from hybrid_loader._core.limits import MAX_ORIGINS
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
-from hybrid_loader._device.placement import REPLICATED, Placement, sending_arguments
+from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transforms import MapStage
@@ -23,6 +23,7 @@ class Compiled:
     def __init__(self, stepper: Stepper, errors: CallbackErrors) -> None:
         self.stepper, self.errors = stepper, errors
         self.placement = stepper.placement
+        self.transfer = stepper.transfer
         self._operands = stepper.supply.operands
         # A partial is this object's alone, so JAX drops the traces along with it.
         self._init = jax.jit(functools.partial(stepper.init))
@@ -43,10 +44,8 @@ class Compiled:
         for _ in range(np.ndim(step)):
             init = jax.vmap(init)
         if not is_staging():
-            put = functools.partial(self.placement.arguments, lead=REPLICATED)
-            seed, step = (put([np.asarray(x)])[0] if is_concrete(x) else x for x in (seed, step))
-        with sending_arguments():
-            return init(seed, step)
+            seed, step = (self._put(x) if is_concrete(x) else x for x in (seed, step))
+        return init(seed, step)
 
     def position(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The seeds, steps and origins of a state's chains, on the host."""
@@ -103,10 +102,10 @@ class Compiled:
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
     def _position(self, seed: int, step: int) -> list[jax.Array]:
-        return self.placement.put([split_seed(seed), np.array(step, np.int32)], REPLICATED)
+        return self.transfer.send([split_seed(seed), np.array(step, np.int32)], REPLICATED)
 
     def _put(self, value: Any) -> jax.Array:
-        return self.placement.put([np.asarray(value)], REPLICATED)[0]
+        return self.transfer.send([np.asarray(value)], REPLICATED)[0]
 
 
 def _pick_rows(placement: Placement, batch: Any, rows: jax.Array) -> Any:

@@ -14,7 +14,7 @@ from hybrid_loader._core.requests import BlockRequest, Position, Purpose
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry
 from hybrid_loader._device.loops import Step, on_block, scan_block
-from hybrid_loader._device.placement import REPLICATED, sending_arguments
+from hybrid_loader._device.placement import REPLICATED
 from hybrid_loader._device.progress import open_bar
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._order.words import split_seed
@@ -53,12 +53,11 @@ class FedLoop:
         `place` is where to run, for a loader with no sharding of its own. `steps_left` ends the
         loop sooner.
         """
-        placement, results = self._stepper.placement, []
+        results = []
         running: collections.deque[tuple[int, jax.Array]] = collections.deque()
 
         def argument(value: np.ndarray) -> Any:
-            (placed,) = placement.arguments([value], REPLICATED)
-            return jax.device_put(placed, place) if place else placed
+            return self._stepper.transfer.send([value], REPLICATED, device=place)[0]
 
         seed, number = argument(split_seed(start.seed)), argument(np.array(start.step, np.int32))
         needs_number = self._stepper.stages or not isinstance(self._stepper.supply, HostSupply)
@@ -77,8 +76,9 @@ class FedLoop:
                 for step, count, block in self._blocks(start, steps, steps_left):
                     if needs_number:
                         number = argument(np.array(step, np.int32))
-                    with sending_arguments():
-                        carry, ys, done = self._program(count, carry, block, seed, number)
+                    if isinstance(self._stepper.supply, HostSupply):
+                        block = self._stepper.transfer.send(block, 1, device=place)
+                    carry, ys, done = self._program(count, carry, block, seed, number)
                     results.append(ys)
                     running.append((count, done))
                     wait(_IN_FLIGHT - 1)

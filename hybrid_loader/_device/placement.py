@@ -14,10 +14,6 @@ REPLICATED = -1
 """In the place of `lead`, the number of axes before the rows: no axis is split."""
 
 
-def sending_arguments() -> contextlib.AbstractContextManager[Any]:
-    return jax.transfer_guard_host_to_device("allow")
-
-
 class Placement:
     """One device, or with `sharding=None` wherever JAX puts things."""
 
@@ -75,16 +71,13 @@ class Placement:
         """What device `number` holds of an array of this process's rows."""
         return array
 
-    def put(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[jax.Array]:
-        """Starts the explicit transfer of arrays that hold this process's rows."""
-        return jax.device_put(list(arrays), self.sharding)
+    def whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
+        """The global shape of an array of this process's rows."""
+        return array.shape
 
-    def arguments(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[Any]:
-        """Like `put`, for a program that is called at once under `sending_arguments`.
-
-        A jitted call starts the same transfer in a tenth of the time that `device_put` takes.
-        """
-        return list(arrays) if self.sharding is None else self.put(arrays, lead)
+    def cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
+        """What an index into the global array picks from an array of this process's rows."""
+        return array[index]
 
     def constrain(self, tree: Any, lead: int = 0) -> Any:
         """Pins traced arrays to where they should be."""
@@ -161,33 +154,20 @@ class MeshPlacement(Placement):
         return self.sharding_of(len(shape), lead).shard_shape(shape)
 
     def shard(self, array: np.ndarray, lead: int, number: int) -> np.ndarray:
-        indices = self.sharding_of(array.ndim, lead).devices_indices_map(self._whole(array, lead))
-        return self._cut(array, lead, indices[self._devices[number]])
+        indices = self.sharding_of(array.ndim, lead).devices_indices_map(self.whole(array, lead))
+        return self.cut(array, lead, indices[self._devices[number]])
 
-    def _whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
+    def whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
         if lead == REPLICATED:
             return array.shape
         return (*array.shape[:lead], self.batch_size, *array.shape[lead + 1 :])
 
-    def _cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
+    def cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
         if lead == REPLICATED:
             return array
         start = self._local_starts[index[lead].start or 0]
         rows = slice(start, start + self.batch_size // self.row_shards)
         return array[(*index[:lead], rows, *index[lead + 1 :])]
-
-    def put(self, arrays: Sequence[np.ndarray], lead: int = 0) -> list[jax.Array]:
-        if not self.spans_processes:
-            return jax.device_put(list(arrays), [self.sharding_of(x.ndim, lead) for x in arrays])
-
-        def put_one(array: np.ndarray) -> jax.Array:
-            sharding, shape = self.sharding_of(array.ndim, lead), self._whole(array, lead)
-            indices = sharding.addressable_devices_indices_map(shape)
-            shards = [self._cut(array, lead, index) for index in indices.values()]
-            placed = jax.device_put(shards, list(indices))
-            return jax.make_array_from_single_device_arrays(shape, sharding, placed)
-
-        return [put_one(array) for array in arrays]
 
     def constrain(self, tree: Any, lead: int = 0) -> Any:
         types = dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))

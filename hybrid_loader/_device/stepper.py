@@ -13,6 +13,7 @@ from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.state import State, advanced, vary_like
+from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import CallbackStage, MapStage
 
 
@@ -31,6 +32,7 @@ class Stepper:
     """The leaves of a batch before the device transforms, and then its mask."""
     stages: Sequence[MapStage | CallbackStage]
     placement: Placement
+    transfer: Transfer
 
     @property
     def calls_user(self) -> bool:

@@ -13,6 +13,7 @@ from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
+from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._order.words import device_map_key
 
 
@@ -86,15 +87,16 @@ class CallbackStage:
         transform: HostCallback,
         position: int,
         placement: Placement,
+        transfer: Transfer,
         callback_errors: CallbackErrors,
     ) -> None:
-        self._fn, self._position = transform.fn, position
+        self._fn, self._position, self._transfer = transform.fn, position, transfer
         self._placement, self._callback_errors = placement, callback_errors
         self._shared = SharedCall()
 
     def eager(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
         leaves, treedef = jax.tree.flatten(self._run(*jax.device_get((batch, mask))))
-        return jax.tree.unflatten(treedef, self._placement.put(leaves)), step
+        return jax.tree.unflatten(treedef, self._transfer.send(leaves)), step
 
     def traced(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
         """The step passes through the callback, so the next call has to wait for it.
@@ -147,11 +149,12 @@ class CallbackStage:
 def make_stages(
     transforms: Sequence[tuple[int, DeviceMap | HostCallback]],
     placement: Placement,
+    transfer: Transfer,
     callback_errors: CallbackErrors,
 ) -> list[MapStage | CallbackStage]:
     return [
         MapStage(transform, position, placement)
         if isinstance(transform, DeviceMap)
-        else CallbackStage(transform, position, placement, callback_errors)
+        else CallbackStage(transform, position, placement, transfer, callback_errors)
         for position, transform in transforms
     ]

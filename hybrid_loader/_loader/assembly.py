@@ -15,6 +15,7 @@ from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import Placement, place
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
+from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import make_stages
 from hybrid_loader._engine.executors.base import Executor
 from hybrid_loader._engine.executors.caller import CallerExecutor
@@ -103,8 +104,10 @@ def assemble(given: Any, options: Options) -> Components:
                     options, description, plan, search.digest, stream is not None
                 ),
             )
-        stages = make_stages(options.device, placement, errors)
-        compiled = Compiled(Stepper(supply, schema.treedef, specs, stages, placement), errors)
+        transfer = Transfer(placement)
+        stages = make_stages(options.device, placement, transfer, errors)
+        stepper = Stepper(supply, schema.treedef, specs, stages, placement, transfer)
+        compiled = Compiled(stepper, errors)
         on_error.pop_all()
 
     resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None

@@ -65,5 +65,6 @@ class Components:
 
     def close(self) -> None:
         self._closed = True
+        self.compiled.transfer.close()
         if self.server:
             self.server.close()

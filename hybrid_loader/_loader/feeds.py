@@ -29,7 +29,7 @@ class HostFeed:
     """Takes steps out of spans: as views, or as copies if a device reads the span too."""
 
     def __init__(self, components: Components, server: BlockServer) -> None:
-        self._server, self._placement = server, components.placement
+        self._server, self._transfer = server, components.compiled.transfer
         self._on_device = components.on_device
         self._treedef = components.schema.treedef
         self._builds = not self._on_device and _is_built_in(self._treedef)
@@ -88,7 +88,7 @@ class HostFeed:
         for piece in pieces:
             self._server.delivered(*piece)
         arrays = [np.concatenate(x) for x in zip(*(x.arrays for x in pieces), strict=True)]
-        return (self._placement.put(arrays, 1) if self._on_device else arrays) if pieces else None
+        return (self._transfer.send(arrays, 1) if self._on_device else arrays) if pieces else None
 
     def seek(self, series: Series, step: int) -> None:
         span = self._span
@@ -111,7 +111,7 @@ class HostFeed:
             mask = arrays[-1]
             holes = mask if 0 in mask.tobytes() else None
             if self._on_device:
-                return span, Taken(self._placement.put(arrays), holes)
+                return span, Taken(self._transfer.send(arrays), holes)
             arrays = arrays if is_own else [array.copy() for array in arrays]
             return span, Taken(arrays, holes, span.loose.pop(step, None))
         return None

@@ -63,8 +63,6 @@ class Combined(Source):
         self.may_mask = any(x.may_mask for x in filled)
         self.decodes_chunks = any(x.decodes_chunks for x in filled)
         self.rereads = any(x.rereads for x in filled)
-        unroundable = [x.unroundable for x in filled if x.unroundable is not None]
-        self.unroundable = np.concatenate(unroundable) if unroundable else None
 
     def provenance(self, indices: Any) -> list[Provenance]:
         """Where the records at these indices come from, one entry for each segment if packed.

@@ -2,14 +2,13 @@
 
 import math
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._formats import frames
 from hybrid_loader._formats.chunked_arrays import ChunkedArray, by_chunks
+from hybrid_loader._schema.tables import as_one_array
 from hybrid_loader._sources.arrays import LazyArray, as_array, is_array
 from hybrid_loader._sources.pickling import by_path
 
@@ -21,11 +20,9 @@ _SPILL_RATIO = 4
 class Windows(LazyArray):
     """An array of shape [windows, length, ...] whose rows are cut out on demand."""
 
-    def __init__(
-        self, array: Any, length: int, stride: int, integers: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, array: Any, length: int, stride: int) -> None:
         self._array = array = by_chunks(array)
-        self._stride, self.integers = stride, integers
+        self._stride = stride
         self.dtype = array.dtype
         self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
         if isinstance(array, ChunkedArray):
@@ -38,7 +35,7 @@ class Windows(LazyArray):
             self.decodes_chunks = array.decodes_chunks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (by_path(self._array), self.shape[1], self._stride, self.integers)
+        return Windows, (by_path(self._array), self.shape[1], self._stride)
 
     def __repr__(self) -> str:
         """The same in every process, as Grain's checkpoints need."""
@@ -76,13 +73,8 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
     >>> windows(np.arange(7), 3, stride=2)[1]
     array([2, 3, 4])
     """
-    integers, pa = None, sys.modules.get("pyarrow")
-    is_arrow = pa and isinstance(array, pa.Array | pa.ChunkedArray)
-    if pa and is_arrow and array.null_count and pa.types.is_integer(array.type):
-        raise ValueError("array holds a null integer. Give it a value with pyarrow's fill_null.")
-    if is_array(array) and hasattr(array, "to_numpy"):
-        array, integers = frames.convert(array)
-    elif not is_array(array) or hasattr(array, "__dlpack__"):
+    array = as_one_array(array)
+    if not is_array(array) or hasattr(array, "__dlpack__") or hasattr(array, "to_numpy"):
         array = np.asanyarray(array)
     if not array.shape:
         raise TypeError("array must have a first axis. For a dict, call windows on each value.")
@@ -93,4 +85,4 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
         raise ValueError(
             f"length must be from 1 to the array's {array.shape[0]} rows, but is {length}."
         )
-    return Windows(array, length, stride, integers)
+    return Windows(array, length, stride)

@@ -10,10 +10,15 @@ import numpy as np
 
 from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import Raised, pass_on_interrupt
-from hybrid_loader._formats import frames
 from hybrid_loader._formats.chunked_arrays import by_chunks, common_chunk_rows
-from hybrid_loader._schema.leaf import rounding_message
-from hybrid_loader._schema.values import is_leaf, leaf_name, refuse_masked, to_array
+from hybrid_loader._schema.tables import without_tables
+from hybrid_loader._schema.values import (
+    holds_only_text,
+    is_leaf,
+    leaf_name,
+    refuse_masked,
+    to_array,
+)
 from hybrid_loader._sources.arrays import (
     LazyArray,
     is_array,
@@ -36,21 +41,12 @@ class Columns(Source):
 
     def __init__(self, tree: Any) -> None:
         self._treedef: Any
-        pairs, self._treedef = jax.tree.flatten_with_path(tree, _is_column)
+        pairs, self._treedef = jax.tree.flatten_with_path(without_tables(tree), _is_column)
         if not pairs:
             raise ValueError("the source is empty. A loader needs at least one column.")
         self.num_records = _common_length(pairs)
         self._paths = [path for path, _ in pairs]
-        prepared = [_prepare(column, leaf_name(path, "column")) for path, column in pairs]
-        self._columns = columns = [column for column, _ in prepared]
-        self._rounded = {
-            path: rounded
-            for path, (_, integers) in zip(self._paths, prepared, strict=True)
-            if integers is not None
-            if len(rounded := frames.rounded(integers, np.dtype(np.float32)))
-        }
-        if self._rounded:
-            self.unroundable = np.unique(np.concatenate([*self._rounded.values()]).astype(float))
+        self._columns = columns = [_prepare(x, leaf_name(path, "column")) for path, x in pairs]
         self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in columns)
         in_numpy = all(isinstance(column, np.ndarray) for column in columns)
         self.in_memory = in_numpy and all(mapped_file(column) is None for column in columns)
@@ -60,7 +56,7 @@ class Columns(Source):
         self.least_read = 1 if in_numpy else _RECORDS_AT_ONCE
         # Other objects, such as lists of any length, must be stacked one by one.
         self.can_gather = all(
-            isinstance(x, np.ndarray) and frames.is_text(x) for x in columns if x.dtype == object
+            isinstance(x, np.ndarray) and holds_only_text(x) for x in columns if x.dtype == object
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,12 +113,9 @@ class Columns(Source):
         )
 
     def check_plain(self, x64: bool) -> None:
-        dtype = np.dtype(np.float64 if x64 else np.float32)
         for path, column in zip(self._paths, self._columns, strict=True):
             name = leaf_name(path, "column")
             refuse_masked(column, name)
-            if path in self._rounded and len(rounded := frames.rounded(self._rounded[path], dtype)):
-                raise ValueError(rounding_message(name, int(rounded[0]), dtype))
 
 
 def _is_column(node: Any) -> bool:
@@ -145,21 +138,21 @@ def _common_length(pairs: list[tuple[Any, Any]]) -> int:
     return lengths[name]
 
 
-def _prepare(column: Any, name: str) -> frames.Converted:
+def _prepare(column: Any, name: str) -> Any:
     """Brings to NumPy what is in memory, and leaves alone what reads from a file."""
     if not is_array(column):
         column = list(column)
         if is_leaf(column):
             try:
-                return frames.Converted(to_array(column, name))
+                return to_array(column, name)
             except ValueError:
                 pass  # Ragged or with nulls, which a record transform may yet mend.
-        return frames.Converted(np.fromiter(column, object, len(column)))
+        return np.fromiter(column, object, len(column))
     if isinstance(column, LazyArray):
-        return frames.Converted(column, column.integers)
+        return column
     if hasattr(column, "to_numpy"):
-        return frames.convert(column)
+        return np.asarray(column)
     is_unmasked = isinstance(column, np.ma.MaskedArray) and not np.ma.is_masked(column)
     if hasattr(column, "detach") or isinstance(column, jax.Array) or is_unmasked:
         column = to_array(column, name)
-    return frames.Converted(by_chunks(column))
+    return by_chunks(column)

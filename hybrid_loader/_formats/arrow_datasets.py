@@ -1,7 +1,8 @@
-"""A Hugging Face dataset whose batches are gathered from its Arrow table."""
+"""A Hugging Face dataset that is read from its Arrow table, in the dtypes of its format."""
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,77 +10,141 @@ import numpy as np
 
 from hybrid_loader._core import internals
 from hybrid_loader._formats.arrow_tables import ArrowTable
-from hybrid_loader._formats.datasets import Records
-from hybrid_loader._formats.hugging_face import types_with_nulls
-from hybrid_loader._sources.old import Empty
-
-_FLOATS = {None: np.float64, "numpy": np.float32, "torch": np.float32, "jax": np.float32}
-"""What each format makes of any float. All make an int64 of any integer."""
-_NUMBERS = {"bool", "float32", "float64", "int8", "int16", "int32", "int64"}
-_NUMBERS |= {"uint8", "uint16", "uint32"}
-_TEXT, _BYTES = {"string", "large_string"}, {"binary", "large_binary"}
+from hybrid_loader._sources.source import Source
 
 
-class ArrowDataset(Records):
-    """Its records come from the dataset, and its batches hold just what those would."""
+class _PythonColumn(np.ndarray):
+    """A column whose rows come as the default format gives them: as Python's lists and numbers.
 
-    can_gather = True
+    Code that was written for a dataset relies on that. For example, `record["ids"] + [eos]`
+    appends to a list, but would add to each item of an array.
+    """
+
+    floats: Any = np.float64
+    """What the format makes of any float. Every format makes an int64 of any integer."""
+
+    def __iter__(self) -> Iterator[Any]:
+        plain = np.asarray(self)
+        if plain.dtype.kind in "biuf" and plain.dtype != np.uint64:
+            return iter(self._rows_of_numbers(self.cast(plain)))
+        return map(self._value, plain)
+
+    @classmethod
+    def cast(cls, array: np.ndarray) -> np.ndarray:
+        """The array in the format's dtype, unless that would change an integer."""
+        if array.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return array.astype(cls.floats, copy=False)
+        if array.dtype.kind in "iu" and (array.dtype != np.uint64 or (array < 2**63).all()):
+            return array.astype(np.int64, copy=False)
+        return array
+
+    @classmethod
+    def _value(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cls._value(item) for key, item in value.items()}
+        if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
+            return list(map(cls._value, value))
+        if not isinstance(value, np.ndarray | np.number | np.bool):
+            return value
+        if value.dtype.kind in "mM":
+            return value
+        return cls._rows_of_numbers(cls.cast(np.asarray(value)[None]))[0]
+
+    @staticmethod
+    def _rows_of_numbers(array: np.ndarray) -> Any:
+        return array.tolist()
+
+
+class _NumpyColumn(_PythonColumn):
+    floats = np.float32
+
+    @staticmethod
+    def _rows_of_numbers(array: np.ndarray) -> Any:
+        return array
+
+
+class _TorchColumn(_NumpyColumn):
+    @staticmethod
+    def _rows_of_numbers(array: np.ndarray) -> Any:
+        import torch
+
+        return torch.tensor(array)
+
+
+class _JaxColumn(_NumpyColumn):
+    @staticmethod
+    def _rows_of_numbers(array: np.ndarray) -> Any:
+        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        # JAX would wrap an integer that does not fit. From NumPy, the batch refuses it by name.
+        fits = (narrow == array).all(axis=tuple(range(1, array.ndim))) | (array.dtype.kind == "f")
+        return [jax.numpy.asarray(x) if ok else x for x, ok in zip(array, fits, strict=True)]
+
+
+_FORMATS = {None: _PythonColumn, "numpy": _NumpyColumn, "torch": _TorchColumn, "jax": _JaxColumn}
+
+
+class ArrowDataset(Source):
+    """A dataset for which `only_reads_its_table` is true."""
 
     def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
+        self._dataset, self._format = dataset, _FORMATS[dataset.format["type"]]
         self._x64 = jax.config.read("jax_enable_x64")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArrowDataset, (self._dataset,)
+    def __getstate__(self) -> dict[str, Any]:
+        """A dataset that lies in files pickles as their paths, but its table would not."""
+        return {name: vars(self)[name] for name in ("_dataset", "_format", "_x64")}
 
-    @functools.cached_property
-    def _rows(self) -> tuple[ArrowTable, np.ndarray | None, Any]:
-        dataset, form = self._dataset, self._dataset.format
-        table = ArrowTable(dataset.data.table.select(list(dict.fromkeys(form["columns"]))))
-        return table, internals.table_rows(dataset), _FLOATS[form["type"]]
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def read(self, indices: np.ndarray) -> Any:
+        return jax.tree.map(self._formatted, self._table.read(self._table_rows(indices)))
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
-        table, rows, _ = self._rows
-        return table.lengths_of(indices if rows is None else rows[indices].astype(np.int64))
+        return self._table.lengths_of(self._table_rows(indices))
 
-    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
-        table, rows, floats = self._rows
+    @functools.cached_property
+    def _table(self) -> ArrowTable:
+        names = list(dict.fromkeys(self._dataset.format["columns"]))
+        return ArrowTable(self._dataset.data.table.select(names))
 
-        def formatted(leaf: np.ndarray) -> np.ndarray:
-            if 0 in leaf.shape:  # An empty list does not show how deep it is nested.
-                leaf = leaf.reshape(leaf.shape[: leaf.shape.index(0) + 1])
-            if leaf.dtype == np.int32 and not (self._x64 or jax.config.read("jax_enable_x64")):
-                return leaf  # As an int64, it would only be narrowed again.
-            dtype = {"f": floats, "i": np.int64, "u": np.int64}.get(leaf.dtype.kind, leaf.dtype)
-            with np.errstate(over="ignore"):
-                return leaf.astype(dtype, copy=False)
+    @functools.cached_property
+    def _mapping(self) -> np.ndarray | None:
+        """What `shuffle`, `select` and `filter` have left."""
+        return internals.table_rows(self._dataset)
 
-        batch = table.gather(indices if rows is None else rows[indices], empty)
-        return jax.tree.map(formatted, batch)
+    def _table_rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self._mapping is None else self._mapping[indices].astype(np.int64)
+
+    def _formatted(self, column: np.ndarray) -> np.ndarray:
+        if 0 in column.shape:  # An empty list does not show how deeply it is nested.
+            column = column.reshape(column.shape[: column.shape.index(0) + 1])
+        x64 = self._x64 or jax.config.read("jax_enable_x64")
+        if x64 or column.dtype not in (np.int32, np.float32):  # The batch would only narrow these.
+            column = self._format.cast(column)
+        return column.view(self._format)
 
 
-def can_gather(dataset: Any) -> bool:
-    """True if its features and format only hand on what the table holds."""
+def only_reads_its_table(dataset: Any) -> bool:
+    """True unless its format or one of its features decodes or transforms what the table holds."""
     form = dataset.format
-    if form["type"] not in _FLOATS or form["format_kwargs"] or form["output_all_columns"]:
+    if form["type"] not in _FORMATS or form["format_kwargs"] or form["output_all_columns"]:
         return False
-    names, features = form["columns"], dataset.features
-    return (
-        bool(names)
-        and all(_is_plain(features[name], form["type"] is None) for name in names)
-        and not any(types_with_nulls(dataset))
+    return bool(form["columns"]) and all(_is_plain(dataset.features[x]) for x in form["columns"])
+
+
+def _is_plain(feature: Any) -> bool:
+    datasets = sys.modules["datasets"]
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    if isinstance(feature, datasets.List | datasets.LargeList):
+        return _is_plain(feature.feature)
+    arrays = datasets.Array2D, datasets.Array3D, datasets.Array4D, datasets.Array5D
+    is_stored = type(feature) in (
+        datasets.Value,
+        datasets.ClassLabel,
+        datasets.Translation,
+        *arrays,
     )
-
-
-def _is_plain(feature: Any, as_python: bool) -> bool:
-    """The array formats treat structs by other rules, and drop the zeros that end bytes."""
-    datasets, kind = sys.modules["datasets"], type(feature)
-    if kind is dict:
-        return as_python and bool(feature) and all(_is_plain(x, True) for x in feature.values())
-    if kind.__module__.startswith("datasets.") and kind.__name__ in ("List", "LargeList"):
-        return type(feature.feature) is not dict and _is_plain(feature.feature, as_python)
-    if kind in (datasets.Array2D, datasets.Array3D, datasets.Array4D, datasets.Array5D):
-        return feature.dtype in _NUMBERS
-    if kind is datasets.Value:
-        return feature.dtype in _NUMBERS | _TEXT | (_BYTES if as_python else set())
-    return kind is datasets.ClassLabel
+    return is_stored or getattr(feature, "decode", None) is False

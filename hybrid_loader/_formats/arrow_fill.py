@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from hybrid_loader._formats import arrow_types, arrow_values
+from hybrid_loader._schema import arrow_types, arrow_values
 
 
 def filled(array: Any, value: Any) -> Any:
@@ -63,7 +63,7 @@ def _exact(value: Any, kind: Any) -> Any:
 
 def _exact_time(value: Any, kind: Any) -> Any:
     """Arrow truncates a time that is too fine, and refuses most of NumPy's units."""
-    dtype = arrow_values.stacked(pa.nulls(1, kind), "").dtype
+    dtype = arrow_values.to_columns(pa.nulls(1, kind)).dtype
     if isinstance(value, datetime.datetime | datetime.timedelta):  # With a zone, or from pandas.
         fine = pa.timestamp if isinstance(value, datetime.datetime) else pa.duration
         given = pa.array([value], fine(getattr(value, "unit", "us"))).to_numpy(False)

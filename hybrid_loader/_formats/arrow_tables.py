@@ -1,93 +1,68 @@
 """An Arrow table, in memory or mapped from a file, read where it lies."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from hybrid_loader._core.errors import MismatchError
-from hybrid_loader._formats import arrow_types, arrow_values
-from hybrid_loader._formats.arrow_rows import ArrowRows, Piece
-from hybrid_loader._formats.arrow_scattered import MOST_ROW_BYTES, ScatteredColumn
-from hybrid_loader._sources.chunks import Visit, split
+from hybrid_loader._formats.arrow_columns import ArrowColumn
+from hybrid_loader._schema import arrow_types, arrow_values
+from hybrid_loader._sources.source import Source
 
-_PIECE_ROWS = 2**20
-"""Bounds the work of the first read from a piece, which looks at each list's length."""
-_FEW = 64
-"""With fewer rows than this from each piece, most of a visit's time is overhead."""
+_MOST_ROWS = 2**20
+"""Bounds the work of the first read from an array, which looks at the length of each list."""
 
 
-class ArrowTable(ArrowRows):
-    """A `pyarrow.Table` or `RecordBatch`."""
+class ArrowTable(Source):
+    """A `pyarrow.Table` or `RecordBatch`. Only the rows that are read are converted."""
 
     def __init__(self, data: Any) -> None:
         self._table = table = data if isinstance(data, pa.Table) else pa.table(data)
         if not table.num_columns:
             raise ValueError("the source is empty. A loader needs at least one column.")
         arrow_types.check_readable(pa.struct(table.schema), "the table")
-        self._batches = table.to_batches(_PIECE_ROWS)
-        self._edges = np.cumsum([0, *map(len, self._batches)])
-        self._piece = functools.cache(functools.partial(_piece, self._batches))
-        first = next(filter(len, self._batches), None)
-        row_bytes = 0 if first is None else first.nbytes // len(first)
-        kinds = dict(zip(table.schema.names, table.schema.types, strict=True))
-        super().__init__(kinds, table.num_rows, row_bytes)
-        self._columns = {x: ScatteredColumn(x, self._piece, len(self._batches)) for x in kinds}
-        # To join slices, Arrow would go through the whole dictionary of each.
-        self._joins = row_bytes <= MOST_ROW_BYTES and not any(
-            map(arrow_types.has_dictionary, kinds.values())
-        )
+        batches = table.to_batches(_MOST_ROWS)
+        self._edges = np.cumsum([0, *map(len, batches)])
+        self._columns = {
+            name: ArrowColumn([batch.column(number) for batch in batches])
+            for number, name in enumerate(table.column_names)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Arrow's own pickle holds the whole of a buffer for each slice of it."""
         sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(use_threads=False)
         with pa.ipc.new_stream(sink, self._table.schema, options=options) as writer:
-            writer.write_table(self._table, _PIECE_ROWS)
+            writer.write_table(self._table, _MOST_ROWS)
         return _from_stream, (sink.getvalue(),)
 
     def __repr__(self) -> str:
-        return f"ArrowTable({len(self)} rows of {self._table.schema.names})"
+        return f"ArrowTable({len(self)} rows of {self._table.column_names})"
 
-    def visit(self, indices: np.ndarray) -> Iterator[Visit]:
-        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def read(self, indices: np.ndarray) -> dict[str, Any]:
+        # `ArrowColumn` reads by address, so a wrong index would read memory outside the table.
+        if not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"an index is outside the {len(self)} records.")
         numbers = self._edges.searchsorted(indices, side="right") - 1
-        if self._joins and self._is_scattered(numbers):
-            rows, places = indices - self._edges[numbers], np.arange(len(indices))
-            arrays = {name: column.take(numbers, rows) for name, column in self._columns.items()}
-            yield Visit(0, Piece(arrays, is_taken=True), places, places)
-            return
-        for number, places, rows in split(self._edges, indices):
-            yield Visit(number, self._piece(number), places, rows)
+        rows = indices - self._edges[numbers]
+        return {name: column.take(numbers, rows) for name, column in self._columns.items()}
 
-    def _is_scattered(self, numbers: np.ndarray) -> bool:
-        """True if rows of these pieces are quicker to take together than piece by piece."""
-        pieces = np.unique(numbers)
-        if len(pieces) > max(1, len(numbers) // _FEW):
-            return True
-        return len(pieces) > 1 and all(x.has_views(pieces) for x in self._columns.values())
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        return None if self._lengths is None else self._lengths[indices].astype(np.int64)
 
-    def null_remedy(self) -> str:
-        return "Give it a value with pyarrow's fill_null"
-
-
-def as_column(array: Any) -> np.ndarray:
-    """An Arrow array for a place beside other arrays: of objects, if its rows do not stack."""
-    arrow_types.check_readable(array.type, "a column")
-    if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    if not pa.types.is_nested(arrow_types.innermost(array.type)):
-        try:
-            return arrow_values.stacked(array, "")
-        except MismatchError:
-            pass  # Ragged or with nulls, which a record transform may yet mend.
-    return np.fromiter(arrow_values.values(array), object, len(array))
-
-
-def _piece(batches: list[Any], number: int) -> Piece:
-    return Piece(dict(zip(batches[number].schema.names, batches[number].columns, strict=True)))
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray | None:
+        """Of each row, if all the columns are lists of the same lengths and none is null."""
+        found = []
+        for column in self._table.columns:
+            if column.null_count or not arrow_types.is_list(arrow_types.bare(column.type)):
+                return None
+            lists = map(arrow_values.decoded, column.chunks)
+            found.append(np.concatenate(list(map(arrow_values.lengths, lists))))
+        return found[0] if all(np.array_equal(x, found[0]) for x in found) else None
 
 
 def _from_stream(buffer: Any) -> ArrowTable:

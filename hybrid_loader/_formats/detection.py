@@ -9,11 +9,11 @@ import grain
 import jax
 
 from hybrid_loader._core import internals
-from hybrid_loader._formats import hugging_face
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import Records
-from hybrid_loader._formats.frames import is_frame
+from hybrid_loader._formats.tables import open_arrow
 from hybrid_loader._schema.schema import plain_columns
+from hybrid_loader._schema.tables import is_column, is_table
 from hybrid_loader._sources import source as new
 from hybrid_loader._sources.arrays import is_array, is_sequence
 from hybrid_loader._sources.old import Source, adapted
@@ -38,15 +38,10 @@ def _open(source: Any) -> Any:
             "hl.tar_shards, hl.image_folder, hl.array_records, hl.datasets.mnist or "
             "np.load(..., mmap_mode='r')."
         )
-    if sys.modules.get("pyarrow") and (opened := _open_arrow(source)) is not None:
+    if (opened := open_arrow(source)) is not None:
         return opened
-    if is_frame(source):
-        if len({isinstance(name, str) for name in source.columns}) > 1:
-            raise TypeError(
-                "some of the frame's column names are strings and some are not, so JAX cannot "
-                "sort them. Pass frame.rename(columns=str)."
-            )
-        source = {name: source[name] for name in source.columns}
+    if is_table(source) or is_column(source):
+        return Columns(source)
     if isinstance(source, getattr(sys.modules.get("zarr"), "Group", ())):
         source = _zarr_members(source)
     if isinstance(source, Mapping):
@@ -83,26 +78,8 @@ def _has_getitem(source: Any) -> bool:
     return hasattr(source, "__getitem__") and not is_stream
 
 
-def _open_arrow(source: Any) -> Source | None:
-    """None unless it is Arrow's, or holds Arrow's arrays. Its imports need pyarrow."""
-    pa = sys.modules["pyarrow"]
-    if type(source) is hugging_face.dataset_class():
-        from hybrid_loader._formats import arrow_datasets
-
-        return arrow_datasets.ArrowDataset(source) if arrow_datasets.can_gather(source) else None
-    columns = list(source.values()) if type(source) is dict else []
-    are_arrow = [isinstance(column, pa.Array | pa.ChunkedArray) for column in columns]
-    if not (isinstance(source, pa.Table | pa.RecordBatch) or any(are_arrow)):
-        return None
-    from hybrid_loader._formats.arrow_tables import ArrowTable, as_column
-
-    if not columns:
-        return ArrowTable(source)
-    pairs = zip(source.items(), are_arrow, strict=True)
-    converted = {name: as_column(x) if is_arrow else x for (name, x), is_arrow in pairs}
-    return Columns(plain_columns(converted))
-
-
 def _are_columns(source: tuple[Any, ...]) -> bool:
     leaves = jax.tree.leaves(source, lambda node: type(node) is list)
+    if any(map(is_column, leaves)):
+        return True
     return any(map(is_array, source)) or all(is_array(leaf) or is_sequence(leaf) for leaf in leaves)

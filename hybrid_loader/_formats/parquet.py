@@ -1,10 +1,9 @@
-"""`hl.parquet`, which imports pyarrow only when called."""
+"""`hl.parquet`, which imports pyarrow only when called, since that is slow."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hybrid_loader._core import extras
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source
 from hybrid_loader._storage.paths import Paths, find
 
 
@@ -31,8 +30,7 @@ def parquet(
         raise TypeError(f"columns must be a list of names. Pass columns=[{columns!r}].")
     if fill is not None and not isinstance(fill, Mapping):
         raise TypeError(f"fill must be a dict by column, as in fill={{'label': {fill!r}}}.")
-    extras.require("pyarrow.parquet", "parquet", "hl.parquet")
-    from hybrid_loader._formats.parquet_rows import open_parquet
+    from hybrid_loader._formats.parquet_rows import Parquet
 
     files = find(paths, storage_options, what="hl.parquet")
-    return open_parquet(files, None if columns is None else list(columns), fill or {})
+    return Parquet(files, None if columns is None else list(columns), fill or {})

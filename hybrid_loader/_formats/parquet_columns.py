@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hybrid_loader._formats import arrow_types
 from hybrid_loader._formats.hive import Keys
+from hybrid_loader._schema import arrow_types
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hybrid_loader._core.errors import StorageError
 from hybrid_loader._core.limits import CHUNK_LIMIT, RECORD_LIMIT
-from hybrid_loader._formats import arrow_types, arrow_values
+from hybrid_loader._schema import arrow_values
 from hybrid_loader._storage.files import ByteRange, File, SeekableFile
 
 _MAGIC = b"PAR1"
@@ -19,25 +20,31 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 """The least bytes of a decoded value, if not 8."""
 
 
+def footer_size(file: File) -> int:
+    """In bytes, as the last eight of the file give it."""
+    end = file.read(file.size - 8, file.size) if file.size >= 12 else b""
+    size = int.from_bytes(end[:4], "little")
+    if end[4:] != _MAGIC or not 0 < size <= min(file.size - 12, RECORD_LIMIT):
+        raise ValueError(
+            f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
+            "in another format. Copy or write it again, or leave it out of the paths."
+        )
+    return size
+
+
 class Footer:
+    """What a file says of itself, with which its row groups are read."""
+
     def __init__(self, file: File) -> None:
         self._file = file
-        end = file.read(file.size - 8, file.size) if file.size >= 12 else b""
-        self.size = int.from_bytes(end[:4], "little")
-        if end[4:] != _MAGIC or self.size > min(file.size - 12, RECORD_LIMIT):
-            raise ValueError(
-                f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
-                "in another format. Copy or write it again, or leave it out of the paths."
-            )
-        data = _MAGIC + file.read(file.size - 8 - self.size, file.size - 8) + end
+        data = _MAGIC + file.read(file.size - 8 - footer_size(file), file.size)
         with self._naming("its footer"):
             self._metadata = pq.read_metadata(pa.BufferReader(data))
             self.schema = self._open(pa.BufferReader(data)).schema_arrow
 
-    def group_sizes(self) -> tuple[list[int], int]:
-        """The rows of each group, and the bytes of all before compression."""
-        groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
-        return [x.num_rows for x in groups], sum(x.total_byte_size for x in groups)
+    def group_sizes(self) -> list[int]:
+        """The number of rows in each row group."""
+        return [self._metadata.row_group(x).num_rows for x in range(self._metadata.num_row_groups)]
 
     def read(self, number: int, names: set[str]) -> dict[str, Any]:
         """Those of the named columns that the file has, each as one array."""
@@ -59,7 +66,7 @@ class Footer:
             table = self._open(source).read_row_group(number, sorted(names), use_threads=False)
             if names and table.num_rows != group.num_rows:
                 raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
-        arrays = {name: _one_array(table[name]) for name in names}
+        arrays = {name: arrow_values.one_array(table[name]) for name in names}
         old = [x.path for x in leaves.values() if x.physical_type == "INT96"]
         if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
             self._check_microseconds(source, number, times)
@@ -78,7 +85,9 @@ class Footer:
     def _check_microseconds(self, source: Any, number: int, times: dict[str, Any]) -> None:
         fine = self._open(source, "ns").read_row_group(number, list(times), use_threads=False)
         for name, array in times.items():
-            pairs = zip(_timestamps(array), _timestamps(_one_array(fine[name])), strict=True)
+            pairs = zip(
+                _timestamps(array), _timestamps(arrow_values.one_array(fine[name])), strict=True
+            )
             if not all(x.cast(exact.type, safe=False).equals(exact) for x, exact in pairs):
                 raise ValueError(
                     f"column {name!r} of {self._file.path} holds int96 times finer than "
@@ -89,7 +98,7 @@ class Footer:
     def _naming(self, part: str) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
+        except (MemoryError, StorageError):
             raise
         except (OSError, ValueError, pa.ArrowException) as error:
             raise OSError(
@@ -153,9 +162,3 @@ def _joined(spans: list[ByteRange]) -> list[ByteRange]:
         else:
             joined.append((start, stop))
     return joined
-
-
-def _one_array(column: Any) -> Any:
-    if column.num_chunks == 1:
-        return column.chunk(0)
-    return column.cast(arrow_types.plain(column.type)).combine_chunks()

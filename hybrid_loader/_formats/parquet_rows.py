@@ -1,131 +1,97 @@
 """The rows of Parquet files as one source, whose chunks are their row groups."""
 
-import collections
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 import pyarrow as pa
 
 from hybrid_loader._formats import arrow_fill, hive
-from hybrid_loader._formats.arrow_rows import ArrowRows, Piece
 from hybrid_loader._formats.parquet_columns import Header, column_types
-from hybrid_loader._formats.parquet_files import Footer
-from hybrid_loader._sources.chunks import Chunks, Visit
+from hybrid_loader._formats.parquet_files import Footer, footer_size
+from hybrid_loader._schema import arrow_types
+from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
 
 _FOOTER_BYTES = 2**23
 """How much of the footers to keep, as stored. Parsed, they take about ten times as much."""
+_LEAST_FOOTERS = 16
+"""However large they are, keep those of the row groups that `ChunkShuffle` mixes by default."""
 
 
-class Part(NamedTuple):
-    file: File
-    keys: hive.Keys
-    group_rows: list[int]
-
-
-class Footers:
-    """The ones that were used last."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._kept: collections.OrderedDict[File, Footer] = collections.OrderedDict()
-        self._size = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Footers, ()
-
-    def of(self, file: File) -> Footer:
-        footer = self._kept.get(file) or Footer(file)
-        with self._lock:
-            self._size += 0 if self._kept.pop(file, None) else footer.size
-            self._kept[file] = footer
-            while self._size > _FOOTER_BYTES and len(self._kept) > 1:
-                self._size -= self._kept.popitem(last=False)[1].size
-        return footer
-
-
-class Parquet(ArrowRows):
-    decodes_chunks = True
+class Parquet(ChunkedSource):
+    """See `hl.parquet`."""
 
     def __init__(
-        self,
-        parts: list[Part],
-        kinds: dict[str, Any],
-        fill: dict[str, Any],
-        row_bytes: int,
-        footers: Footers,
+        self, files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]
     ) -> None:
-        self._arguments = parts, kinds, fill, row_bytes, footers
-        self._parts, self._kinds, self._fill, self._footers = parts, kinds, fill, footers
-        self._chunks = Chunks(np.cumsum([0, *(x for part in parts for x in part.group_rows)]))
-        self._first_groups = np.cumsum([0, *(len(part.group_rows) for part in parts)])
-        self._starts = self._chunks.edges[self._first_groups]
-        given = {x: arrow_fill.filled(pa.nulls(1, kinds[x]), fill[x]).type for x in fill}
-        super().__init__(kinds | given, int(self._starts[-1]), row_bytes)
+        self._files, self._fill = files, dict(fill)
+        self._keys = hive.partition_keys([file.path for file in files])
+        largest = max(files, key=lambda file: file.size)
+        self._most_footers = max(_LEAST_FOOTERS, _FOOTER_BYTES // footer_size(largest))
+        schemas, sizes = zip(*urls.at_once(self._inspect, files), strict=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parquet, self._arguments
+        self.chunk_sizes = [size for of_file in sizes for size in of_file]
+        self._first_groups = np.cumsum([0, *map(len, sizes)])
+        self._first_rows = np.cumsum([0, *map(sum, sizes)])
+
+        headers = list(map(Header, (file.path for file in files), schemas, self._keys))
+        # Writers give a file with no rows any types, or no columns.
+        full = [header for header, of_file in zip(headers, sizes, strict=True) if any(of_file)]
+        self._kinds = column_types(full or headers[:1], columns)
+        arrow_fill.check(fill, self._kinds)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_footer_of"}
 
     def __repr__(self) -> str:
-        paths = [part.file.path for part in self._parts]
+        paths = [file.path for file in self._files]
         return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self._fill or None!r})"
 
-    def visit(self, indices: np.ndarray) -> Iterator[Visit]:
-        return self._chunks.visit(indices, self._decode)
-
-    def null_remedy(self) -> str:
-        return "Give it a value with hl.parquet(..., fill={column: value})"
-
-    def chunk_edges(self) -> np.ndarray:
-        return self._chunks.edges
-
-    def file_of(self, index: int) -> str:
-        return self._parts[_run_of(self._starts, index)].file.path
-
-    def place_of(self, index: int) -> str:
-        return f"row {index - self._starts[_run_of(self._starts, index)]}"
-
-    def close(self) -> None:
-        self._chunks.close()
-
-    def _decode(self, number: int) -> tuple[Piece, int]:
+    def read_chunk(self, number: int) -> Any:
         place = _run_of(self._first_groups, number)
-        file, keys, group_rows = self._parts[place]
-        group = number - int(self._first_groups[place])
-        stored = self._footers.of(file).read(group, set(self._kinds))
+        file, group = self._files[place], number - int(self._first_groups[place])
+        stored = self._footer_of(file).read(group, set(self._kinds))
         arrays = {}
         for name, kind in self._kinds.items():
             array = stored.get(name)
             if array is None:
-                array = pa.repeat(pa.scalar(keys[name]), group_rows[group])
+                array = pa.repeat(pa.scalar(self._keys[place][name]), self.chunk_sizes[number])
             if array.type != kind:
                 array = _cast(array, kind, f"column {name!r} of {file.path}")
             if name in self._fill:
                 array = arrow_fill.filled(array, self._fill[name])
             arrays[name] = array
-        return Piece(arrays), sum(array.get_total_buffer_size() for array in arrays.values())
+        return pa.table(arrays)
 
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
+        if not all(arrow_types.is_list(arrow_types.bare(x)) for x in self._kinds.values()):
+            return None
+        columns = self.read(indices)
+        if isinstance(columns, list):  # The row groups differ in form.
+            return None
+        try:
+            found = [list(map(len, column)) for column in jax.tree.leaves(columns)]
+        except TypeError:  # A list is null.
+            return None
+        return np.array(found[0], np.int64) if found.count(found[0]) == len(found) else None
 
-def open_parquet(
-    files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]
-) -> Parquet:
-    footers = Footers()
+    def file_of(self, index: int) -> str:
+        return self._files[_run_of(self._first_rows, index)].path
 
-    def inspect(file: File) -> tuple[Any, list[int], int]:
-        footer = footers.of(file)
-        return footer.schema, *footer.group_sizes()
+    def place_of(self, index: int) -> str:
+        return f"row {index - self._first_rows[_run_of(self._first_rows, index)]}"
 
-    schemas, rows, sizes = zip(*urls.at_once(inspect, files), strict=True)
-    parts = list(map(Part, files, hive.partition_keys([file.path for file in files]), rows))
-    headers = [Header(x.file.path, y, x.keys) for x, y in zip(parts, schemas, strict=True)]
-    # Writers give a file with no rows any types, or no columns.
-    full = [header for header, counts in zip(headers, rows, strict=True) if any(counts)]
-    kinds = column_types(full or headers[:1], columns)
-    arrow_fill.check(fill, kinds)
-    return Parquet(parts, kinds, dict(fill), sum(sizes) // max(1, sum(map(sum, rows))), footers)
+    @functools.cached_property
+    def _footer_of(self) -> Callable[[File], Footer]:
+        return functools.lru_cache(self._most_footers)(Footer)
+
+    def _inspect(self, file: File) -> tuple[Any, list[int]]:
+        footer = self._footer_of(file)
+        return footer.schema, footer.group_sizes()
 
 
 def _cast(array: Any, kind: Any, name: str) -> Any:
@@ -141,4 +107,5 @@ def _cast(array: Any, kind: Any, name: str) -> Any:
 
 
 def _run_of(starts: np.ndarray, index: int) -> int:
+    """The number of the last start that is not past the index."""
     return int(starts.searchsorted(index, side="right")) - 1

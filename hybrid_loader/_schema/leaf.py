@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybrid_loader._core import notices
@@ -17,10 +18,15 @@ from hybrid_loader._schema.values import (
     is_null,
     is_python_number,
     leaf_name,
+    refuse_rounding,
     to_array,
 )
 
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
+_FILL_NULLS = (
+    "Give nulls a value, with fill= in hl.parquet, a table's fill_null or fillna, or a record "
+    "transform. Check too that each transform returns its result."
+)
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
@@ -42,8 +48,8 @@ class Leaf:
     dtype: np.dtype
     origin: int
     x64: bool
-    unroundable: np.ndarray | None = dataclasses.field(default=None, compare=False)
-    """Integers of the source that come as floats because of nulls, and that float32 lacks."""
+    was_none: bool = dataclasses.field(default=False, compare=False)
+    """True if the origin has None here. That passes for text, but may be a null among numbers."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -57,6 +63,12 @@ class Leaf:
     def host_only(self) -> bool:
         """True if JAX has no dtype for it."""
         return self.dtype.kind in "OmM" or self.dtype.type in (np.longdouble, np.clongdouble)
+
+    @functools.cached_property
+    def _floats(self) -> np.dtype | None:
+        """Its dtype once JAX has narrowed it, if it holds floats."""
+        is_float = jax.dtypes.issubdtype(self.dtype, np.inexact)
+        return jax_dtype(self.dtype, self.x64) if is_float else None
 
     def stack(self, values: Sequence[Any]) -> np.ndarray:
         """This leaf of several records, as one new array."""
@@ -76,11 +88,13 @@ class Leaf:
 
     def _conform(self, value: Any, lead: int) -> np.ndarray:
         if value is None and self.dtype != OBJECT:
+            raise MismatchError(f"{self.name} is None. {_FILL_NULLS}")
+        array = to_array(value, self.name, self._floats)
+        if self.was_none and array.dtype != OBJECT and not all(map(is_null, array.flat)):
             raise MismatchError(
-                f"{self.name} is None. Fill it in or drop it in a record transform, and check "
-                "that each transform returns its result. For nulls, hl.parquet has fill=."
+                f"{self.name} has dtype {array.dtype}, but is None in record {self.origin}. "
+                + _FILL_NULLS
             )
-        array = to_array(value, self.name)
         if array.ndim < lead or array.shape[lead:] != self.shape:
             raise ShapeError(
                 f"{self.name} has shape {array.shape[lead:]}, but record {self.origin} "
@@ -96,15 +110,11 @@ class Leaf:
         if self.dtype == OBJECT and all(map(is_null, array.flat)):
             return np.full(array.shape, None)
         if array.size and not self._accepts(array, untyped):
-            held = " (text, a time or None)" if self.dtype == OBJECT else ""
-            is_numeric = not self.host_only and array.dtype != OBJECT
-            raise MismatchError(
-                f"{self.name} has dtype {array.dtype}, but record {self.origin} made it "
-                f"{self.dtype}{held}. Give it one dtype in a record transform"
-                + (", as in np.float32(x)." if is_numeric else ", and fill in any nulls.")
-            )
+            raise self._dtype_error(array.dtype)
         if self.dtype.kind in "iu" and array.size:
             self._check_range(array)
+        if self._floats is not None and array.dtype.kind in "iu":
+            refuse_rounding(array, self._floats, self.name)
         overflows: list[Any] = []
         with np.errstate(over="call", call=lambda *event: overflows.append(event)):
             cast = array.astype(self.dtype)
@@ -113,11 +123,16 @@ class Leaf:
                 f"{self.name} holds a value too large for {self.dtype}, which has become inf. "
                 "Turn on jax_enable_x64, or scale it in a transform."
             )
-        if self.unroundable is not None and self.dtype.kind == "f":
-            changed = array[(array != cast) & ~np.isnan(cast)]
-            if (rounded := changed[np.isin(changed, self.unroundable)]).size:
-                raise MismatchError(rounding_message(self.name, int(rounded[0]), self.dtype))
         return cast
+
+    def _dtype_error(self, dtype: np.dtype) -> MismatchError:
+        held = " (text, a time or None)" if self.dtype == OBJECT else ""
+        is_numeric = not self.host_only and dtype != OBJECT
+        return MismatchError(
+            f"{self.name} has dtype {dtype}, but record {self.origin} made it "
+            f"{self.dtype}{held}. Give it one dtype in a record transform"
+            + (", as in np.float32(x)." if is_numeric else ", and fill in any nulls.")
+        )
 
     def _accepts(self, array: np.ndarray, untyped: bool) -> bool:
         if jax_dtype(array.dtype, self.x64) == jax_dtype(self.dtype, self.x64):
@@ -139,10 +154,3 @@ class Leaf:
                     f"{self.name} holds {value}, which does not fit {self.dtype}. Turn "
                     "on jax_enable_x64, or convert it in a transform."
                 )
-
-
-def rounding_message(name: str, value: int, dtype: np.dtype) -> str:
-    return (
-        f"{name} holds integers and nulls, which become floats, but {dtype} cannot hold {value} "
-        "exactly. Fill the nulls, as with pandas' fillna, or make the column a float yourself."
-    )

@@ -39,7 +39,7 @@ class Schema:
             raise MismatchError("it has no leaves. A record needs at least one array.")
         leaves = []
         for path, value in pairs:
-            array = to_array(value, leaf_name(path))
+            array = to_array(value, leaf_name(path), jax_dtype(np.dtype(float), x64))
             if batched and value is None:
                 raise MismatchError(f"{leaf_name(path)} is None, but a batch needs a row there.")
             if batched and not array.ndim:
@@ -48,7 +48,7 @@ class Schema:
                     "first axis of rows. If the elements are records, give a batch_size."
                 )
             dtype = jax_dtype(array.dtype, x64=True)
-            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64))
+            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64, value is None))
         return cls(treedef, tuple(leaves))
 
     @property
@@ -80,11 +80,6 @@ class Schema:
     def narrowed(self) -> "Schema":
         """The same schema in the dtypes that JAX would give."""
         return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
-
-    def with_unroundable(self, values: np.ndarray | None) -> "Schema":
-        """Gives them to every leaf, since a transform may move them to any."""
-        leaves = (dataclasses.replace(leaf, unroundable=values) for leaf in self.leaves)
-        return Schema(self.treedef, tuple(leaves))
 
     def promoted(self, records: Sequence[Any]) -> "Schema":
         """Makes a float of each Python int leaf that is a float in any of `records`, and

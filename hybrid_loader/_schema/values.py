@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 from typing import Any
 
 import jax
@@ -16,10 +17,6 @@ NUMBERS = frozenset({bool, int, float, complex})
 _TIMES = datetime.date, datetime.time, datetime.timedelta
 _OBJECTS = str, bytes, type(None), decimal.Decimal, *_TIMES
 _SCALARS = (*NUMBERS, *_OBJECTS, np.generic)
-
-
-class NullText(float):
-    """The NaN that stands for missing text in a data frame. It is None in a batch."""
 
 
 def is_leaf(node: Any) -> bool:
@@ -58,17 +55,60 @@ def refuse_masked(value: Any, name: str) -> None:
         )
 
 
-def to_array(value: Any, name: str) -> np.ndarray:
-    """The leaf as an array of numbers, times or `OBJECT`s, with no copy if it is one."""
+def default_float() -> np.dtype:
+    """The dtype that a Python float gets in a batch."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def first_rounded(integers: Any, dtype: np.dtype) -> int | None:
+    """The first of these integers that a float of this dtype cannot hold exactly, if any."""
+    array = integers if isinstance(integers, np.ndarray) else np.array(integers, OBJECT)
+    limit = _exact_limit(dtype)
+    for value in map(int, array[(array > limit) | (array < -limit)].tolist()):
+        # A float holds the bits from the highest that is set to the lowest, and scales them.
+        if abs(value) // (value & -value) >= limit:
+            return value
+    return None
+
+
+def refuse_rounding(
+    integers: Any,
+    dtype: np.dtype,
+    name: str,
+    remedy: str = "Make it a float yourself, or keep it apart from the floats.",
+) -> None:
+    """Raises if one of these integers, which lie among floats, would be rounded."""
+    if (value := first_rounded(integers, dtype)) is not None:
+        raise MismatchError(
+            f"{name} holds integers that go into an array of floats, but {dtype} cannot hold "
+            f"{value} exactly. {remedy}"
+        )
+
+
+@functools.cache
+def _exact_limit(dtype: np.dtype) -> int:
+    """Floats of this dtype hold every integer up to this one."""
+    return 2 ** (int(jax.dtypes.finfo(dtype).nmant) + 1)
+
+
+def to_array(value: Any, name: str, floats: np.dtype | None = None) -> np.ndarray:
+    """The leaf as an array of numbers, times or `OBJECT`s, with no copy if it is one.
+
+    `floats` is the dtype that a list's floats will have in the batch, by default JAX's own.
+    """
     refuse_masked(value, name)
     if hasattr(value, "detach"):
         value = _from_torch(value)
     try:
-        array = np.asarray(None if type(value) is NullText else value)
+        array = np.asarray(value)
     except ValueError:
         raise ShapeError(
             f"{name} is a ragged list", "Pad or crop it in a record transform."
         ) from None
+    if array.dtype.kind in "fc" and isinstance(value, list | tuple):
+        _check_integers_among_floats(
+            value, array, default_float() if floats is None else floats, name
+        )
     if array.dtype.kind in "OSUT":
         return _to_objects(np.asarray(value, OBJECT), name)
     if array.dtype.type is np.void or array.dtype.names:
@@ -77,6 +117,16 @@ def to_array(value: Any, name: str) -> np.ndarray:
             "plain numbers, with one leaf for each field."
         )
     return array
+
+
+def _check_integers_among_floats(
+    values: Any, array: np.ndarray, dtype: np.dtype, name: str
+) -> None:
+    """NumPy has made `array` of the list `values`, and floats of any integers in it."""
+    large = np.abs(array) >= np.float64(_exact_limit(dtype))
+    if large.any():
+        given = np.array(values, OBJECT)[large].tolist()
+        refuse_rounding([x for x in given if isinstance(x, int | np.integer)], dtype, name)
 
 
 def _from_torch(tensor: Any) -> np.ndarray:

@@ -15,8 +15,6 @@ class LazyArray(abc.ABC):
     chunk_rows = 0
     """0 if it has no chunks."""
     decodes_chunks = False
-    integers: np.ndarray | None = None
-    """Those of its values that are floats only because of nulls beside them."""
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray: ...

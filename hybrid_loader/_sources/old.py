@@ -39,8 +39,6 @@ class Source(source.Source):
     """True if to read one record costs as much as to read its whole chunk."""
     rereads = False
     """True if an epoch may read the same place of a chunk more than once."""
-    unroundable: np.ndarray | None = None
-    """Integers that come as floats because of nulls, and that float32 would round."""
 
     @abc.abstractmethod
     def read_each(self, indices: Sequence[int]) -> Iterator[Any]:

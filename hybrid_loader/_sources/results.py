@@ -10,6 +10,7 @@ from hybrid_loader._core import buffers
 from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._schema.schema import plain_columns
+from hybrid_loader._schema.tables import without_tables
 
 
 def as_columns(result: Any, count: int) -> Any:
@@ -17,7 +18,9 @@ def as_columns(result: Any, count: int) -> Any:
     if isinstance(result, list | Iterator):
         return None
     tree = plain_columns(result) if isinstance(result, Mapping) else result
-    columns = jax.tree.map(_as_column, tree, is_leaf=lambda node: type(node) is list)
+    columns = jax.tree.map(
+        _as_column, without_tables(tree), is_leaf=lambda node: type(node) is list
+    )
     lengths = {len(column) if column.ndim else None for column in jax.tree.leaves(columns)}
     if not lengths or None in lengths:
         raise MismatchError(
@@ -66,7 +69,8 @@ def join(results: Iterable[tuple[np.ndarray, Any]], count: int) -> Any:
             column = buffers.empty((count, *pieces[0].shape[1:]), pieces[0].dtype)
             for (places, _), piece in zip(parts, pieces, strict=True):
                 column[places] = piece
-            return column
+            # A subclass may give its rows in a form of its own, as Hugging Face's columns do.
+            return column if type(pieces[0]) is np.ndarray else column.view(type(pieces[0]))
 
         return jax.tree.map(join_column, *(result for _, result in parts))
     records: list[Any] = [None] * count
@@ -89,7 +93,7 @@ def _have_one_form(results: Sequence[Any]) -> bool:
         columns, treedef = jax.tree.flatten(result)
         if any(map(np.ma.isMaskedArray, columns)):
             return False
-        forms.add((treedef, *((column.shape[1:], column.dtype) for column in columns)))
+        forms.add((treedef, *((type(x), x.shape[1:], x.dtype) for x in columns)))
     return len(forms) == 1
 
 

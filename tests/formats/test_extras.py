@@ -21,14 +21,12 @@ def scan_with_a_bar(_):
 
 
 USES = {
-    "parquet": hl.parquet,
     "images": lambda _: hl.DecodeImage(8),
     "remote": hl.tar_shards,
     "zstd": hl.json_lines,
     "progress": scan_with_a_bar,
 }
 LIBRARIES = {
-    "pyarrow.parquet": "parquet",
     "PIL": "images",
     "simplejpeg": "images",
     "cykooz_resizer": "images",

@@ -33,19 +33,6 @@ def innermost(kind: Any) -> Any:
     return innermost(kind.value_type) if is_list(kind) else kind
 
 
-def stacks(kind: Any) -> bool:
-    """True if all its values have the same keys, unlike maps and lists of structs."""
-    if types.is_struct(kind := bare(kind)):
-        return all(stacks(field.type) for field in kind)
-    return not types.is_nested(innermost(kind))
-
-
-def has_dictionary(kind: Any) -> bool:
-    kind = getattr(kind, "storage_type", kind)
-    inner = (kind.field(number).type for number in range(kind.num_fields))
-    return types.is_dictionary(kind) or any(map(has_dictionary, inner))
-
-
 def check_readable(kind: Any, name: str) -> None:
     """`name` says what has the type, for the error."""
     order = getattr(kind, "permutation", None) or []

@@ -1,0 +1,62 @@
+"""The series of pandas and Polars as Arrow arrays, where Arrow holds them with nothing changed."""
+
+import datetime
+import decimal
+import itertools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hybrid_loader._schema.arrow_values import objects
+from hybrid_loader._schema.values import default_float, first_rounded, is_null
+
+_TIMES = datetime.date, datetime.datetime, datetime.time, datetime.timedelta
+_SCALARS = frozenset({bool, int, float, str, bytes, decimal.Decimal, *_TIMES})
+
+
+def from_pandas(series: Any) -> Any:
+    """An Arrow array, or else a NumPy array of what the series holds."""
+    is_numpy = isinstance(series.dtype, np.dtype)
+    if is_numpy and series.dtype == object and not _keeps_values(list(series)):
+        return np.asarray(series)
+    try:
+        # A NaN stays NaN either way. If it became a null first, the column would be copied.
+        return pa.array(series, from_pandas=not (is_numpy and series.dtype.kind == "f"))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError):
+        return np.asarray(series)
+
+
+def from_polars(series: Any) -> Any:
+    """An Arrow array, or else a NumPy array of Python objects."""
+    if series.dtype.is_object():  # Arrow would get their addresses.
+        return objects(series.to_list())
+    try:
+        return series.to_arrow()
+    except pa.ArrowInvalid:  # It has no integers of 128 bits.
+        return objects(series.to_list())
+
+
+def _keeps_values(values: list[Any]) -> bool:
+    """True if Arrow would change none of these Python objects.
+
+    It settles on one type without a word: text beside bytes becomes bytes, a datetime beside a
+    date loses its time, and pandas' `Timestamp` its nanoseconds.
+    """
+    kinds = set(map(type, values))
+    if len(kinds) > 1 or not kinds <= _SCALARS:
+        values = [value for value in values if not is_null(value)]
+        kinds = set(map(type, values))
+    if kinds == {int, float}:
+        return first_rounded([x for x in values if type(x) is int], default_float()) is None
+    if kinds == {list}:
+        return _keeps_values(list(itertools.chain.from_iterable(values)))
+    if kinds == {dict}:
+        keys = set().union(*values)
+        return all(type(key) is str and _keeps_values([x.get(key) for x in values]) for key in keys)
+    if kinds == {np.ndarray}:
+        dtypes = {value.dtype for value in values}
+        if dtypes == {np.dtype(object)}:  # This is how pandas reads nested lists from Parquet.
+            return _keeps_values([item for value in values for item in value.flat])
+        return len(dtypes) == 1
+    return len(kinds) <= 1 and all(x in _SCALARS or issubclass(x, np.generic) for x in kinds)

@@ -3,47 +3,46 @@
 import collections
 import functools
 import glob
-import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
 
 from hybrid_loader._core import notices
-from hybrid_loader._core.errors import Raised
-from hybrid_loader._formats.file_index import STRETCH
-from hybrid_loader._sources.arrays import rows_at_once
-from hybrid_loader._sources.old import Source
-from hybrid_loader._storage import open_files, urls
+from hybrid_loader._core.errors import StorageError
+from hybrid_loader._formats.bounded_reads import read_bounded
+from hybrid_loader._formats.file_index import CHUNK_BYTES
+from hybrid_loader._sources.source import Source
+from hybrid_loader._storage import errors, open_files, urls
+from hybrid_loader._storage.files import LocalFile
 from hybrid_loader._storage.paths import Paths, expand_braces, find_local, listed
 
-_RECORDS_AT_ONCE = 256
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _OWN_SCHEME = "gs://"
 
 
-class File(NamedTuple):
+class RecordFile(NamedTuple):
     path: str
     records: int
     size: int
     group_size: int
+    local: LocalFile | None
+    """None for a URL, of which ArrayRecord tells neither size nor version."""
 
 
 class ArrayRecords(Source):
     """The records of several files in turn. It opens each file when first read."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[RecordFile]) -> None:
         self._files = files
         self._starts = np.cumsum([0, *(file.records for file in files)])
-        self.num_records = int(self._starts[-1])
-        self._readers = open_files.OpenFiles(functools.partial(_open_for_reads, files))
+        self._handles = open_files.OpenFiles(functools.partial(_open_for_reads, files))
         self._too_many = len(files) > open_files.most_open()
-        largest = max(file.size // max(1, file.records) for file in files)
-        self._at_once = min(_RECORDS_AT_ONCE, rows_at_once(largest))
+        self._record_bytes = max(file.size // max(1, file.records) for file in files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrayRecords, (self._files,)
@@ -51,12 +50,11 @@ class ArrayRecords(Source):
     def __repr__(self) -> str:
         return f"array_records({[file.path for file in self._files]!r})"
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        starts = range(0, len(indices), self._at_once)
-        runs = (self._read_together(indices[x : x + self._at_once]) for x in starts)
-        return itertools.chain.from_iterable(runs)
+    def __len__(self) -> int:
+        return int(self._starts[-1])
 
-    read_copies = read_each
+    def read(self, indices: np.ndarray) -> Iterable[bytes]:
+        return read_bounded(self._read_together, indices, self._record_bytes)
 
     def file_of(self, index: int) -> str:
         return self._files[int(np.searchsorted(self._starts, index, side="right")) - 1].path
@@ -64,43 +62,42 @@ class ArrayRecords(Source):
     def chunk_edges(self) -> np.ndarray:
         firsts = []
         for file, start in zip(self._files, self._starts.tolist(), strict=False):
-            groups = max(1, STRETCH * file.records // (max(1, file.size) * file.group_size))
+            groups = max(1, CHUNK_BYTES * file.records // (max(1, file.size) * file.group_size))
             firsts.append(np.arange(start, start + file.records, groups * file.group_size))
         return np.concatenate([*firsts, self._starts[-1:]])
 
     def close(self) -> None:
-        self._readers.close()
+        self._handles.close()
 
-    def _read_together(self, indices: Sequence[int]) -> list[Any]:
-        wanted = np.array(indices, np.int64)
-        order = wanted.argsort()
-        wanted = wanted[order]
-        numbers = self._starts.searchsorted(wanted, side="right") - 1
-        positions = (wanted - self._starts[numbers]).tolist()
+    def _read_together(self, indices: np.ndarray) -> list[bytes]:
+        order = indices.argsort()
+        ascending = indices[order]
+        numbers = self._starts.searchsorted(ascending, side="right") - 1
+        positions = (ascending - self._starts[numbers]).tolist()
+        # A read in order goes backwards once, where an epoch ends. A shuffled one does so often.
         if self._too_many and numbers[0] != numbers[-1] and (np.diff(order) < 0).sum() > 1:
             notices.warn(self._too_many_message())
-        records: list[Any] = []
+        records: list[bytes] = []
         for number, count in collections.Counter(numbers.tolist()).items():
             records += self._read_file(number, positions[len(records) : len(records) + count])
         return [records[place] for place in order.argsort().tolist()]
 
-    def _read_file(self, number: int, positions: list[int]) -> list[Any]:
-        path, _, size, group_size = self._files[number]
+    def _read_file(self, number: int, positions: list[int]) -> list[bytes]:
+        file, handle = self._files[number], self._handles.take(number)
         try:
-            reader = self._readers.take(number)
-            if group_size > 1 and len(positions) > 1:
-                records = reader.read(positions)  # It decodes each group once, but wakes a pool.
+            if file.group_size > 1 and len(positions) > 1:
+                records = handle.read(positions)  # It decodes each group once, but wakes a pool.
             else:
-                records = [reader.read(position, position + 1)[0] for position in positions]
-            # The reader gives b"" for what was cut from a file after it was opened.
-            if not all(records) and not urls.is_url(path) and os.path.getsize(path) != size:
-                raise _rewritten(path)
-        except (RuntimeError, OSError, ValueError) as error:
-            if len(positions) > 1:
-                return [self._read_file(number, [position])[0] for position in positions]
-            is_damaged = isinstance(error, RuntimeError)
-            return [Raised(OSError(f"{path} is damaged: {error}") if is_damaged else error)]
-        self._readers.give_back(number, reader)
+                records = [handle.read(position, position + 1)[0] for position in positions]
+        except RuntimeError as error:
+            if file.local is None:  # ArrayRecord does not tell an outage from damage.
+                raise StorageError(f"could not read {file.path} ({error}).") from None
+            file.local.check_unchanged()
+            raise errors.damaged(file.path, error) from None
+        # ArrayRecord gives b"" for what was cut from a file after it was opened.
+        if file.local and not all(records):
+            file.local.check_unchanged()
+        self._handles.give_back(number, handle)
         return records
 
     def _too_many_message(self) -> str:
@@ -111,32 +108,31 @@ class ArrayRecords(Source):
         )
 
 
-class _Reader(ArrayRecordReader):
-    """Unlike its base, it can have weak references."""
-
-
-def _open_for_reads(files: Sequence[File], number: int) -> Any:
-    reader = _open(files[number].path, _OPTIONS)
-    if reader.num_records() != files[number].records:
-        raise _rewritten(files[number].path)
-    return reader
-
-
-def _rewritten(path: str) -> OSError:
-    return OSError(f"{path} was truncated or rewritten after it was opened. Restore it.")
+class _Handle(ArrayRecordReader):
+    """Unlike its base, it can have the weak references by which open files are counted."""
 
 
 def _open(path: str, options: str) -> Any:
-    reader = _Reader(path, options, file_reader_buffer_size=4096)
-    if not reader.ok() and urls.is_url(path):
-        raise OSError(f"ArrayRecord cannot open {path}. Check the URL and your credentials.")
-    # Opening never raises: a file that cannot be parsed has 0 records.
-    if not reader.ok():
-        raise ValueError(
-            f"{path} is not a whole ArrayRecord file: it is empty, truncated or in another "
-            "format. Copy or write it again, and close the writer."
-        )
-    return reader
+    """It never raises. A file that cannot be opened or parsed is not `ok()`, and has 0 records."""
+    return _Handle(path, options, file_reader_buffer_size=4096)
+
+
+def _open_for_reads(files: Sequence[RecordFile], number: int) -> Any:
+    file = files[number]
+    handle = _open(file.path, _OPTIONS)
+    if file.local:
+        file.local.check_unchanged()
+    if not handle.ok():
+        raise _cannot_open(file.path)
+    if handle.num_records() != file.records:
+        raise errors.changed(file.path)
+    return handle
+
+
+def _cannot_open(path: str) -> StorageError:
+    return StorageError(
+        f"ArrayRecord cannot open {path}. Check the path and your right to read it."
+    )
 
 
 def array_records(paths: Paths) -> ArrayRecords:
@@ -158,17 +154,22 @@ def array_records(paths: Paths) -> ArrayRecords:
     return ArrayRecords(files)
 
 
-def _inspect(path: str) -> File:
+def _inspect(path: str) -> RecordFile:
+    local = None if urls.is_url(path) else LocalFile.at(path)
     # With its index left in the file, it opens in a fraction of the time.
-    reader = _open(path, _OPTIONS + ",index_storage_option:offloaded")
-    group = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
-    records = reader.num_records()
-    if urls.is_url(path):  # The reader does not give a file's size.
-        size = records and records * len(reader.read(0, 1)[0])
-    else:
-        size = os.path.getsize(path)
-    reader.close()
-    return File(path, records, size, max(1, int(group[1])) if group else 1)
+    handle = _open(path, _OPTIONS + ",index_storage_option:offloaded")
+    if not handle.ok() and local is None:
+        raise _cannot_open(path)
+    if not handle.ok():
+        raise ValueError(
+            f"{path} is not a whole ArrayRecord file: it is empty, truncated or in another "
+            "format. Copy or write it again, and close the writer."
+        )
+    group = re.search(r"group_size:(\d+)", handle.writer_options_string() or "")
+    records = handle.num_records()
+    size = local.size if local else records and records * len(handle.read(0, 1)[0])
+    handle.close()
+    return RecordFile(path, records, size, max(1, int(group[1])) if group else 1, local)
 
 
 def _expand(pattern: str) -> list[str]:
@@ -184,7 +185,7 @@ def _expand(pattern: str) -> list[str]:
             f"ArrayRecord opens local files and {_OWN_SCHEME} URLs, but not {urls.shown(pattern)}. "
             "Download the files, or mount their storage."
         )
-    # Unlike the other formats' globs, these have always matched names that start with "_".
+    # Unlike the other formats' globs, these match names that start with "_", as the manual says.
     matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
     if not matches or any(map(os.path.isdir, matches)):
         return [file.path for name in expand_braces(pattern) for file in find_local(name)]

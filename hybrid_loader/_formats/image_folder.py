@@ -1,21 +1,19 @@
 """A folder of images, with one class in each subfolder."""
 
 import functools
-import itertools
 import os
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._core.errors import Raised
 from hybrid_loader._core.limits import RECORD_LIMIT
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import LocalFile
-from hybrid_loader._storage.paths import Entries, listed, local_entries
+from hybrid_loader._storage.paths import ListFolder, listed, local_entries
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
@@ -41,10 +39,8 @@ class ImageFolder(Source):
         self.classes = list(counts)
         self.labels = np.repeat(np.arange(len(counts), dtype=np.int32), list(counts.values()))
         self.labels.flags.writeable = False
-        self.num_records = len(self.labels)
         self._names = zlib.decompress(packed)
         self._ends = np.flatnonzero(np.frombuffer(self._names, np.uint8) == 0)
-        self.least_read = _FETCHES_AT_ONCE if store else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageFolder, (self._root, self._store, self._counts, self._packed)
@@ -52,14 +48,17 @@ class ImageFolder(Source):
     def __repr__(self) -> str:
         return f"image_folder({_shown(self._root, self._store)!r})"
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        if self._store is None:
-            return map(self._record, indices)
-        starts = range(0, len(indices), _FETCHES_AT_ONCE)
-        runs = (urls.at_once(self._record, indices[x : x + _FETCHES_AT_ONCE]) for x in starts)
-        return itertools.chain.from_iterable(runs)
+    def __len__(self) -> int:
+        return len(self.labels)
 
-    read_copies = read_each
+    def read(self, indices: np.ndarray) -> Iterator[Any]:
+        """It is lazy, so that a transform can shrink an image before many more are read."""
+        wanted = indices.tolist()
+        if self._store is None:
+            yield from map(self._record, wanted)
+            return
+        for start in range(0, len(wanted), _FETCHES_AT_ONCE):
+            yield from urls.at_once(self._record, wanted[start : start + _FETCHES_AT_ONCE])
 
     def file_of(self, index: int) -> str:
         return _shown(self._path(index), self._store)
@@ -68,15 +67,12 @@ class ImageFolder(Source):
         start = self._ends[index - 1] + 1 if index else 0
         return self._root + os.fsdecode(self._names[start : self._ends[index]])
 
-    def _record(self, index: int) -> Any:
-        try:
-            return {"image": self._bytes(index), "label": self.labels[index]}
-        except OSError as error:
-            return Raised(error)
+    def _record(self, index: int) -> dict[str, Any]:
+        return {"image": self._bytes(index), "label": self.labels[index]}
 
     def _bytes(self, index: int) -> bytes:
         path, store = self._path(index), self._store
-        file = store.look(path) if store else LocalFile.at(path)
+        file = store.lookup(path) if store else LocalFile.at(path)
         if file is None or not file.size:
             raise OSError(f"{self.file_of(index)} is empty. Restore or remove it.")
         if file.size > RECORD_LIMIT:
@@ -84,8 +80,8 @@ class ImageFolder(Source):
                 f"{file.path} has {file.size:,} bytes, but a record may have at most "
                 f"{RECORD_LIMIT:,}. Store a smaller copy, or cut it into tiles."
             )
-        # One request fewer than `file.read`, which looks at a URL again afterwards.
-        return store.fetch(path, (0, file.size), file.size) if store else file.read(0, file.size)
+        # This takes one request fewer than `file.read`, which looks a URL up again afterwards.
+        return store.fetch(path, 0, file.size, file.size) if store else file.read(0, file.size)
 
 
 def image_folder(
@@ -136,9 +132,9 @@ def _is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _classes(entries: Entries, root: str, shown: str) -> dict[str, str]:
+def _classes(entries: ListFolder, root: str, shown: str) -> dict[str, str]:
     """The path of each class, by name."""
-    found = sorted(entry for entry in entries(root) if _is_data(entry[0]))
+    found = sorted(entry for entry in entries(root) if _is_data(entry.name))
     classes = {name: path for name, path, is_folder in found if is_folder}
     if not classes:
         raise FileNotFoundError(
@@ -159,7 +155,7 @@ def _classes(entries: Entries, root: str, shown: str) -> dict[str, str]:
     return classes
 
 
-def _images_under(entries: Entries, root: str, folder: str) -> bytes:
+def _images_under(entries: ListFolder, root: str, folder: str) -> bytes:
     """Their paths after `root`, each ended by a NUL, sorted by folder and then by name."""
     waiting, by_folder = [("", folder)], {}
     while waiting:

@@ -1,173 +1,151 @@
-"""Reading files through an index of offsets, by whole chunks or record by record."""
+"""Reading files through their indexes, record by record or by whole chunks."""
 
 import abc
 import collections
-import contextlib
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from hybrid_loader._core.errors import Raised
-from hybrid_loader._formats.file_index import FileIndex, Layout, Table
-from hybrid_loader._sources import chunks
-from hybrid_loader._sources.arrays import rows_at_once
-from hybrid_loader._sources.old import Source
+from hybrid_loader._core import limits
+from hybrid_loader._formats.bounded_reads import read_bounded
+from hybrid_loader._formats.file_index import FileIndex, Location
+from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import urls
-from hybrid_loader._storage.files import File
+from hybrid_loader._storage.compression import open_contents
 
-_RECORDS_AT_ONCE = 2048
-
-
-class Fetched(NamedTuple):
-    """Records of one chunk or file, not yet parsed."""
-
-    places: np.ndarray
-    """Where they go among the records that were asked for."""
-    contents: list[bytes] | Raised
-    labels: Iterable[bytes] = ()
-
-
-def index_files(files: Sequence[File], layout: Layout) -> tuple[list[FileIndex], list[Any]]:
-    """The index of each file, and the notes of each scan."""
-    each: Any = urls.at_once if any(file.is_remote for file in files) else map
-    indices, notes = zip(*each(lambda file: FileIndex.of(file, layout), files), strict=True)
-    return list(indices), list(notes)
+MakeRecords = Callable[[list[bytes], list[Location]], list[Any]]
 
 
 class IndexedFiles(Source):
-    """A format gives a `Layout` that finds its records, and `_parse` and `_place`."""
+    """The records of several files in turn. A format says what a record's bytes and label mean.
 
-    def __init__(self, indices: Sequence[FileIndex]) -> None:
-        self._indices = indices
-        self._owners = [(x, number) for x in indices for number in range(len(x.stretches))]
-        stretches = [stretch for index in indices for stretch in index.stretches]
-        self._chunks = chunks.Chunks(np.cumsum([0, *(x.records for x in stretches)]))
-        self._tables: dict[int, Table] = {}
-        self.num_records = int(self._chunks.edges[-1])
-        self._is_remote = any(index.file.is_remote for index in indices)
-        self._compressed = np.array([index.is_compressed for index, _ in self._owners])
-        self._remote = np.array([index.file.is_remote for index, _ in self._owners])
-        self.decodes_chunks = self._is_remote or bool(self._compressed.any())
-        self._nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in stretches)
-        self._at_once = min(_RECORDS_AT_ONCE, rows_at_once(self._nbytes // self.num_records))
+    A record is fetched alone where that is cheap, and else taken from its whole chunk.
+    """
 
+    def __init__(self, indexes: Sequence[FileIndex]) -> None:
+        self._indexes = indexes
+        self._whole_chunks = _WholeChunks(indexes, self._make_records)
+        self._owners, self._edges = self._whole_chunks.owners, self._whole_chunks.chunk_edges()
+        self._is_compressed = np.array([index.is_compressed for index, _ in self._owners])
+        self._is_remote = np.array([index.file.is_remote for index, _ in self._owners])
+        self._has_urls = any(index.file.is_remote for index in indexes)
+        every = [chunk for index in indexes for chunk in index.chunks]
+        self._nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in every)
+        self._tables: dict[int, bytes] = {}
+
+    @staticmethod
     @abc.abstractmethod
-    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
-        """New records. The labels cost nothing unless they are iterated."""
+    def _make_records(contents: list[bytes], locations: list[Location]) -> list[Any]:
+        """The records, as the chunk cache keeps them. A bad record must not make it raise."""
 
     @abc.abstractmethod
     def _place(self, label: bytes) -> str: ...
 
-    @property
-    def _paths(self) -> list[str]:
-        return [index.file.path for index in self._indices]
+    def __len__(self) -> int:
+        return int(self._edges[-1])
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        starts = range(0, len(indices), self._at_once)
-        runs = (np.array(indices[x : x + self._at_once], np.int64) for x in starts)
-        return itertools.chain.from_iterable(map(self._read_together, runs))
-
-    read_copies = read_each
+    def read(self, indices: np.ndarray) -> Iterable[Any]:
+        return read_bounded(self._read_together, indices, self._nbytes // len(self))
 
     def file_of(self, index: int) -> str:
         return self._owners[self._chunk_of(index)][0].file.path
 
     def place_of(self, index: int) -> str | None:
+        number = self._chunk_of(index)
         try:
-            return self._place(self._label(index))
+            ((_, _, label),) = self._locate(number, [index - self._edges[number]])
         except (OSError, ValueError):  # The error that is being described says why.
             return None
+        return self._place(label)
 
     def chunk_edges(self) -> np.ndarray:
-        return self._chunks.edges
+        return self._edges
+
+    def inner_sources(self) -> Sequence[Source]:
+        """A loader plans for chunks if it finds a `ChunkedSource`. Plain files need no plan."""
+        return [self._whole_chunks] if self._has_urls or self._is_compressed.any() else []
 
     def close(self) -> None:
-        self._chunks.close()
+        self._whole_chunks.close()
         self._tables.clear()
 
-    def _chunk_of(self, index: Any) -> Any:
-        return self._chunks.edges.searchsorted(index, side="right") - 1
-
-    def _table(self, number: int) -> Table:
-        if (table := self._tables.get(number)) is None:
-            index, within = self._owners[number]
-            table = self._tables[number] = index.table(within)
-        return table
-
-    def _label(self, index: int) -> bytes:
-        number = self._chunk_of(index)
-        return self._table(number).labels(np.array([index - self._chunks.edges[number]]))[0]
+    @property
+    def _paths(self) -> list[str]:
+        return [index.file.path for index in self._indexes]
 
     def _read_together(self, indices: np.ndarray) -> list[Any]:
-        whole = self._by_chunk(self._chunk_of(indices))
-        records: list[Any] = []
-        places = []
-        for fetch, chosen in (self._from_chunks, whole), (self._from_files, ~whole):
-            if (among := np.flatnonzero(chosen)).size:
-                for part in fetch(indices[among]):
-                    places.append(among[part.places])
-                    records += self._records(part, indices[places[-1]])
-        return [records[place] for place in np.concatenate(places).argsort().tolist()]
+        whole = self._wants_whole_chunk(indices)
+        if whole.all():
+            return self._whole_chunks.read(indices)
+        if not whole.any():
+            return self._fetch(indices)
+        from_chunks = np.flatnonzero(whole), self._whole_chunks.read(indices[whole])
+        fetched = np.flatnonzero(~whole), self._fetch(indices[~whole])
+        return results.join([from_chunks, fetched], len(indices))
 
-    def _by_chunk(self, numbers: np.ndarray) -> np.ndarray:
-        """For records of these chunks, whether to fetch the whole chunk."""
+    def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
         reading = chunks.current_reading()
         if reading and reading.run.access.lifetime is not None:
-            return np.ones(len(numbers), bool)
-        fits = reading is not None and self._nbytes <= reading.cache.memory
-        return self._compressed[numbers] | (self._remote[numbers] & fits)
+            return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
+        numbers = self._chunk_of(indices)
+        all_fit = reading is not None and self._nbytes <= reading.cache.memory
+        return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
 
-    def _records(self, part: Fetched, indices: np.ndarray) -> list[Any]:
-        if isinstance(part.contents, Raised):
-            return [part.contents] * len(indices)
-        with contextlib.suppress(ValueError, RecursionError):
-            return self._parse(part.contents, part.labels)
-        return list(map(self._record_alone, part.contents, indices.tolist()))
+    def _fetch(self, indices: np.ndarray) -> list[Any]:
+        """Reads only these records' bytes, with one call for each file."""
+        by_file: dict[FileIndex, list[Location]] = collections.defaultdict(list)
+        places = []
+        for number, places_in_chunk, offsets in chunks.split(self._edges, indices):
+            by_file[self._owners[number][0]] += self._locate(number, offsets.tolist())
+            places.append(places_in_chunk)
 
-    def _record_alone(self, content: bytes, index: int) -> Any:
-        label = self._label(index)
-        try:
-            return self._parse([content], [label])[0]
-        except (ValueError, RecursionError) as error:
-            return Raised(ValueError(f"{self.file_of(index)}, {self._place(label)}: {error}"))
+        def fetch(index: FileIndex) -> list[Any]:
+            contents = index.file.read_ranges([(start, stop) for start, stop, _ in by_file[index]])
+            return self._make_records(contents, by_file[index])
 
-    def _from_chunks(self, indices: np.ndarray) -> Iterator[Fetched]:
-        for _, chunk, places, offsets in self._chunks.visit(indices, self._load):
-            if type(chunk) is Raised:
-                yield Fetched(places, chunk)
-            else:
-                data, table = chunk
-                contents = [data[start : start + size] for start, size in table.spans(offsets)]
-                yield Fetched(places, contents, _labels([(table, offsets)]))
+        each: Any = urls.at_once if self._has_urls else map
+        records = [record for fetched in each(fetch, list(by_file)) for record in fetched]
+        return results.take(records, np.concatenate(places).argsort())
 
-    def _load(self, number: int) -> tuple[tuple[bytes, Table], int]:
+    def _locate(self, number: int, offsets: list[int]) -> list[Location]:
         index, within = self._owners[number]
-        table, data = index.table(within), index.contents(within)
-        return (data, table), len(data) + table.nbytes
+        if (table := self._tables.get(number)) is None:
+            table = self._tables[number] = index.table(within)
+        return index.chunks[within].locate(table, offsets)
 
-    def _from_files(self, indices: np.ndarray) -> Iterable[Fetched]:
-        by_file = collections.defaultdict(list)
-        for part in chunks.split(self._chunks.edges, indices):
-            by_file[self._owners[part[0]][0]].append(part)
-        each: Any = urls.at_once if self._is_remote else map
-        return each(self._from_file, list(by_file.items()))
-
-    def _from_file(self, wanted: tuple[FileIndex, list[Any]]) -> Fetched:
-        index, parts = wanted
-        places = np.concatenate([places for _, places, _ in parts])
-        spans, tables = [], []
-        try:
-            for number, _, offsets in parts:
-                table, first = self._table(number), index.stretches[self._owners[number][1]].start
-                spans += [(first + x, first + x + size) for x, size in table.spans(offsets)]
-                tables.append((table, offsets))
-            return Fetched(places, index.file.read_ranges(spans), _labels(tables))
-        except (OSError, ValueError) as error:
-            return Fetched(places, Raised(error))
+    def _chunk_of(self, index: Any) -> Any:
+        return self._edges.searchsorted(index, side="right") - 1
 
 
-def _labels(tables: list[tuple[Table, np.ndarray]]) -> Iterator[bytes]:
-    for table, offsets in tables:
-        yield from table.labels(offsets)
+class _WholeChunks(ChunkedSource):
+    """The same records, through the loader's chunk cache."""
+
+    def __init__(self, indexes: Sequence[FileIndex], make_records: MakeRecords) -> None:
+        self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]
+        """For each chunk, the index of its file and its number within that file."""
+        self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
+        self._make_records = make_records
+
+    def read_chunk(self, number: int) -> list[Any]:
+        index, within = self.owners[number]
+        chunk = index.chunks[within]
+        locations = chunk.locate(index.table(within), range(chunk.records))
+        if index.is_compressed:
+            return self._make_records(_decompress(index, locations), locations)
+        data, first = index.file.read(chunk.start, chunk.stop), chunk.start
+        contents = [data[start - first : stop - first] for start, stop, _ in locations]
+        return self._make_records(contents, locations)
+
+
+def _decompress(index: FileIndex, locations: list[Location]) -> list[bytes]:
+    """It goes record by record, so that a large file is not in memory twice."""
+    contents = []
+    with open_contents(index.file)[0] as file:
+        for start, stop, _ in locations:
+            file.seek(start)
+            contents.append(file.read(stop - start))
+        file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
+    return contents

@@ -3,22 +3,21 @@
 import codecs
 import itertools
 import json
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from io import BufferedReader
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from hybrid_loader._core import limits
-from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._formats import json_numbers
-from hybrid_loader._formats.file_index import FileIndex, Found, Layout
-from hybrid_loader._formats.indexed_files import IndexedFiles, index_files
+from hybrid_loader._formats.file_index import FileIndex, Location, Scanner, index_files
+from hybrid_loader._formats.indexed_files import IndexedFiles
 from hybrid_loader._storage.paths import Paths, find
 
 _TRIAL = 100
-"""If the first line is not JSON, nor are most of so many, the file is of another kind."""
+"""A file is of another kind if its first line and most of its first so many are not JSON."""
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -27,37 +26,41 @@ class JsonLines(IndexedFiles):
 
     def __init__(
         self,
-        indices: Sequence[FileIndex],
+        indexes: Sequence[FileIndex],
         all_valid: bool,
-        mixed: Sequence[json_numbers.Field],
-        rounded: Mapping[int, json_numbers.Rounded],
+        mixed_fields: Sequence[json_numbers.Field],
+        float_bits: int,
     ) -> None:
-        super().__init__(indices)
-        self._all_valid, self._mixed, self._rounded = all_valid, mixed, rounded
+        super().__init__(indexes)
+        self._all_valid, self._mixed_fields, self._float_bits = all_valid, mixed_fields, float_bits
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JsonLines, (self._indices, self._all_valid, self._mixed, self._rounded)
+        return JsonLines, (self._indexes, self._all_valid, self._mixed_fields, self._float_bits)
 
     def __repr__(self) -> str:
         return f"json_lines({self._paths!r})"
 
-    def check_plain(self, x64: bool) -> None:
-        if found := self._rounded.get(json_numbers.FLOAT64 if x64 else json_numbers.FLOAT32):
-            field = "".join(f"[{key!r}]" for key in found.field)
-            raise MismatchError(
-                f"{found.path}, line {found.line}: record{field} holds floats and the integer "
-                f"{found.value}, which float{64 if x64 else 32} would round. Convert or drop it "
-                f"in a record transform{'' if x64 else ', or turn on jax_enable_x64'}."
-            )
+    @staticmethod
+    def _make_records(contents: list[bytes], locations: list[Location]) -> list[bytes]:
+        """The cache keeps lines unparsed, since they are smaller and a bad one must fail alone."""
+        return contents
 
-    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
-        if self._all_valid:  # Joined, two bad lines could make a good one.
-            records = _parse_line(b"[%s]" % b",".join(contents))
+    def _read_together(self, indices: np.ndarray) -> list[Any]:
+        lines = super()._read_together(indices)
+        # One call for all lines is faster, but in it two bad lines could make a good one.
+        if self._all_valid and len(lines) > 1:
+            records = _parse_line(b"[%s]" % b",".join(lines))
         else:
-            records = list(map(_parse_line, contents))
-        for field in self._mixed:
-            records = [json_numbers.promote(record, field) for record in records]
+            records = list(map(self._parse, lines, indices.tolist()))
+        for field in self._mixed_fields:
+            records = [json_numbers.make_floats(x, field, self._float_bits) for x in records]
         return records
+
+    def _parse(self, line: bytes, index: int) -> Any:
+        try:
+            return _parse_line(line)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.file_of(index)}, {self.place_of(index)}: {error}") from None
 
     def _place(self, label: bytes) -> str:
         return f"line {int(label)}"
@@ -73,17 +76,11 @@ def json_lines(paths: Paths, *, storage_options: Mapping[str, Any] | None = None
             gzip, zstd, bzip2 or xz, and is then one chunk.
         storage_options: Passed to fsspec for URLs.
     """
-    files = find(paths, storage_options, what="hl.json_lines")
-    indices, notes = index_files(files, _LAYOUT)
+    indexes, notes = index_files(find(paths, storage_options, what="hl.json_lines"), _SCANNER)
     all_valid = not any("has bad lines" in x for x in notes)
-    source = JsonLines(
-        indices, all_valid, *json_numbers.combine(notes, [file.path for file in files])
-    )
-    try:
-        source.check_plain(jax.config.read("jax_enable_x64"))
-    except MismatchError as error:  # A loader with transforms does not ask.
-        warnings.warn(str(error), stacklevel=2)
-    return source
+    x64 = jax.config.read("jax_enable_x64")
+    float_bits = json_numbers.FLOAT64_BITS if x64 else json_numbers.FLOAT32_BITS
+    return JsonLines(indexes, all_valid, json_numbers.mixed_fields(notes), float_bits)
 
 
 def _parse_line(data: bytes) -> Any:
@@ -99,19 +96,26 @@ def _parse_line(data: bytes) -> Any:
     return value
 
 
-def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[Found]:
-    start = stream.peek(4)[:4]
+class _TrialLine(NamedTuple):
+    number: int
+    start: bytes
+    error: Exception | None
+
+
+def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
+    start = file.peek(4)[:4]
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start:
         raise ValueError(f"{path} is UTF-16 or binary, not JSON lines. Save it as UTF-8.")
-    survey, trial = json_numbers.Survey(), list[tuple[int, bytes, Exception | None]]()
-    for number, offset, text, is_ended in _lines(path, stream):
+    survey = json_numbers.Survey()
+    trial: list[_TrialLine] = []
+    for number, offset, text, is_ended in _lines(path, file):
         error = None
         try:
-            survey.add(_parse_line(text), number)
+            survey.add(_parse_line(text))
         except (ValueError, RecursionError) as raised:
             error, notes["has bad lines"] = raised, True
         if len(trial) < _TRIAL:
-            trial.append((number, b"" if trial else text[:64], error))
+            trial.append(_TrialLine(number, text[:64], error))
             if len(trial) == _TRIAL or not is_ended:
                 _check_kind(path, trial)
         if error and not is_ended:
@@ -125,11 +129,11 @@ def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[
     notes.update(survey.notes())
 
 
-def _lines(path: str, stream: BufferedReader) -> Iterator[tuple[int, int, bytes, bool]]:
+def _lines(path: str, file: BufferedReader) -> Iterator[tuple[int, int, bytes, bool]]:
     """For each line that is not blank: its number, offset and text, and whether it is ended."""
     offset, limit = 0, limits.RECORD_LIMIT
     for number in itertools.count(1):
-        if not (line := stream.readline(limit + 1)):
+        if not (line := file.readline(limit + 1)):
             return
         if len(line) > limit:
             raise ValueError(
@@ -142,7 +146,7 @@ def _lines(path: str, stream: BufferedReader) -> Iterator[tuple[int, int, bytes,
             yield number, offset - len(rest), text, line.endswith(b"\n")
 
 
-def _check_kind(path: str, trial: list[tuple[int, bytes, Exception | None]]) -> None:
+def _check_kind(path: str, trial: list[_TrialLine]) -> None:
     """Refuses a file that its first lines show to be something else."""
     number, first, error = trial[0]
     start = b"".join(first.split())
@@ -152,11 +156,11 @@ def _check_kind(path: str, trial: list[tuple[int, bytes, Exception | None]]) -> 
             f"{path} is one JSON document, not JSON lines. Pass json.load(file) to the loader, "
             "or write one record on each line, as `jq -c '.[]'` does."
         )
-    if error and 2 * sum(x[2] is not None for x in trial) > len(trial):
+    if error and 2 * sum(x.error is not None for x in trial) > len(trial):
         raise ValueError(
             f"{path} is not a JSON lines file. At line {number}, {error}. Leave it out of the "
             "paths, as with a glob such as '*.jsonl'."
         )
 
 
-_LAYOUT = Layout("json lines 2", _scan)
+_SCANNER = Scanner("json lines 3", _scan)

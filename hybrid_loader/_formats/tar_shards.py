@@ -4,13 +4,13 @@ import dataclasses
 import json
 import re
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from io import BufferedReader
 from typing import Any
 
 from hybrid_loader._core import limits
-from hybrid_loader._formats.file_index import Found, Layout
-from hybrid_loader._formats.indexed_files import IndexedFiles, index_files
+from hybrid_loader._formats.file_index import Location, Scanner, index_files
+from hybrid_loader._formats.indexed_files import IndexedFiles
 from hybrid_loader._storage.paths import Paths, find
 
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
@@ -25,14 +25,16 @@ class TarShards(IndexedFiles):
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TarShards, (self._indices,)
+        return TarShards, (self._indexes,)
 
     def __repr__(self) -> str:
         return f"tar_shards({self._paths!r})"
 
-    def _parse(self, contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
-        samples, layouts = [], json.loads(b"[%s]" % b",".join(labels))
-        for data, (key, members) in zip(contents, layouts, strict=True):
+    @staticmethod
+    def _make_records(contents: list[bytes], locations: list[Location]) -> list[Any]:
+        labels = json.loads(b"[%s]" % b",".join([label for _, _, label in locations]))
+        samples = []
+        for data, (key, members) in zip(contents, labels, strict=True):
             samples.append(sample := {"__key__": key})
             for suffix, (start, stop) in members.items():
                 sample[suffix] = data[start:stop]
@@ -52,17 +54,18 @@ def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None
             those. A shard may be compressed with gzip, zstd, bzip2 or xz, and is then one chunk.
         storage_options: Passed to fsspec for URLs.
     """
-    return TarShards(index_files(find(paths, storage_options, what="hl.tar_shards"), _LAYOUT)[0])
+    indexes, _ = index_files(find(paths, storage_options, what="hl.tar_shards"), _SCANNER)
+    return TarShards(indexes)
 
 
-def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[Found]:
+def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
     seen: set[str] = set()
-    key, start, stop, spans = "", 0, 0, dict[str, tuple[int, int]]()
+    key, start, stop, ranges = "", 0, 0, dict[str, tuple[int, int]]()
 
-    def sample() -> Found:
-        return start, stop, json.dumps([key, spans], separators=(",", ":")).encode()
+    def sample() -> Location:
+        return start, stop, json.dumps([key, ranges], separators=(",", ":")).encode()
 
-    for member in _members(path, stream):
+    for member in _members(path, file):
         folder, slash, name = member.name.rpartition("/")
         stem, dot, suffix = name.partition(".")
         if member.isdir() or not (stem and dot) or _METADATA.match(member.name):
@@ -74,16 +77,16 @@ def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[
                 "`tar --dereference --hard-dereference`, and without --sparse."
             )
         if folder + slash + stem != key:
-            if spans:
+            if ranges:
                 yield sample()
-            key, start, spans = folder + slash + stem, member.offset_data, {}
+            key, start, ranges = folder + slash + stem, member.offset_data, {}
             if key in seen:
                 raise ValueError(
                     f"{where}: the sample {key!r} came earlier too. Give each sample its own "
                     "key, and keep its members together, as `tar --sort=name` does."
                 )
             seen.add(key)
-        if (suffix := suffix.lower()) in spans or suffix == "__key__":
+        if (suffix := suffix.lower()) in ranges or suffix == "__key__":
             raise ValueError(f"{where}: the sample has {suffix!r} already. Rename or drop one.")
         stop = member.offset_data + member.size
         if stop - start > limits.RECORD_LIMIT:
@@ -91,32 +94,32 @@ def _scan(path: str, stream: BufferedReader, notes: dict[str, Any]) -> Iterator[
                 f"{where}: its sample takes {stop - start:,} bytes, and a record may take "
                 f"{limits.RECORD_LIMIT:,}. Split it into smaller samples."
             )
-        spans[suffix] = member.offset_data - start, stop - start
-    if spans:
+        ranges[suffix] = member.offset_data - start, stop - start
+    if ranges:
         yield sample()
-    elif stream.tell():
+    elif file.tell():
         raise ValueError(f"{path} holds no samples, whose members have names such as '001.jpg'.")
 
 
-def _members(path: str, stream: BufferedReader) -> Iterator[tarfile.TarInfo]:
-    if not stream.peek(1):
+def _members(path: str, file: BufferedReader) -> Iterator[tarfile.TarInfo]:
+    if not file.peek(1):
         return
     name = None
     try:
-        with tarfile.TarFile(fileobj=_Headers(stream), encoding="utf-8") as tar:  # type: ignore[arg-type]
+        with tarfile.TarFile(fileobj=_Headers(file), encoding="utf-8") as tar:  # type: ignore[arg-type]
             while member := tar.next():
                 if member.size < 0:
                     raise tarfile.ReadError("a negative size")
                 name = member.name
                 yield member
             # tarfile takes a missing or damaged header for the end.
-            stream.seek(tar.offset)
-        if len(block := stream.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+            file.seek(tar.offset)
+        if len(block := file.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
             raise tarfile.ReadError("no end marker")
         while block:
             if block.strip(b"\0"):
                 raise tarfile.ReadError("a bad header, or data after the end marker")
-            block = stream.read(2**16)
+            block = file.read(2**16)
     except (tarfile.TarError, OverflowError, RecursionError) as error:
         if name is None:
             raise ValueError(
@@ -131,20 +134,20 @@ def _members(path: str, stream: BufferedReader) -> Iterator[tarfile.TarInfo]:
 
 @dataclasses.dataclass
 class _Headers:
-    """The stream for tarfile, which would allocate whatever size a header claims."""
+    """The file as tarfile gets it, since tarfile would allocate whatever size a header claims."""
 
-    stream: BufferedReader
+    file: BufferedReader
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _HEADER_LIMIT:
             raise tarfile.ReadError(f"a header of {size:,} bytes")
-        return self.stream.read(size)
+        return self.file.read(size)
 
     def seek(self, position: int) -> int:
-        return self.stream.seek(position)
+        return self.file.seek(position)
 
     def tell(self) -> int:
-        return self.stream.tell()
+        return self.file.tell()
 
 
-_LAYOUT = Layout("tar shards 1", _scan)
+_SCANNER = Scanner("tar shards 1", _scan)

@@ -6,47 +6,47 @@ import io
 import os
 import stat
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+from hybrid_loader._storage import errors
 
 ByteRange = tuple[int, int]
-"""The start and stop of some bytes."""
+"""The start and stop of some bytes in a file."""
+
+
+class FolderEntry(NamedTuple):
+    name: str
+    path: str
+    is_folder: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class File(abc.ABC):
-    """It holds nothing open, so any thread or process may read it."""
+    """A file that holds nothing open, so that any thread or process may read it."""
 
     path: str
     """The absolute path, or the URL without its password and query."""
     size: int
     version: str | None = dataclasses.field(repr=False)
-    """Differs for another file, and once this one changes. None if storage cannot tell."""
+    """It differs for another file, and once this one changes. None if the storage cannot tell."""
     is_remote: ClassVar[bool] = False
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_ranges([(start, stop)])[0]
 
-    def read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
-        """Exactly those bytes of the file that was found, or an OSError that names it."""
-        for start, stop in spans:
+    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        """Exactly those bytes. Raises `StorageError` if the file cannot be read or has changed."""
+        for start, stop in ranges:
             if not 0 <= start <= stop <= self.size:
-                raise OSError(
-                    f"{self.path} is cut short or damaged: its {self.size:,} bytes do not "
-                    f"include {start:,} to {stop:,}. Copy or write it again."
-                )
-        return self._read_ranges(spans)
+                finding = f"its {self.size:,} bytes do not include {start:,} to {stop:,}"
+                raise errors.damaged(self.path, finding)
+        return self._read_ranges(ranges)
 
     def open(self) -> "SeekableFile":
         return SeekableFile(self)
 
     @abc.abstractmethod
-    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]: ...
-
-    def changed_error(self) -> OSError:
-        return OSError(
-            f"{self.path} has changed since its source was made. Restore it, or make the source "
-            "again."
-        )
+    def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,33 +55,45 @@ class LocalFile(File):
 
     @classmethod
     def at(cls, path: str) -> "LocalFile":
-        found = os.stat(path)
+        found = _stat(path)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(f"{path} is a pipe or a device. Write its data to a file first.")
         version = (path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
         return cls(path, found.st_size, ascii(version), found.st_mtime_ns)
 
-    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
-        with open(self.path, "rb", buffering=0) as file:
-            descriptor = file.fileno()
-            parts = [os.pread(descriptor, stop - start, start) for start, stop in spans]
-            is_whole = sum(map(len, parts)) == sum(stop - start for start, stop in spans)
-            if not is_whole:  # One call gives at most 2 GiB.
-                parts = [
-                    self._finish(descriptor, x, *span) for x, span in zip(parts, spans, strict=True)
-                ]
-            now = os.fstat(descriptor)
-        # Not the whole version: chmod alters that, and some mounts renumber their inodes.
+    def check_unchanged(self) -> None:
+        # This is not the whole version: chmod alters that, and some mounts renumber their inodes.
+        now = _stat(self.path)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
-            raise self.changed_error()
-        return parts
+            raise errors.changed(self.path)
 
-    def _finish(self, descriptor: int, data: bytes, start: int, stop: int) -> bytes:
-        while len(data) < stop - start:
-            if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
-                raise self.changed_error()
-            data += more
-        return data
+    def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                descriptor = file.fileno()
+                contents = [_read_range(descriptor, start, stop) for start, stop in ranges]
+        except EOFError:
+            raise errors.changed(self.path) from None
+        except OSError as error:
+            raise errors.unreadable(self.path, error) from None
+        self.check_unchanged()
+        return contents
+
+
+def _stat(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        raise errors.unreadable(path, error) from None
+
+
+def _read_range(descriptor: int, start: int, stop: int) -> bytes:
+    data = os.pread(descriptor, stop - start, start)
+    while len(data) < stop - start:  # One call gives at most 2 GiB.
+        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            raise EOFError
+        data += more
+    return data
 
 
 class SeekableFile(io.RawIOBase):
@@ -102,7 +114,7 @@ class SeekableFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._file.size)[whence]
         if position < 0:
-            raise OSError(f"{self._file.path} is cut short or damaged. Copy or write it again.")
+            raise errors.damaged(self._file.path, "an offset lies before its start")
         self._position = position
         return position
 

@@ -21,14 +21,14 @@ _TAIL = struct.Struct("<Q32s")
 
 
 class CacheEntry:
-    """The place for one file's index. `kind` names the format and the layout of its tables."""
+    """The place for one file's index. `kind` names the format and its version."""
 
     def __init__(self, file: File, kind: str) -> None:
         self._version = file.version
         self._name = hashlib.sha256(ascii((kind, file.path)).encode()).hexdigest()
 
     def summary(self) -> Any:
-        """What was stored for this very version of the file."""
+        """The summary that was stored for this very version of the file, or None."""
         with contextlib.suppress(OSError, struct.error), open(self._path, "rb") as entry:
             end = entry.seek(-_TAIL.size, os.SEEK_END)
             size, checksum = _TAIL.unpack(entry.read())
@@ -48,7 +48,7 @@ class CacheEntry:
         return None
 
     def store(self, tables: Sequence[bytes], summary: Any) -> bool:
-        """False if it cannot be written, or if nothing would show that it had gone stale."""
+        """Returns False if it cannot be written, or nothing would show that it had gone stale."""
         if self._version is None:
             return False
         path, text = self._path, json.dumps(summary).encode()

@@ -26,15 +26,17 @@ def most_open() -> int:
 
 
 class OpenFiles:
-    """The idle readers of one source's files. Each serves one thread at a time.
+    """The handles of one source's files. A thread takes one, reads, and gives it back.
 
-    It has no lock, which a fork or the garbage collector could find held.
+    `functools.lru_cache` will not do: it would give one handle to two threads at once, and could
+    not both share one limit among all sources and close the files of one.
+    There is no lock, since a fork or the garbage collector could find it held.
     """
 
     def __init__(self, open_file: Callable[[int], Any]) -> None:
         self._open = open_file
         self._idle: dict[int, list[Any]] = collections.defaultdict(list)
-        self._readers = weakref.WeakSet[Any]()
+        self._handles = weakref.WeakSet[Any]()
         _pools[next(_numbers)] = self
 
     def take(self, file: int) -> Any:
@@ -42,15 +44,16 @@ class OpenFiles:
             return self._idle[file].pop()
         except IndexError:
             pass
+        # Unlike iteration, `valuerefs` is safe while another thread makes a source.
         pools = [pool for reference in _pools.valuerefs() if (pool := reference())]
-        if sum(len(pool._readers) for pool in pools) >= most_open():
-            max(pools, key=lambda pool: len(pool._readers))._close_one()
-        reader = self._open(file)
-        self._readers.add(reader)
-        return reader
+        if sum(len(pool._handles) for pool in pools) >= most_open():
+            max(pools, key=lambda pool: len(pool._handles))._close_one()
+        handle = self._open(file)
+        self._handles.add(handle)
+        return handle
 
-    def give_back(self, file: int, reader: Any) -> None:
-        self._idle[file].append(reader)
+    def give_back(self, file: int, handle: Any) -> None:
+        self._idle[file].append(handle)
 
     def close(self) -> None:
         self._idle.clear()

@@ -1,4 +1,9 @@
-"""From paths, folders, globs and URLs to files."""
+"""From paths, folders, globs and URLs to files.
+
+We walk the folders ourselves, since a library's glob silently gives other files than the data's.
+`glob.glob` follows a link round in circles, fsspec's follows no link to a folder, and both leave
+out a folder whose listing fails.
+"""
 
 import fnmatch
 import itertools
@@ -6,15 +11,14 @@ import math
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from hybrid_loader._storage import urls
-from hybrid_loader._storage.files import File, LocalFile
+from hybrid_loader._storage import errors, urls
+from hybrid_loader._storage.files import File, FolderEntry, LocalFile
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Entries = Callable[[str], list[tuple[str, str, bool]]]
-"""Gives the name and path of all in a folder, and whether each is a folder."""
+ListFolder = Callable[[str], list[FolderEntry]]
 
 MOST_NAMES = 10**6
 """The most names that the braces of one path may stand for."""
@@ -47,24 +51,28 @@ def listed(paths: Paths, what: str) -> list[str]:
 
 
 def expand_braces(path: str) -> list[str]:
-    """The names that "{08..11}" or "{train,test}" stand for, unless a file has that very name."""
-    parts = _BRACES.split(path)
-    if len(parts) == 1 or os.path.exists(path):
+    """The names that "{08..11}" or "{train,test}" stand for, unless a file has that very name.
+
+    The `braceexpand` package builds a whole range before it gives a name, so a mistyped one would
+    fill the memory before any limit could refuse it.
+    """
+    if os.path.exists(path):
         return [path]
-    choices: list[Sequence[Any]] = [[part] for part in parts]
-    widths = [0] * len(parts)
-    for place in range(1, len(parts), 2):
-        if "," in parts[place]:
-            choices[place] = parts[place].split(",")
-        else:
-            first, last = parts[place].split("..")
-            choices[place] = range(int(first), min(int(last), int(first) + MOST_NAMES) + 1)
-            widths[place] = len(first)
+    texts = _BRACES.split(path)  # Every second text lay between braces.
+    choices = [_choices(text) if place % 2 else [text] for place, text in enumerate(texts)]
     if not 0 < math.prod(map(len, choices)) <= MOST_NAMES:
         raise ValueError(
             f"the braces in {urls.shown(path)} must count upwards, to at most {MOST_NAMES:,} names."
         )
-    return ["".join(map(str.zfill, map(str, x), widths)) for x in itertools.product(*choices)]
+    return list(map("".join, itertools.product(*choices)))
+
+
+def _choices(text: str) -> list[str]:
+    if "," in text:
+        return text.split(",")
+    first, last = text.split("..")
+    numbers = range(int(first), int(last) + 1)[: MOST_NAMES + 1]
+    return [str(number).zfill(len(first)) for number in numbers]
 
 
 def find_local(pattern: str) -> list[File]:
@@ -74,6 +82,7 @@ def find_local(pattern: str) -> list[File]:
         matches = [os.path.abspath(pattern)]
     else:
         folder, parts = _split(pattern)
+        # A folder that exists is taken literally, even if its name looks like a pattern.
         while len(parts) > 1 and os.path.isdir(os.path.join(folder, parts[0])):
             folder = os.path.join(folder, parts.pop(0))
         folder = os.path.abspath(folder)
@@ -89,14 +98,14 @@ def _find_remote(url: str, options: Mapping[str, Any] | None, what: str) -> list
     store = urls.Store(url, options, what)
     folder, parts = _split(store.root, is_http=store.is_http)
     try:
-        if file := store.look(store.root):
+        if file := store.lookup(store.root):
             return [file]
         folder, parts = store.root, ["**"]
     except (FileNotFoundError, PermissionError):
         if not parts:
             raise
     matches = _match(store.entries, folder, parts, urls.at_once)
-    files: list[File] = [file for file in urls.at_once(store.look, matches) if file]
+    files: list[File] = [file for file in urls.at_once(store.lookup, matches) if file]
     if not files:
         raise FileNotFoundError(f"no file matches {urls.shown(url)}. Check the URL.")
     return files
@@ -113,17 +122,21 @@ def _split(pattern: str, is_http: bool = False) -> tuple[str, list[str]]:
 
 
 def _match(
-    entries: Entries, folder: str, parts: list[str], each: Callable[..., Iterable[Any]] = map
+    entries: ListFolder, folder: str, parts: list[str], each: Callable[..., Iterable[Any]] = map
 ) -> list[str]:
-    """The files that match, and those inside the folders that match."""
+    """The files that match, and those inside the folders that match.
+
+    It lists one level of folders at a time, so that `each` can list them side by side.
+    """
     parts = parts if parts[-1] == "**" else [*parts, "**"]
     last = len(parts) - 1
 
     files: set[str] = set()
-    level = {folder: {0}}  # For each folder, the parts that a name in it may match.
+    level = {folder: {0}}  # For each folder, the places of the parts that a name in it may match.
     while level:
         below: dict[str, set[int]] = {}
         for places, found in zip(level.values(), each(entries, list(level)), strict=True):
+            # "**" may stand for no folder at all.
             places |= {x + 1 for x in places if parts[x] == "**" and x < last}
             for (name, path, is_folder), place in itertools.product(found, places):
                 if _fits(name, parts[place]):
@@ -143,9 +156,12 @@ def _fits(name: str, part: str) -> bool:
     return name == part or fnmatch.fnmatchcase(name, part)
 
 
-def local_entries(folder: str) -> list[tuple[str, str, bool]]:
-    with os.scandir(folder) as found:
-        return [(x.name, x.path, x.is_dir()) for x in found if not _leads_back(x)]
+def local_entries(folder: str) -> list[FolderEntry]:
+    try:
+        with os.scandir(folder) as found:
+            return [FolderEntry(x.name, x.path, x.is_dir()) for x in found if not _leads_back(x)]
+    except OSError as error:
+        raise errors.unreadable(folder, error) from None
 
 
 def _leads_back(entry: os.DirEntry[str]) -> bool:

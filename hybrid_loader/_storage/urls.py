@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from hybrid_loader._core import extras
-from hybrid_loader._storage.files import ByteRange, File
+from hybrid_loader._core.errors import StorageError
+from hybrid_loader._storage import errors
+from hybrid_loader._storage.files import ByteRange, File, FolderEntry
 
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2
-"""In seconds, at most. Each later pause is twice as long."""
+"""The most seconds before the second attempt. Each later pause is twice as long."""
 SILENCE = 60
 """The seconds for which an HTTP server may send nothing. aiohttp's own limit, five minutes for a
 whole request, is long for a server that is stuck and short for a large chunk on a slow line."""
@@ -32,7 +34,7 @@ def is_url(path: str) -> bool:
 
 
 def shown(url: str) -> str:
-    """Without the parts that may be secret."""
+    """The URL without the parts that may be secret."""
     url = re.sub(r"(?<=://)([^/@:]*):[^/]*@", r"\1@", url)
     return re.sub(r"(https?://[^?]*)\?.*", r"\1", url)
 
@@ -63,7 +65,7 @@ class Store:
 
     @property
     def _system(self) -> Any:
-        """fsspec keeps one for each process."""
+        """It is not stored here, since fsspec keeps one for each process."""
         import fsspec
 
         return fsspec.url_to_fs(self._url, **self._options)[0]
@@ -71,7 +73,7 @@ class Store:
     def url_of(self, path: str) -> str:
         return shown(self._system.unstrip_protocol(path))
 
-    def look(self, path: str) -> "RemoteFile | None":
+    def lookup(self, path: str) -> "RemoteFile | None":
         """The file, or None for a folder."""
         system = self._system
         system.invalidate_cache(path)
@@ -80,7 +82,7 @@ class Store:
         if info["type"] == "directory" or is_page or info.get("url", path).endswith("/"):
             return None
         if info["size"] is None:
-            raise OSError(
+            raise StorageError(
                 f"the server does not give the size of {self.url_of(path)}, so it cannot be read "
                 "by ranges. Download it first."
             )
@@ -89,25 +91,25 @@ class Store:
         version = stamp and hashlib.sha256(identity.encode()).hexdigest()
         return RemoteFile(self.url_of(path), info["size"], version, stamp, path, self)
 
-    def entries(self, folder: str) -> list[tuple[str, str, bool]]:
-        """The name and path of all in a folder, and whether each is a folder."""
+    def entries(self, folder: str) -> list[FolderEntry]:
         system = self._system
         system.invalidate_cache(folder)
-        # fsspec's own glob and find would leave out a folder whose listing fails.
         listed = self._retry(folder, lambda: system.ls(folder, detail=True))
         inside = folder.rstrip("/") + "/"
         child = r"(?!\.\.?/?$)[^/?#]+/?" if self.is_http else r"[^/]+/?"
         return [
-            (self._name(x["name"]), x["name"], x["type"] == "directory")
+            FolderEntry(self._name(x["name"]), x["name"], x["type"] == "directory")
             for x in listed
             if x["name"].startswith(inside) or not folder
             if re.fullmatch(child, x["name"].removeprefix(inside))
         ]
 
-    def fetch(self, path: str, span: ByteRange, size: int) -> bytes:
-        (start, stop), system = span, self._system
+    def fetch(self, path: str, start: int, stop: int, size: int) -> bytes:
+        """Those bytes of a file of `size` bytes. It does not check that the file is unchanged."""
+        system = self._system
 
         def attempt() -> bytes:
+            # s3fs takes a second positional argument for a version id.
             data = system.cat_file(path, start=start, end=stop)
             if len(data) < stop - start:
                 raise ConnectionError(f"{len(data):,} of {stop - start:,} bytes came")
@@ -117,11 +119,13 @@ class Store:
         if len(data) == stop - start:
             return data
         if len(data) == size:
-            raise OSError(
+            raise StorageError(
                 f"the server of {self.url_of(path)} ignores requests for a range, and sends the "
                 "whole file for each read. Download it first."
             )
-        raise OSError(f"the server sent other bytes of {self.url_of(path)} than were asked for.")
+        raise StorageError(
+            f"the server sent other bytes of {self.url_of(path)} than were asked for."
+        )
 
     def _name(self, path: str) -> str:
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]
@@ -138,7 +142,7 @@ class Store:
                 error = (is_wrapped and raised.__cause__) or raised
             attempts += 1
             if attempts == ATTEMPTS or not _may_pass(error):
-                # With no cause attached, which could show the options.
+                # It is raised out here to have no cause attached, which could show the options.
                 raise _failure(self.url_of(path), error, attempts)
             time.sleep(FIRST_PAUSE * 2 ** (attempts - 1) * random.SystemRandom().uniform(0.5, 1))
 
@@ -154,15 +158,15 @@ def _may_pass(error: BaseException) -> bool:
     return not isinstance(error, (*_LASTING, TypeError, ValueError, MemoryError))
 
 
-def _failure(url: str, error: BaseException, attempts: int) -> OSError:
+def _failure(url: str, error: BaseException, attempts: int) -> StorageError:
     status = _status(error)
     if status == 404 or isinstance(error, FileNotFoundError):
-        return FileNotFoundError(f"no file matches {url}. Check the URL.")
+        return errors.MissingFileError(f"no file matches {url}. Check the URL.")
     if status in (401, 403) or isinstance(error, PermissionError):
-        return PermissionError(f"access to {url} is refused. Check storage_options.")
+        return errors.AccessError(f"access to {url} is refused. Check storage_options.")
     cause = f"status {status}" if status else f"{type(error).__name__}: {shown(str(error))}"
     tries = f" in {attempts} attempts" if attempts > 1 else ""
-    return OSError(f"could not read {url}{tries} ({cause}).")
+    return StorageError(f"could not read {url}{tries} ({cause}).")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,10 +176,10 @@ class RemoteFile(File):
     store: Store = dataclasses.field(repr=False, compare=False)
     is_remote: ClassVar[bool] = True
 
-    def _read_ranges(self, spans: Sequence[ByteRange]) -> list[bytes]:
-        parts = at_once(lambda span: self.store.fetch(self.location, span, self.size), spans)
+    def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        contents = at_once(lambda x: self.store.fetch(self.location, x[0], x[1], self.size), ranges)
         # fsspec does not say which version a range came from.
-        now = self.store.look(self.location)
+        now = self.store.lookup(self.location)
         if now is None or (now.size, now.stamp) != (self.size, self.stamp):
-            raise self.changed_error()
-        return parts
+            raise errors.changed(self.path)
+        return contents

@@ -1,10 +1,12 @@
 """What JSON lines and tar shards share: the index cache, and which bytes they fetch."""
 
+import gzip
 import json
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import hybrid_loader as hl
@@ -19,7 +21,7 @@ ROWS = [{"n": n, "text": "x" * (n % 90)} for n in range(600)]
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(file_index, "STRETCH", 4096)
+    monkeypatch.setattr(file_index, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(urls, "FIRST_PAUSE", 0)
     return tmp_path / "cache" / "hybrid-loader"
 
@@ -56,7 +58,7 @@ def test_an_index_is_built_once_and_not_beside_the_data(path, cache):
 
 
 def test_a_pickle_holds_no_offsets(path, monkeypatch):
-    monkeypatch.setattr(file_index, "STRETCH", 2**22)
+    monkeypatch.setattr(file_index, "CHUNK_BYTES", 2**22)
     source = hl.json_lines(write(path, 10 * ROWS))
     assert source[5] == ROWS[5] and len(pickle.dumps(source)) < 1500
     assert repr(source) == f"json_lines({[str(path)]!r})"
@@ -83,7 +85,7 @@ def test_a_damaged_index_is_built_again(path, cache):
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(path, cache, workers, monkeypatch):
-    monkeypatch.setattr(file_index, "STRETCH", 2**22)  # As a worker has it.
+    monkeypatch.setattr(file_index, "CHUNK_BYTES", 2**22)  # As a worker has it.
     cache.parent.touch()
     assert numbers(hl.json_lines(path), num_workers=workers) == list(range(600))
 
@@ -99,6 +101,23 @@ def test_a_file_that_changes_under_its_source_is_an_error(path):
     hl.json_lines(write(path, ROWS[::-1]))
     with pytest.raises(OSError, match=r"a\.jsonl has changed"):
         source[3]
+
+
+def test_plain_and_compressed_files_are_shuffled_together(path):
+    packed = path.with_name("b.jsonl.gz")
+    packed.write_bytes(gzip.compress(path.read_bytes()))
+    source = hl.json_lines([path, packed, path])
+    rows = [row["n"] for row in 3 * ROWS]
+    assert numbers(source, shuffle=True) == numbers({"n": rows}, shuffle=True)
+
+
+def test_large_records_are_read_a_few_at_a_time(path, server):
+    write(path, [str(n) * 3 * 2**20 for n in range(5)])
+    source = hl.json_lines(server.url + "/a.jsonl")
+    server.reset()
+    records = iter(source.read(np.array([4, 0, 3, 1, 1])))
+    assert next(records)[0] == "4" and server.bytes < 2**23
+    assert [record[0] for record in records] == ["0", "3", "1", "1"]
 
 
 @pytest.mark.parametrize("stamps", [True, False])
@@ -133,7 +152,7 @@ def test_random_reads_past_the_cache_fetch_only_their_records(path, server):
 def test_a_slow_server_that_fails_now_and_then_gives_the_same_samples(
     path, server, workers, monkeypatch
 ):
-    monkeypatch.setattr(file_index, "STRETCH", 2**22)
+    monkeypatch.setattr(file_index, "CHUNK_BYTES", 2**22)
     for shard in range(3):
         members = [(f"{shard}-{n}.cls", b"%d" % n) for n in range(20)]
         (path.parent / f"s-{shard}.tar").write_bytes(tar(members))

@@ -73,14 +73,35 @@ def test_a_field_with_a_float_anywhere_is_float_everywhere(tmp_path):
     assert batch["n"].dtype == np.int32
 
 
-@pytest.mark.parametrize("big", [2**24 + 1, -(2**53) - 1, 10**400])
-def test_an_integer_among_floats_is_not_rounded_silently(tmp_path, big):
-    message = rf"b\.jsonl, line 2: record\['x'\] holds floats and the integer {big}"
-    with pytest.warns(UserWarning, match=message):
-        source = source_of(tmp_path, b'{"x": 0.5}', b'{"x": 1073741824}\n{"x": %d}' % big)
-    assert source[2] == {"x": big}
-    with pytest.raises((ValueError, hl.RecordError), match=message):
-        hl.Loader(source, 1)
+def test_a_null_among_floats_is_nan_and_other_nulls_stay(tmp_path):
+    nulls = b'{"x": null, "v": [null, 1], "w": null, "n": null, "text": null}\n'
+    source = source_of(
+        tmp_path, nulls, b'{"x": 0.5, "v": [0.5, 2], "w": [0.5], "n": 1, "text": ""}'
+    )
+    expected = {"x": np.nan, "v": [np.nan, 1], "w": None, "n": None, "text": None}
+    np.testing.assert_equal(source[0], expected)
+    (batch,) = hl.Loader(source, 2, transforms=[lambda row: (row["x"], row["v"])])
+    np.testing.assert_array_equal(batch[0], np.float32([np.nan, 0.5]), strict=True)
+    np.testing.assert_array_equal(batch[1], np.float32([[np.nan, 1], [0.5, 2]]), strict=True)
+
+
+def test_a_float_leaves_the_integers_at_another_depth_of_its_list(tmp_path):
+    source = source_of(tmp_path, b"[[5, 6], 0.5]\n[[7, 8], 1]\n")
+    assert repr(list(source)) == "[[[5, 6], 0.5], [[7, 8], 1.0]]"
+
+
+@pytest.mark.parametrize("big", [2**24 + 1, -(2**53) - 1, 10**400], ids=range(3))
+def test_an_integer_that_a_float_would_round_stays_an_integer(tmp_path, big):
+    source = source_of(tmp_path, b'{"x": 0.5}', b'{"x": 1073741824}\n{"x": %d}' % big)
+    assert repr([row["x"] for row in source]) == repr([0.5, 2.0**30, big])
+
+
+def test_with_x64_the_integers_that_float64_holds_become_floats(tmp_path):
+    with jax.enable_x64():
+        source = source_of(tmp_path, b"16777217\n0.5\n9007199254740993\n")
+        assert repr(list(source)) == "[16777217.0, 0.5, 9007199254740993]"
+        batch = next(iter(hl.Loader(source, 2)))
+    np.testing.assert_array_equal(batch, np.float64([16777217, 0.5]), strict=True)
 
 
 @pytest.mark.parametrize("bad", [b'{"id": 3, "te', b'{"id": 1} {"id": 2}', b'"\xe9"', b"[" * 10**5])

@@ -5,6 +5,7 @@ import traceback
 
 import pytest
 
+from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import paths, urls
 from tests.http_server import Server
 
@@ -108,8 +109,9 @@ def test_a_file_reads_ranges_and_pickles(root):
     with file.open() as opened:
         opened.seek(-10, os.SEEK_END)
         assert (opened.read(4), opened.read(99), opened.read()) == (DATA[-10:-6], DATA[-6:], b"")
-    with pytest.raises(OSError, match=r"data\.x is cut short"):
+    with pytest.raises(OSError, match=r"data\.x is cut short") as raised:
         file.read(0, 2**50)
+    assert not isinstance(raised.value, StorageError)
 
 
 @pytest.mark.parametrize("new", [DATA[::-1], DATA[:100]], ids=["same size", "cut"])
@@ -117,8 +119,16 @@ def test_a_file_that_changes_is_an_error(tmp_path, root, new):
     os.utime(tmp_path / "data.x", (1, 1))
     (file,) = find(f"{root}/data.x")
     (tmp_path / "data.x").write_bytes(new)
-    with pytest.raises(OSError, match=r"data\.x has changed"):
+    with pytest.raises(StorageError, match=r"data\.x has changed"):
         file.read(0, 50)
+
+
+def test_a_file_that_has_gone_is_a_failure_of_the_storage(tmp_path, root):
+    (file,) = find(f"{root}/data.x")
+    (tmp_path / "data.x").unlink()
+    with pytest.raises(StorageError, match=r"data\.x") as raised:
+        file.read(0, 50)
+    assert isinstance(pickle.loads(pickle.dumps(raised.value)), FileNotFoundError)
 
 
 def test_other_file_systems_of_fsspec(tmp_path):
@@ -152,21 +162,21 @@ def test_retries_are_bounded_and_only_for_what_may_pass(server, failure, request
     (file,) = find(f"{server.url}/data.x")
     server.reset()
     server.fail_every, server.failures = 1, [failure]
-    with pytest.raises(OSError, match=re.escape(file.path)):
+    with pytest.raises(StorageError, match=re.escape(file.path)):
         file.read(0, 100)
     assert server.requests == requests
 
 
 def test_a_failing_server_is_not_taken_for_a_missing_file(server):
     server.fail_every, server.failures = 1, [503]
-    with pytest.raises(OSError, match=r"in 6 attempts \(status 503\)"):
+    with pytest.raises(StorageError, match=r"in 6 attempts \(status 503\)"):
         find(f"{server.url}/data.x")
 
 
 def test_a_server_that_sends_nothing_is_given_up(server, monkeypatch):
     monkeypatch.setattr(urls, "SILENCE", 0.01)
     server.latency = 1
-    with pytest.raises(OSError, match=r"in 6 attempts .*Timeout"):
+    with pytest.raises(StorageError, match=r"in 6 attempts .*Timeout"):
         find(f"{server.url}/data.x")
 
 
@@ -174,14 +184,15 @@ def test_a_server_that_ignores_ranges_gives_no_wrong_bytes(server):
     server.ranges = False
     (file,) = find(f"{server.url}/data.x")
     assert file.read(0, file.size) == DATA
-    with pytest.raises(OSError, match="ignores requests for a range"):
+    with pytest.raises(StorageError, match="ignores requests for a range"):
         file.read(10, 20)
 
 
 def test_secrets_reach_the_server_and_no_message(server):
     secret = server.token = "sesame"
-    with pytest.raises(PermissionError, match="storage_options"):
+    with pytest.raises(PermissionError, match="storage_options") as raised:
         find(f"{server.url}/data.x")
+    assert isinstance(raised.value, StorageError)
     options = {"headers": {"Authorization": secret}, "params": {"key": secret}}
     (file,) = find(f"{server.url}/data.x?signature={secret}", options)
     assert file.read(3, 9) == DATA[3:9]

@@ -421,8 +421,16 @@ def packed_large_chunks(folder):
         tokens = [np.full(10**6 + number, number, np.int8) for number in range(9)]
         write_parquet(path, importorskip("pyarrow").table({"tokens": tokens}), [3, 3, 3])
     lengths = 10**6 + np.arange(9)
-    rows = hl.pack(hl.parquet(path), 2**20, lengths=lengths)
+    rows = hl.pack(hl.parquet(path), 2**20, method="concat", lengths=lengths)
     return hl.mapped(rows, lambda row: row["tokens"][0])
+
+
+def many_packed_rows(folder):
+    """Best fit has one chunk for each 512 rows or more, so this takes a few rows of thousands."""
+    if not (path := folder / "many.parquet").exists():
+        tokens = [np.full(LENGTHS[number % SIZE], number, np.int32) for number in range(4000)]
+        write_parquet(path, importorskip("pyarrow").table({"tokens": tokens}), [150, 250] * 10)
+    return hl.subset(packed(hl.parquet)(path), slice(None, None, 100))
 
 
 def two_formats(folder):
@@ -475,6 +483,7 @@ chunked("pack of Parquet", packed(parquet_documents))
 chunked("pack of Parquet by concat", packed(parquet_documents, method="concat"))
 chunked("pack of nested sources", packed(nested_documents, max_records=3))
 chunked("subset of a pack", subset(packed(parquet_documents), slice(2, None)))
+chunked("pack of many rows", many_packed_rows)
 case("pack of large chunks", packed_large_chunks, batch_size=2, shuffle=hl.ChunkShuffle(2))
 
 

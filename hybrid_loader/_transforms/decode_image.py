@@ -82,7 +82,7 @@ class DecodeImage(grain.transforms.RandomMap):
 
 @functools.cache
 def _module(name: str) -> Any:
-    """One of those that import optional libraries."""
+    """Imports a module of ours that needs the `images` extra."""
     return extras.require(f"{__package__}.{name}", "images", "hl.DecodeImage")
 
 

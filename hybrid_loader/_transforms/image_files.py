@@ -50,7 +50,7 @@ def _read(path: str) -> bytes:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """It reads only the header."""
+    """Opens an image and checks its size. This reads only the header."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError as error:

@@ -1,6 +1,7 @@
-"""Ordinary JPEGs, through simplejpeg. It gives the same pixels as Pillow, sooner.
+"""Ordinary JPEGs, through simplejpeg.
 
-It refuses flaws that viewers and Pillow overlook, so None here means: ask Pillow.
+It gives the same pixels as Pillow, with which a photo takes about 30% longer. It refuses flaws
+that viewers and Pillow overlook, so where a function here gives None, the caller uses Pillow.
 """
 
 import numpy as np

@@ -15,7 +15,7 @@ _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
 _LEAST_SHRINK = 2
 """A JPEG decoder's own scaling aliases, so the filter is left this much to do after it."""
 _LOADING = [threading.Lock() for _ in range(61)]
-"""Two threads must not load one lazy image of the user's at once."""
+"""Two threads must not load one lazy PIL image at once. An image's id picks its lock."""
 
 
 class Orientation(NamedTuple):
@@ -100,7 +100,11 @@ class Picture:
 
 
 def _resize(image: Image.Image | np.ndarray, box: Box, width: int, height: int) -> np.ndarray:
-    """A read-only `uint8[height, width, 1 or 3]`."""
+    """The box as a read-only `uint8[height, width, 1 or 3]`.
+
+    The resizer copies its input, so it gets only the pixels that it reads. Otherwise a crop of a
+    large photo takes half as long again.
+    """
     across, down = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
     left, right, box_left, box_width = _reach(box.left, box.width, width, across)
     top, bottom, box_top, box_height = _reach(box.top, box.height, height, down)

@@ -13,6 +13,7 @@ import numpy as np
 from hybrid_loader._core import notices
 from hybrid_loader._core.errors import MismatchError, ShapeError
 from hybrid_loader._schema.values import (
+    FILL_NULLS,
     NUMBERS,
     OBJECT,
     is_null,
@@ -23,10 +24,6 @@ from hybrid_loader._schema.values import (
 )
 
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
-_FILL_NULLS = (
-    "Give nulls a value, with fill= in hl.parquet, a table's fill_null or fillna, or a record "
-    "transform. Check too that each transform returns its result."
-)
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
@@ -87,13 +84,14 @@ class Leaf:
         return self._conform(rows, lead=1)
 
     def _conform(self, value: Any, lead: int) -> np.ndarray:
-        if value is None and self.dtype != OBJECT:
-            raise MismatchError(f"{self.name} is None. {_FILL_NULLS}")
         array = to_array(value, self.name, self._floats)
+        # A null list has no shape to compare, so this comes first.
+        if array.dtype == OBJECT and self._refuses_none(array, lead):
+            raise MismatchError(f"{self.name} {'holds' if array.ndim else 'is'} None. {FILL_NULLS}")
         if self.was_none and array.dtype != OBJECT and not all(map(is_null, array.flat)):
             raise MismatchError(
                 f"{self.name} has dtype {array.dtype}, but is None in record {self.origin}. "
-                + _FILL_NULLS
+                + FILL_NULLS
             )
         if array.ndim < lead or array.shape[lead:] != self.shape:
             raise ShapeError(
@@ -105,6 +103,11 @@ class Leaf:
             return self._cast(array, is_python_number(value))
         # Pillow stores true as the byte 255, which XLA would take for -1.
         return np.asarray(array.view(np.uint8) != 0) if self.dtype.kind == "b" else array
+
+    def _refuses_none(self, array: np.ndarray, lead: int) -> bool:
+        """None can stand only for text, and not for a number or a whole list."""
+        is_text = self.dtype == OBJECT and array.ndim - lead >= len(self.shape)
+        return not is_text and any(item is None for item in array.flat)
 
     def _cast(self, array: np.ndarray, untyped: bool) -> np.ndarray:
         if self.dtype == OBJECT and all(map(is_null, array.flat)):

@@ -13,6 +13,11 @@ from hybrid_loader._core.errors import MismatchError, ShapeError
 OBJECT = np.dtype(object)
 """The dtype of text, bytes, decimals, Python's times and None. NumPy's strings drop end NULs."""
 
+FILL_NULLS = (
+    "Give nulls a value, with fill= in hl.parquet, a table's fill_null or fillna, or a record "
+    "transform. Check too that each transform returns its result."
+)
+
 NUMBERS = frozenset({bool, int, float, complex})
 _TIMES = datetime.date, datetime.time, datetime.timedelta
 _OBJECTS = str, bytes, type(None), decimal.Decimal, *_TIMES
@@ -149,10 +154,11 @@ def _to_objects(array: np.ndarray, name: str) -> np.ndarray:
             "or a string in a record transform."
         )
     kinds = ", ".join(sorted({type(item).__name__ for item in items}))
+    if any(item is None for item in items):
+        raise MismatchError(f"{name} holds {kinds}: None beside numbers or lists. {FILL_NULLS}")
     if len(others) < len(items) and all(isinstance(x, (*NUMBERS, np.generic)) for x in others):
         raise MismatchError(
-            f"{name} holds {kinds}: numbers beside nulls or text. Fill in the nulls, or give "
-            "all one type, in a record transform."
+            f"{name} holds {kinds}: numbers beside text. Give all one type in a record transform."
         )
     raise MismatchError(
         f"{name} holds {kinds}, but a leaf is an array, a number or a string. Convert "

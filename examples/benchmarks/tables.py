@@ -18,7 +18,9 @@ from harness import Results, mixed_checksum, stored
 import hybrid_loader as hl
 
 BATCH_SIZE = 256
-GROUP_ROWS = 5_000
+GROUP_ROWS = 4_000
+FILES = 5
+"""Each holds ten whole row groups."""
 
 
 def make_table(rows: int) -> pa.Table:
@@ -68,7 +70,7 @@ def import_datasets() -> Any:
 
 def parquet(results: Results, _: peers.Columns) -> None:
     datasets = import_datasets()
-    table = make_table(2_000 if results.quick else 400_000)
+    table = make_table(2_000 if results.quick else 200_000)
     rows, expected = len(table), first_tokens(table)
 
     def read_table() -> np.ndarray:
@@ -94,9 +96,9 @@ def parquet(results: Results, _: peers.Columns) -> None:
         return steady - started + (time.perf_counter() - steady) * rows / count / BATCH_SIZE
 
     with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{number}.parquet" for number in range(8)]
+        paths = [f"{folder}/{number}.parquet" for number in range(FILES)]
         for number, path in enumerate(paths):
-            pq.write_table(table.slice(number * rows // 8, rows // 8), path, GROUP_ROWS)
+            pq.write_table(table.slice(number * rows // FILES, rows // FILES), path, GROUP_ROWS)
         runs = {
             "hybrid-loader": lambda: epoch(hl.parquet(paths), hl.ChunkShuffle()),
             "read_table, one thread, no shuffle": read_table,
@@ -105,7 +107,7 @@ def parquet(results: Results, _: peers.Columns) -> None:
         ours, plain, in_bulk = runs
         race = results.race(f"{rows:,} rows of Parquet", runs, expected, 5, unshuffled=[plain])
         by_row = seconds_by_row(1 if results.quick else 20) / race.medians[ours]
-    results.at_most("Parquet, time over read_table", race.ratio(ours, plain), 4, 2)
+    results.at_most("Parquet, time over read_table", race.ratio(ours, plain), 3.5, 2)
     results.at_least("Parquet, speed over Hugging Face's streaming by row", by_row, 50, 300)
     results.at_least(
         "Parquet, speed over its streaming with iter", race.ratio(in_bulk, ours), 50, 300

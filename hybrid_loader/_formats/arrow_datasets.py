@@ -10,6 +10,7 @@ import numpy as np
 
 from hybrid_loader._core import internals
 from hybrid_loader._formats.arrow_tables import ArrowTable
+from hybrid_loader._schema.arrow_values import objects
 from hybrid_loader._sources.source import Source
 
 
@@ -22,6 +23,8 @@ class _PythonColumn(np.ndarray):
 
     floats: Any = np.float64
     """What the format makes of any float. Every format makes an int64 of any integer."""
+    sequence: Any = list
+    """What it makes of a list of anything but numbers."""
 
     def __iter__(self) -> Iterator[Any]:
         plain = np.asarray(self)
@@ -44,7 +47,7 @@ class _PythonColumn(np.ndarray):
         if isinstance(value, dict):
             return {key: cls._value(item) for key, item in value.items()}
         if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
-            return list(map(cls._value, value))
+            return cls.sequence(list(map(cls._value, value)))
         if not isinstance(value, np.ndarray | np.number | np.bool):
             return value
         if value.dtype.kind in "mM":
@@ -58,13 +61,16 @@ class _PythonColumn(np.ndarray):
 
 class _NumpyColumn(_PythonColumn):
     floats = np.float32
+    sequence = staticmethod(objects)
 
     @staticmethod
     def _rows_of_numbers(array: np.ndarray) -> Any:
         return array
 
 
-class _TorchColumn(_NumpyColumn):
+class _TorchColumn(_PythonColumn):
+    floats = np.float32
+
     @staticmethod
     def _rows_of_numbers(array: np.ndarray) -> Any:
         import torch
@@ -72,7 +78,9 @@ class _TorchColumn(_NumpyColumn):
         return torch.tensor(array)
 
 
-class _JaxColumn(_NumpyColumn):
+class _JaxColumn(_PythonColumn):
+    floats = np.float32
+
     @staticmethod
     def _rows_of_numbers(array: np.ndarray) -> Any:
         narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))

@@ -28,7 +28,7 @@ def is_leaf(node: Any) -> bool:
     """True for a list of scalars, nested or not, and for None, which JAX would hide."""
     if type(node) is list:
         return all(isinstance(item, _SCALARS) for item in node) or all(
-            type(item) is list and is_leaf(item) for item in node
+            is_leaf(item) for item in node
         )
     return node is None
 

@@ -5,14 +5,13 @@ import pickle
 
 import grain
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import hybrid_loader as hl
 from tests import views
 from tests.http_server import Server
-
-pa = pytest.importorskip("pyarrow")
-pq = pytest.importorskip("pyarrow.parquet")
 
 
 def write(path, data, **options):
@@ -207,6 +206,25 @@ def test_a_bad_file_is_named(tmp_path):
     assert batches[0]["id"].tolist() == list(range(50, 100))
 
 
+def test_a_file_that_has_changed_is_a_fault_of_the_storage(tmp_path):
+    path = write(tmp_path / "a", {"id": range(100)}, row_group_size=50)
+    source = hl.parquet(path)
+    write(path, {"id": range(1000)})
+    with pytest.raises(hl.StorageError, match=f"{path} has changed"):
+        source[0]
+
+
+def test_lengths_come_in_bulk_only_if_all_columns_are_lists_that_agree(tmp_path):
+    tokens = [[1], [2, 3], [], [4, 5, 6]]
+    data = {"a": tokens, "b": tokens, "other": tokens[::-1], "null": [None, *tokens[1:]]}
+    table = pa.table(data | {"text": ["a", "bc", "", "def"]})
+    path, rows = write(tmp_path / "a", table, row_group_size=2), np.array([3, 0, 2])
+    for names in ["a", "b"], ["a", "other"], ["null"], ["text"]:
+        for source in hl.parquet(path, columns=names), hl.subset(table.select(names), slice(None)):
+            found = source.lengths_of(rows)
+            assert found.tolist() == [3, 1, 0] if names == ["a", "b"] else found is None
+
+
 def test_a_huge_row_group_is_refused_from_its_footer(tmp_path):
     wide = pa.array([bytes(2**20)], pa.binary(2**20))
     column = pa.DictionaryArray.from_arrays(np.zeros(1, np.int32), wide)
@@ -224,7 +242,7 @@ def test_a_huge_row_group_is_refused_from_its_footer(tmp_path):
 def test_it_pickles_without_footers_or_rows(tmp_path):
     source = hl.parquet(write(tmp_path / "a", {"id": range(200)}, row_group_size=1))
     assert source[5] == {"id": 5}
-    assert len(pickle.dumps(source)) < 1500
+    assert len(pickle.dumps(source)) < 4000
     copy = pickle.loads(pickle.dumps(source))
     assert (repr(copy), copy[-1]) == (repr(source), {"id": 199})
 

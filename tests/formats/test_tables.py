@@ -4,24 +4,24 @@ import dataclasses
 import datetime
 import decimal
 import pickle
-import warnings
 
 import jax
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._core import internals
-from hybrid_loader._formats.datasets import Records
-from hybrid_loader._formats.detection import open_source
 from tests import views
-
-pa = pytest.importorskip("pyarrow")
 
 
 def first(source, size, **options):
     with hl.Loader(source, size, **options) as loader:
         return next(iter(loader))
+
+
+def open_source(table):
+    return hl.subset(table, slice(None))
 
 
 def listed(value):
@@ -112,9 +112,11 @@ def test_values_whose_form_is_not_pyarrows():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([1, 2, None], "'x' holds a null integer.*fill_null"),
-        ([[1], [2], None], "'x' holds a null list.*fill_null"),
-        ([{"a": True}, {"a": True}, None], "'x.a' holds a null boolean"),
+        ([1, 2, None], r"\['x'\] is None.*fill_null"),
+        ([[1], [2], None], r"\['x'\] is None.*fill_null"),
+        ([{"a": True}, {"a": True}, None], r"\['x'\]\['a'\] is None"),
+        ([[1], [2], [None]], r"\['x'\] holds None.*fill_null"),
+        ([["a"], ["b"], None], r"\['x'\] is None.*fill_null"),
         ([[1], [2], [3, 4]], r"\['x'\] has shape \(2,\)"),
     ],
 )
@@ -150,6 +152,13 @@ def test_rows_scattered_over_slices_are_pyarrows_whatever_lies_beside_them():
             assert listed(source.__getitems__(order)) == [{"x": values[i]} for i in order]
 
 
+def test_large_rows_are_taken_from_several_chunks():
+    x = np.arange(4 * 10_000, dtype=np.int32).reshape(4, -1)
+    source = open_source(pa.concat_tables(pa.table({"x": list(part)}) for part in (x[:1], x[1:])))
+    for rows in [3, 0, 2, 0], [2, 1]:
+        np.testing.assert_array_equal(source.read(np.array(rows))["x"], x[rows], strict=True)
+
+
 def test_a_table_of_small_chunks_is_packed():
     table = pa.concat_tables(pa.table({"tokens": [[i, -i]]}) for i in range(4))
     assert first(hl.pack(table, 8, method="concat"), 1)["tokens"].tolist() == [
@@ -161,10 +170,11 @@ def test_windows_of_a_frame_are_numbers_and_round_no_integer():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": [0.5, 1.5, 2.5], "on": [True, False, True]})
     assert first(hl.windows(frame, 2), 2)[1].tolist() == [[1.5, 0], [2.5, 1]]
-    with pytest.raises(ValueError, match="cannot hold 16777217"):
-        first(hl.windows(pd.Series([1, None, 2**24 + 1], dtype="Int64"), 2), 2)
-    with pytest.raises(ValueError, match="null integer"):
-        hl.windows(pa.array([1, None, 2**24 + 1]), 2)
+    for series in pd.Series([1, None, 2**24 + 1], dtype="Int64"), pa.array([1, None, 2**24 + 1]):
+        with pytest.raises(ValueError, match=r"null in row 1.*fillna"):
+            hl.windows(series, 2)
+    with pytest.raises(TypeError, match=r"structs.*\['a'\]"):
+        hl.windows(pa.array([{"a": 1}]), 1)
 
 
 @pytest.mark.parametrize(
@@ -172,13 +182,12 @@ def test_windows_of_a_frame_are_numbers_and_round_no_integer():
     [
         lambda frame: (frame, np.arange(2)),
         lambda frame: (frame.to_pandas(), np.arange(2)),
+        lambda frame: {"rows": frame.to_arrow()},
         lambda frame: hl.windows(frame, 1),
-        lambda frame: frame.to_struct(),
-        lambda frame: frame.to_struct().implode().to_frame(),
     ],
-    ids=["Polars", "pandas", "windows", "struct", "list of structs"],
+    ids=["Polars", "pandas", "Arrow", "windows"],
 )
-def test_integers_in_one_array_with_floats_are_not_rounded_silently(make):
+def test_rows_of_numbers_round_no_integer_and_hold_no_null(make):
     pl, _ = pytest.importorskip("polars"), pytest.importorskip("pandas")
 
     def values(integer, x64):
@@ -187,10 +196,40 @@ def test_integers_in_one_array_with_floats_are_not_rounded_silently(make):
         return jax.tree.leaves(batch)[0].ravel().tolist()
 
     for largest, x64 in (2**24, False), (2**53, True):
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            assert values(largest, x64) == [largest, 0.5, 2, 1.5]
-        with pytest.warns(UserWarning, match=f"'id' .* cannot hold {largest + 1} exactly"):
-            assert values(largest + 1, x64) == [largest, 0.5, 2, 1.5]
+        assert values(largest, x64) == [largest, 0.5, 2, 1.5]
+        with pytest.raises(ValueError, match=f"'id' .* cannot hold {largest + 1} exactly"):
+            values(largest + 1, x64)
+    with pytest.raises(ValueError, match="'on' holds a null in row 1"):
+        first(make(pl.DataFrame({"on": [True, None], "x": [0.5, 1.5]})), 2)
+
+
+def test_a_column_that_arrow_would_change_or_cannot_hold_stays_as_it_is():
+    pl, pd = pytest.importorskip("polars"), pytest.importorskip("pandas")
+    columns = [
+        ["text", b"bytes"],
+        [DAY.date(), DAY],
+        [pd.Timestamp(1), pd.Timestamp(2)],
+        [2**70, 1],
+        [0.5, 2**24 + 1],
+        [[{"a": 0.5}], [{"a": 2**24 + 1}]],
+        [{1: 2}, {3: 4}],
+        [range(1), range(2)],
+    ]
+    for values in columns:
+        for series in pd.Series(values, dtype=object), pl.Series(values, dtype=pl.Object):
+            assert repr(open_source(series).__getitems__([0, 1])) == repr(values)
+    assert open_source(pl.Series([2**70], dtype=pl.Int128))[0] == 2**70
+    frame = pd.DataFrame({"z": [1j, 2], "image": [np.eye(2), np.ones((2, 2))]})
+    assert listed(first(frame, 2)) == {"z": [1j, 2], "image": [[[1, 0], [0, 1]], [[1, 1], [1, 1]]]}
+
+
+def test_a_frames_names_must_be_distinct_and_sortable():
+    pd = pytest.importorskip("pandas")
+    assert listed(first(pd.DataFrame([[1, 2]]), 1)) == {0: [1], 1: [2]}
+    with pytest.raises(ValueError, match="two columns of one name"):
+        first(pd.DataFrame([[1, 2]], columns=["a", "a"]), 1)
+    with pytest.raises(TypeError, match=r"rename\(columns=str\)"):
+        first(pd.DataFrame([[1, 2]], columns=["a", 0]), 1)
 
 
 def test_a_transform_may_write_to_a_list():
@@ -212,20 +251,10 @@ def test_a_mapped_table_is_not_copied(tmp_path):
     mapped = pa.ipc.open_file(pa.memory_map(str(tmp_path / "a"))).read_all()
     pool, before = pa.default_memory_pool(), pa.default_memory_pool().total_bytes_allocated()
     source = open_source(mapped)
-    source.gather(np.arange(0, 20_000, 999), lambda _, shape, dtype: np.empty(shape, dtype))
+    source.read(np.arange(0, 20_000, 999))
     assert pool.total_bytes_allocated() - before < table.nbytes / 5
     sliced = open_source(pa.Table.from_batches(table.to_batches(1000)))
     assert len(pickle.dumps(sliced)) < 1.2 * table.nbytes
-
-
-def test_polars_lists_of_one_length_are_gathered():
-    pl = pytest.importorskip("polars")
-    frame = pl.DataFrame({"x": [[0, 0], [1, 2], [3, 4]], "n": [0, 1, None]})[1:]
-    assert open_source(frame).can_gather
-    expected = {"x": np.array([[1, 2], [3, 4]], np.int32), "n": np.array([1, np.nan], np.float32)}
-    views.assert_same(first(frame, 2), expected)
-    ragged = pl.DataFrame({"x": [[1], [2, 3]]})
-    assert first(ragged, 2, transforms=[lambda record: record["x"].sum()]).tolist() == [1, 5]
 
 
 def test_a_structured_array_is_columns_whose_rows_keep_their_type():
@@ -246,7 +275,7 @@ def datasets(monkeypatch):
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch", "jax"])
-def test_hugging_face_in_bulk_gives_what_its_records_do(datasets, form):
+def test_hugging_face_gives_the_records_and_dtypes_of_its_format(datasets, form):
     if form == "torch":
         pytest.importorskip("torch")
     rng, value, lists = np.random.default_rng(0), datasets.Value, datasets.List
@@ -254,6 +283,9 @@ def test_hugging_face_in_bulk_gives_what_its_records_do(datasets, form):
         "small": (value("uint8"), range(9)),
         "double": (value("float64"), rng.normal(size=9)),
         "single": (lists(value("float32"), 2), rng.normal(size=(9, 2))),
+        "unsigned": (value("uint64"), range(9)),
+        "half": (value("float16"), np.arange(9, dtype=np.float16)),
+        "words": (lists(value("string")), [["a", "b"]] * 9),
         "flag": (value("bool"), [True, False, False] * 3),
         "label": (datasets.ClassLabel(names=["a", "b", "c"]), [0, 1, 2] * 3),
         "text": (value("string"), list("abcdefghi")),
@@ -267,29 +299,57 @@ def test_hugging_face_in_bulk_gives_what_its_records_do(datasets, form):
     part = datasets.Dataset.from_dict({name: list(x) for name, (_, x) in columns.items()}, features)
     dataset = datasets.concatenate_datasets([part, part]).shuffle(0).select(range(2, 15))
     dataset = dataset.with_format(form)
-    assert open_source(dataset).can_gather
+    records = [dataset[i] for i in range(len(dataset))]
     for x64, transforms in (False, []), (True, [hl.BatchMap(dict)]):
         with jax.enable_x64(x64):
             loaders = [
                 hl.Loader(source, 4, shuffle=True, transforms=transforms, num_threads=0)
-                for source in (dataset, Records(dataset))
+                for source in (dataset, records)
             ]
             views.assert_same(*(views.iterator(loader, 4) for loader in loaders))
-            assert loaders[0].cache_size == loaders[1].cache_size
 
 
-def test_hugging_face_formats_whatever_its_table_does_not_show(datasets):
-    dataset = datasets.Dataset.from_dict({"n": [1, 2], "null": [[1], [None]], "at": [DAY, DAY]})
-    numbers = dataset.select_columns("n")
-    others = [
-        dataset.select_columns("null"),
-        dataset.select_columns("at"),
-        numbers.with_transform(dict),
-        numbers.with_format("numpy", dtype=np.int8),
-        dataset.with_format("numpy", ["n"], output_all_columns=True),
-    ]
-    assert not any(open_source(other).can_gather for other in others)
+@pytest.mark.parametrize("form", [None, "numpy", "torch", "jax"])
+def test_a_transform_gets_the_lists_or_arrays_of_a_hugging_face_format(datasets, form):
+    if form == "torch":
+        pytest.importorskip("torch")
+    data = {"even": [[1, 2], [3, 4]], "ragged": [[1], [2, 3]], "box": [{"w": [0.5]}, {"w": [1.5]}]}
+    dataset = datasets.Dataset.from_dict(data).with_format(form)
+
+    def types(record):
+        return [repr(x) for x in (record["even"], record["ragged"], record["box"]["w"])]
+
+    expected = [types(dataset[i]) for i in range(2)]
+    for source in dataset, hl.concat([dataset.select([0]), dataset.select([1])]):
+        assert first(source, 2, transforms=[types]).tolist() == expected
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch", "jax"])
+def test_no_hugging_face_format_wraps_an_integer_or_makes_a_float_of_it(datasets, form):
+    if form == "torch":
+        pytest.importorskip("torch")
+    for values, kind in ([1, 2**40], "int64"), ([1, 2**63], "uint64"), ([1, None], "int8"):
+        dataset = datasets.Dataset(pa.table({"n": pa.array(values, kind)})).with_format(form)
+        for transforms in [], [dict]:
+            with pytest.raises(hl.RecordError, match=r"record 1: leaf \['n'\]"):
+                first(dataset, 2, transforms=transforms)
+
+
+def test_a_hugging_face_dataset_that_decodes_or_transforms_gives_its_own_records(datasets):
+    dataset = datasets.Dataset.from_dict({"n": [1, 2], "m": [3, 4]})
+    doubled = dataset.with_transform(lambda rows: {"n": [2 * n for n in rows["n"]]})
+    assert listed(first(doubled, 2)) == {"n": [2, 4]}
+    assert first(dataset.with_format("numpy", dtype=np.int8), 2)["n"].dtype == np.int8
     assert listed(first(dataset.with_format("numpy", ["n"]), 2)) == {"n": [1, 2]}
+    both = dataset.with_format("numpy", ["n"], output_all_columns=True)
+    assert listed(first(both, 2)) == {"n": [1, 2], "m": [3, 4]}
+
+    pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    features = datasets.Features({"image": datasets.Image()})
+    images = datasets.Dataset.from_dict({"image": list(pixels)}, features)
+    np.testing.assert_array_equal(first(images, 2)["image"], pixels, strict=True)
+    encoded = first(images.cast_column("image", datasets.Image(decode=False)), 2)["image"]
+    assert encoded["bytes"][0].startswith(b"\x89PNG")
 
 
 def test_hugging_face_keeps_its_order_in_a_mapping_and_pickles_by_path(datasets, tmp_path):

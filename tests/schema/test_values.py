@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import datetime
+import json
 import re
 import types
 import warnings
@@ -35,16 +36,63 @@ def test_true_is_one_whatever_byte_stood_for_it():
 
 @pytest.mark.parametrize("large", [20_000_001, 2**53 + 1])
 @pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]"])
-def test_integers_with_nulls_are_never_rounded(large, dtype):
-    frame = pd.DataFrame({"n": pd.array([large, None, 3], dtype)})
-    for source in frame, (frame.assign(x=0.5), np.ones(3)):
-        with pytest.raises(ValueError, match=rf"column \[.*cannot hold {large} exactly.*fillna"):
-            hl.Loader(source, 2)
-    with pytest.raises(hl.RecordError, match=r"leaf \['renamed'\]"):
-        epoch(frame, transforms=[lambda record: {"renamed": record["n"]}])
-    parity = epoch(frame, transforms=[lambda r: -1 if pd.isna(r["n"]) else int(r["n"]) % 2])
+def test_a_frames_null_integer_is_none_and_never_a_float(large, dtype):
+    frame = pd.DataFrame({"n": pd.array([3, None, large], dtype)})
+    with pytest.raises(hl.RecordError, match=r"record 1: leaf \['n'\] is None.*fillna"):
+        epoch(frame)
+    with pytest.raises(ValueError, match=r"column 'n' holds a null in row 1.*fillna"):
+        hl.Loader((frame.assign(x=0.5), np.ones(3)), 2)
+    parity = epoch(frame, transforms=[lambda r: -1 if r["n"] is None else int(r["n"]) % 2])
     assert parity == [1, -1, 1]
-    np.testing.assert_array_equal(epoch(frame[1:])["n"], [np.nan, 3])
+
+
+def json_lines(values, folder):
+    path = folder / f"{values[1]}.jsonl"
+    path.write_text("".join(json.dumps({"x": value}) + "\n" for value in values))
+    return hl.json_lines(path)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda values, _: [{"x": x} for x in values],
+        lambda values, _: [{"x": [0.25, x]} for x in values],
+        lambda values, _: [{"x": [[x], [0.25]]} for x in values],
+        lambda values, _: {"x": values},
+        lambda values, _: lambda: ({"x": x} for x in values),
+        lambda values, _: pd.DataFrame({"x": values}, dtype=object),
+        json_lines,
+        lambda values, folder: json_lines([[0.25, x] for x in values], folder),
+    ],
+    ids=["scalars", "lists", "nested", "column", "stream", "frame", "JSON", "JSON lists"],
+)
+@pytest.mark.parametrize(
+    "transforms", [(), [dict], [hl.BatchMap(dict)]], ids=["plain", "map", "BatchMap"]
+)
+def test_an_integer_that_a_float_would_round_is_an_error(hold, transforms, tmp_path):
+    for limit, x64 in (2**24, False), (2**53, True):
+        with jax.enable_x64(x64):
+            exact = [0.5, limit, -limit - 2, 4 * limit, limit + 1.0]
+            found = epoch(hold(exact, tmp_path), transforms=transforms)["x"]
+            assert set(np.ravel(found).tolist()) - {0.25} == set(exact[:4])
+            message = rf"record 1.*leaf \['x'\].* cannot hold {-limit - 1} exactly"
+            with pytest.raises(hl.RecordError, match=message):
+                epoch(hold([0.5, -limit - 1], tmp_path), transforms=transforms)
+
+
+def test_narrower_floats_round_no_integer_either():
+    for dtype, limit in (np.float16, 2**11), (jax.numpy.bfloat16, 2**8):
+        assert epoch([dtype(0.5), limit]) == [0.5, limit]
+        with pytest.raises(hl.RecordError, match=f"cannot hold {limit + 1} exactly"):
+            epoch([dtype(0.5), limit + 1])
+
+
+def test_a_none_in_the_first_record_is_blamed_on_it_unless_it_is_text():
+    with pytest.raises(hl.RecordError, match=r"record 0: leaf \['n'\] is None"):
+        epoch([{"n": None}, {"n": None}, {"n": 1}])
+    with pytest.raises(hl.RecordError, match=r"record 2: leaf \['n'\].* is None in record 0"):
+        epoch([{"n": None}, {"n": None}, {"n": 1}], transforms=[dict])
+    assert epoch([{"n": None}, {"n": "a"}]) == {"n": [None, "a"]}
 
 
 class Variable:
@@ -188,7 +236,10 @@ def test_times_reach_transforms_and_iterators_as_they_are():
     assert views.scan(hl.Loader(frame, 3, transforms=[to_days]), 1)[0].tolist() == [[1, 3, 7]]
     batch, _ = next(hl.Loader(frame, 4).iterate())
     np.testing.assert_array_equal(batch["t"], [*DAYS.to_numpy(), np.datetime64("NaT")])
-    assert epoch(pd.DataFrame({"t": DAYS.tz_localize("UTC")}))["t"] == [*DAYS.tz_localize("UTC")]
+    zoned = pd.DataFrame({"t": DAYS.tz_localize("UTC").tz_convert("+02:00")})
+    np.testing.assert_array_equal(
+        next(iter(hl.Loader(zoned, 3)))["t"], DAYS.to_numpy(), strict=True
+    )
     assert epoch([datetime.date(2020, 1, 1)]) == [datetime.date(2020, 1, 1)]
 
 

@@ -156,7 +156,9 @@ def test_large_rows_are_taken_from_several_chunks():
     x = np.arange(4 * 10_000, dtype=np.int32).reshape(4, -1)
     source = open_source(pa.concat_tables(pa.table({"x": list(part)}) for part in (x[:1], x[1:])))
     for rows in [3, 0, 2, 0], [2, 1]:
-        np.testing.assert_array_equal(source.read(np.array(rows))["x"], x[rows], strict=True)
+        np.testing.assert_array_equal(
+            np.stack([record["x"] for record in source.__getitems__(rows)]), x[rows], strict=True
+        )
 
 
 def test_a_table_of_small_chunks_is_packed():
@@ -299,9 +301,9 @@ def test_hugging_face_gives_the_records_and_dtypes_of_its_format(datasets, form)
     part = datasets.Dataset.from_dict({name: list(x) for name, (_, x) in columns.items()}, features)
     dataset = datasets.concatenate_datasets([part, part]).shuffle(0).select(range(2, 15))
     dataset = dataset.with_format(form)
-    records = [dataset[i] for i in range(len(dataset))]
     for x64, transforms in (False, []), (True, [hl.BatchMap(dict)]):
         with jax.enable_x64(x64):
+            records = dataset.__getitems__(range(len(dataset)))
             loaders = [
                 hl.Loader(source, 4, shuffle=True, transforms=transforms, num_threads=0)
                 for source in (dataset, records)

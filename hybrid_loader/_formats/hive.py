@@ -11,11 +11,11 @@ Keys = dict[str, int | str | None]
 
 
 def partition_keys(paths: Sequence[str]) -> list[Keys]:
-    """For each file. A key is an integer in all of them, or else a string in all."""
+    """The keys of each file. A key is an integer in all of them, or else a string in all."""
     folders = list(map(_folders, paths))
     levels = zip(*folders, strict=False)
     shared = [x[0] for x in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
-    # One further up, as in `lr=0.1/data/`, is not part of the table.
+    # A folder above the table's root, as in `lr=0.1/data/year=2024`, is not a column.
     start = len(shared) - len(list(itertools.takewhile(_is_key, reversed(shared))))
     found: list[Keys] = []
     for names in folders:
@@ -24,7 +24,7 @@ def partition_keys(paths: Sequence[str]) -> list[Keys]:
     for key in {key for keys in found for key in keys}:
         texts = {str(keys[key]) for keys in found if keys.get(key) is not None}
         numbers = {int(text) for text in texts if re.fullmatch(r"-?[0-9]{1,18}", text)}
-        if len(numbers) == len(texts):  # Not so for "1" beside "01".
+        if len(numbers) == len(texts):  # "1" beside "01" must stay two values.
             for keys in found:
                 if (text := keys.get(key)) is not None:
                     keys[key] = int(text)

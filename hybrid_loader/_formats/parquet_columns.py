@@ -19,7 +19,7 @@ class Header(NamedTuple):
 
 
 def column_types(headers: Sequence[Header], columns: Sequence[str] | None) -> dict[str, Any]:
-    """Of `columns`, or else of all. A file's own column goes before a folder's key."""
+    """The type of each of `columns`, or of all. A file's own column hides a folder's key."""
     tables = {header.path: _types(header) for header in _distinct(headers)}
     owners = {name: path for path, kinds in reversed(tables.items()) for name in kinds}
     known = list(dict.fromkeys(name for kinds in tables.values() for name in kinds))
@@ -41,7 +41,7 @@ def column_types(headers: Sequence[Header], columns: Sequence[str] | None) -> di
 
 
 def _distinct(headers: Sequence[Header]) -> list[Header]:
-    """Less those that are like the one before, as most are."""
+    """Drops each header that is like the one before it, as most are."""
     kept = [headers[0]]
     for header in headers[1:]:
         if header.schema != kept[-1].schema or header.keys != kept[-1].keys:

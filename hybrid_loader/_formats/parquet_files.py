@@ -53,15 +53,15 @@ class Footer:
         leaves = {
             x: leaf for x, leaf in enumerate(self._metadata.schema) if _lies_in(leaf.path, names)
         }
-        parts = [group.column(x) for x in leaves]
-        size = sum(map(_decoded_size, parts, leaves.values())) or 8 * group.num_rows
+        stored = [group.column(x) for x in leaves]
+        size = sum(map(_decoded_size, stored, leaves.values())) or 8 * group.num_rows
         if size > CHUNK_LIMIT:
             raise ValueError(
                 f"row group {number} of {self._file.path} would take {size / 2**30:,.1f} GiB, "
                 f"past the limit of {CHUNK_LIMIT / 2**30:g} GiB. Ask for fewer columns, or write "
                 "it with a smaller row_group_size."
             )
-        source = _Fetched(self._file, _joined([_span(part) for part in parts]))
+        source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
         with self._naming(f"row group {number}"):
             table = self._open(source).read_row_group(number, sorted(names), use_threads=False)
             if names and table.num_rows != group.num_rows:
@@ -85,9 +85,8 @@ class Footer:
     def _check_microseconds(self, source: Any, number: int, times: dict[str, Any]) -> None:
         fine = self._open(source, "ns").read_row_group(number, list(times), use_threads=False)
         for name, array in times.items():
-            pairs = zip(
-                _timestamps(array), _timestamps(arrow_values.one_array(fine[name])), strict=True
-            )
+            in_nanoseconds = arrow_values.one_array(fine[name])
+            pairs = zip(_timestamps(array), _timestamps(in_nanoseconds), strict=True)
             if not all(x.cast(exact.type, safe=False).equals(exact) for x, exact in pairs):
                 raise ValueError(
                     f"column {name!r} of {self._file.path} holds int96 times finer than "
@@ -95,44 +94,45 @@ class Footer:
                 )
 
     @contextlib.contextmanager
-    def _naming(self, part: str) -> Iterator[None]:
+    def _naming(self, place: str) -> Iterator[None]:
+        """Adds the file to Arrow's errors, which do not know it."""
         try:
             yield
         except (MemoryError, StorageError):
             raise
         except (OSError, ValueError, pa.ArrowException) as error:
             raise OSError(
-                f"{self._file.path} is damaged in {part}: {str(error).strip()} Copy or write it "
+                f"{self._file.path} is damaged in {place}: {str(error).strip()} Copy or write it "
                 "again."
             ) from None
 
 
 class _Fetched(SeekableFile):
-    """A file of which some spans were read ahead of time, all at once."""
+    """A file of which some byte ranges were read ahead of time, all at once."""
 
-    def __init__(self, file: File, spans: list[ByteRange]) -> None:
+    def __init__(self, file: File, ranges: list[ByteRange]) -> None:
         super().__init__(file)
-        self._starts, self._parts = [start for start, _ in spans], file.read_ranges(spans)
+        self._starts, self._fetched = [start for start, _ in ranges], file.read_ranges(ranges)
 
     def read(self, size: int | None = -1) -> Any:
         position = self.tell()
         if size and size > 0 and (number := bisect.bisect(self._starts, position) - 1) >= 0:
-            part = memoryview(self._parts[number])[position - self._starts[number] :][:size]
-            if len(part) == size:
+            data = memoryview(self._fetched[number])[position - self._starts[number] :][:size]
+            if len(data) == size:
                 self.seek(position + size)
-                return part
+                return data
         return super().read(size)
 
 
 def _lies_in(path: str, names: set[str]) -> bool:
-    """A column's name may have dots of its own."""
+    """True if the path leads into one of these columns, whose names may have dots too."""
     while path not in names and "." in path:
         path = path.rpartition(".")[0]
     return path in names
 
 
 def _timestamps(array: Any) -> Iterator[Any]:
-    """The arrays of them, at any depth."""
+    """The arrays of timestamps in this one, at any depth."""
     array = arrow_values.decoded(array)
     if pa.types.is_timestamp(array.type):
         yield array
@@ -143,20 +143,20 @@ def _timestamps(array: Any) -> Iterator[Any]:
         yield from _timestamps(array.values)
 
 
-def _decoded_size(part: Any, leaf: Any) -> int:
+def _decoded_size(column: Any, leaf: Any) -> int:
     is_fixed = leaf.physical_type == "FIXED_LEN_BYTE_ARRAY"
     width = leaf.length if is_fixed else _WIDTHS.get(leaf.physical_type, 8)
-    return max(part.total_uncompressed_size, part.num_values * width)
+    return max(column.total_uncompressed_size, column.num_values * width)
 
 
-def _span(part: Any) -> ByteRange:
-    start = min(part.data_page_offset, part.dictionary_page_offset or part.data_page_offset)
-    return start, start + part.total_compressed_size
+def _byte_range(column: Any) -> ByteRange:
+    start = min(column.data_page_offset, column.dictionary_page_offset or column.data_page_offset)
+    return start, start + column.total_compressed_size
 
 
-def _joined(spans: list[ByteRange]) -> list[ByteRange]:
+def _joined(ranges: list[ByteRange]) -> list[ByteRange]:
     joined: list[ByteRange] = []
-    for start, stop in sorted(spans):
+    for start, stop in sorted(ranges):
         if joined and start - joined[-1][1] <= _GAP:
             joined[-1] = joined[-1][0], max(stop, joined[-1][1])
         else:

@@ -2,20 +2,17 @@
 
 import abc
 import dataclasses
-import hashlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_loader._combine.integers import digest
 from hybrid_loader._core.arguments import integer
-from hybrid_loader._core.errors import MismatchError
+from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
-from hybrid_loader._sources.arrays import new_array
-from hybrid_loader._sources.old import Source
-
-TRIES = 64
-"""How many records are looked at for one that shows the form of all."""
+from hybrid_loader._sources.source import Source, walk
 
 
 class Endless:
@@ -49,20 +46,36 @@ class MadeOf(NamedTuple):
 
 
 class Combined(Source):
-    """It can do what all of its sources can, and costs what any of them does."""
+    """A source whose records are made from those of others."""
 
     def __init__(self, sources: Sequence[Source], num_records: int) -> None:
-        self.sources, self.num_records = tuple(sources), num_records
-        filled = [source for source in sources if len(source)] or sources
-        self.in_memory = all(x.in_memory for x in filled)
-        self.columnar = all(x.columnar for x in filled)
-        self.can_gather = all(x.can_gather for x in filled)
-        self.reads_batches = any(x.reads_batches for x in filled)
-        self.least_read = max(x.least_read for x in filled)
-        self.filters = any(x.filters for x in filled)
-        self.may_mask = any(x.may_mask for x in filled)
-        self.decodes_chunks = any(x.decodes_chunks for x in filled)
-        self.rereads = any(x.rereads for x in filled)
+        self.sources, self._num_records = tuple(sources), num_records
+
+    def __len__(self) -> int:
+        return self._num_records
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Stands for whatever decides its records, beside its sources."""
+        return ""
+
+    def inner_sources(self) -> Sequence[Source]:
+        return self.sources
+
+    def fingerprint(self) -> str | None:
+        """None only if none of its sources has one."""
+        inner = [source.fingerprint() for source in self.sources]
+        if all(x is None for x in inner):
+            return None
+        return digest(type(self).__name__, self.digest, inner, list(map(len, self.sources)))
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.close()
+
+    def parts(self) -> list[tuple[str, range]]:
+        """The name and the records of each source that was joined to make it."""
+        return []
 
     def provenance(self, indices: Any) -> list[Provenance]:
         """Where the records at these indices come from, one entry for each segment if packed.
@@ -74,27 +87,6 @@ class Combined(Source):
             if integer("an index", index, -1, len(self) - 1) >= 0:
                 found += self._provenance(row, index, ())
         return found
-
-    def blank(self) -> Any:
-        """A first record with a null must not set the form, or the good ones would be blamed."""
-        for index in range(min(len(self), TRIES) if self.columnar and self.can_gather else 0):
-            try:
-                self.gather(np.array([index]), new_array)
-            except MismatchError:
-                continue
-            except Exception:
-                return None  # The search for the first record reports it.
-            return self[index] if index else None
-        return None
-
-    def describe(self) -> dict[str, str]:
-        found = [source.describe() for source in self.sources]
-        names = sorted(set().union(*found))
-        return {name: digest(*(x.get(name) for x in found)) for name in names}
-
-    def close(self) -> None:
-        for source in self.sources:
-            source.close()
 
     @abc.abstractmethod
     def _made_of(self, index: int) -> MadeOf: ...
@@ -108,13 +100,26 @@ class Combined(Source):
                 yield Provenance(row, outer + parts, own, source.file_of(own), source)
 
 
+class Selection(Combined):
+    """A combined source that only maps indices, and hands on its sources' records unchanged."""
+
+
+def parts_of(source: Source) -> list[tuple[str, range]]:
+    return source.parts() if isinstance(source, Combined) else []
+
+
+def is_listed(source: Source) -> bool:
+    """True if all its records lie in plain lists, so that a read is free and changes none."""
+    return all(isinstance(x, RecordList | Selection) for x in walk(source))
+
+
 def finite(given: Any, name: str) -> Source:
     """The user's object as a source with a length. `name` is how a message speaks of it."""
     try:
         source = None if isinstance(given, Endless) else open_source(given)
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
-    if not isinstance(source, Source) or source.num_records is None:
+    if not isinstance(source, Source) or (isinstance(source, Records) and source.is_endless):
         raise TypeError(
             f"{name} has no length: it is a stream, an endless dataset or a mixture. Pass a finite "
             "source, and call hl.mix last."
@@ -125,30 +130,3 @@ def finite(given: Any, name: str) -> Source:
 def is_ordered(values: Any) -> bool:
     """True if it can be iterated, in the order in which the user wrote it."""
     return isinstance(values, Iterable) and not isinstance(values, set | frozenset)
-
-
-def digest(*values: Any) -> str:
-    """The same on every platform, whatever the width of an array's integers."""
-    found = hashlib.sha256()
-    for value in values:
-        if isinstance(value, np.ndarray):
-            found.update(f"{len(value)}:".encode())
-            for start in range(0, len(value), 2**20):
-                found.update(value[start : start + 2**20].astype("<i8").data)
-        else:
-            found.update(f"{value};".encode())
-    return found.hexdigest()[:32]
-
-
-def compact(values: np.ndarray) -> np.ndarray:
-    """A read-only copy of integers that are not negative, in 32 bits if they fit."""
-    kept = values.astype(np.int32 if values.max(initial=0) < 2**31 else np.int64)
-    kept.flags.writeable = False
-    return kept
-
-
-def search(ascending: np.ndarray, values: Any, side: Any = "left") -> np.ndarray:
-    """`searchsorted`, which would convert the whole array to the dtype of wider values."""
-    limit = np.iinfo(ascending.dtype).max
-    found = ascending.searchsorted(np.minimum(values, limit).astype(ascending.dtype), side)
-    return np.where(np.greater(values, limit), len(ascending), found)

@@ -1,22 +1,19 @@
 """Several sources, one after another."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, MadeOf, finite, is_ordered
-from hybrid_loader._combine.joined import Joined
-from hybrid_loader._sources import chunks
-from hybrid_loader._sources.arrays import new_array
-from hybrid_loader._sources.old import Empty, Source
-
-_RECORDS_AT_ONCE = 256
+from hybrid_loader._combine.base import MadeOf, Selection, finite, is_listed, is_ordered, parts_of
+from hybrid_loader._core.buffers import Buffers
+from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.source import Source
 
 
-class Concat(Combined):
+class Concat(Selection):
     def __init__(self, sources: Sequence[Source], keys: Sequence[Any], mixed: bool = False) -> None:
         """If they are `mixed`, each source goes through its chunks at its own pace."""
         self._keys, self._mixed = tuple(keys), mixed
@@ -28,25 +25,12 @@ class Concat(Combined):
     def __repr__(self) -> str:
         return f"concat({list(self.sources)!r})"
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        return self._read(indices, copies=False)
-
-    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
-        return self._read(indices, copies=True)
-
-    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
-        joined = Joined(len(indices), empty)
-        for number, places, own in chunks.split(self.starts, indices):
-            with self._reading(number, len(own)):
-                if len(own) == len(indices):
-                    return self.sources[number].gather(own, empty)
-                joined.add(places, self.sources[number].gather(own, new_array))
-        return joined.batch()
-
-    def listed(self) -> Sequence[Any] | None:
-        found = [source.listed() for source in self.sources if len(source)]
-        lists = [records for records in found if records is not None]
-        return list(itertools.chain(*lists)) if len(lists) == len(found) else None
+    def read(self, indices: np.ndarray) -> Any:
+        wanted = list(chunks.split(self.starts, indices))
+        if len(wanted) == 1 and not self._mixed:
+            number, _, own = wanted[0]
+            return self.sources[number].read(own)
+        return results.join(self._read_parts(wanted), len(indices))
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         found = np.empty(len(indices), np.int64)
@@ -59,14 +43,10 @@ class Concat(Combined):
     def parts(self) -> list[tuple[str, range]]:
         found = []
         for key, source, start in zip(self._keys, self.sources, self.starts.tolist(), strict=False):
-            for inner, own in source.parts() or [("", range(len(source)))]:
+            for inner, own in parts_of(source) or [("", range(len(source)))]:
                 where = f"{inner} of part {key!r}" if inner else f"part {key!r}"
                 found.append((where, range(start + own.start, start + own.stop)))
         return found
-
-    def check_plain(self, x64: bool) -> None:
-        for source in self.sources:
-            source.check_plain(x64)
 
     def file_of(self, index: int) -> str | None:
         number, own = self._find(index)
@@ -98,27 +78,24 @@ class Concat(Combined):
         number = int(self.starts.searchsorted(index, side="right")) - 1
         return number, index - int(self.starts[number])
 
-    def _reading(self, number: int, records: int) -> contextlib.AbstractContextManager[Any]:
-        reading = self._own_reading(number)
-        return reading.of(records) if reading else contextlib.nullcontext()
+    @functools.cached_property
+    def _listed(self) -> list[bool]:
+        return list(map(is_listed, self.sources))
 
-    def _own_reading(self, number: int) -> chunks.Reading | None:
-        reading = chunks.current_reading() if self._mixed else None
-        return reading.part(number) if reading and reading.parts else None
-
-    def _read(self, indices: Sequence[int], copies: bool) -> Iterator[Any]:
-        size = max(1, len(indices)) if self.reads_batches else _RECORDS_AT_ONCE
-        for start in range(0, len(indices), size):
-            wanted = np.array(indices[start : start + size], np.int64)
-            readers: list[Any] = [None] * len(wanted)
-            for number, places, own in chunks.split(self.starts, wanted):
-                source = self.sources[number]
-                records = (source.read_copies if copies else source.read_each)(own.tolist())
-                reading = self._own_reading(number)
-                reader = reading.each(records) if reading else records
-                for place in places.tolist():
-                    readers[place] = reader
-            yield from map(next, readers)
+    def _read_parts(self, wanted: list[Any]) -> Iterator[tuple[np.ndarray, Any]]:
+        """The settled result of each part, with the places of its records."""
+        mixture = chunks.current_reading() if self._mixed else None
+        for number, places, own in wanted:
+            with contextlib.ExitStack() as stack:
+                if mixture and mixture.parts:
+                    stack.enter_context(mixture.part(number).of(len(own)))
+                if len(wanted) > 1:
+                    # Arrays of ever new sizes would push the batches' out of the loader's pool.
+                    stack.enter_context(Buffers().serving())
+                # Two parts may read from one source, which may fill one buffer for both.
+                copy = len(wanted) > 1 and not self._listed[number]
+                result = results.settled(self.sources[number].read(own), len(own), copy=copy)
+            yield places, result
 
 
 def open_parts(sources: Any, caller: str) -> tuple[list[Source], list[Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._combine.base import TRIES
+from hybrid_loader._combine.base import parts_of
 from hybrid_loader._core.errors import (
     FILTERED,
     Failure,
@@ -20,12 +20,15 @@ from hybrid_loader._core.errors import (
     pass_on_interrupt,
 )
 from hybrid_loader._schema.schema import Schema
-from hybrid_loader._sources.chunk_cache import Access, ChunkCache, Run
+from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Reading
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.reading import read_record, read_records
+from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
 ADDED_KEYS = "segment_ids", "positions"
+_TRIES = 64
+"""How many records are looked at for one that shows the form of all."""
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
@@ -66,7 +69,7 @@ def length_of(record: Any) -> int:
     return max(0, found)
 
 
-def plain_columns(records: list[Any]) -> dict[Any, list[Any]]:
+def arrays_by_key(records: list[Any]) -> dict[Any, list[Any]]:
     """Each key's arrays, if the records are NumPy's arrays or like dicts of them. Else empty."""
     kinds = set(map(type, records))
     if kinds == {np.ndarray}:
@@ -79,10 +82,10 @@ def plain_columns(records: list[Any]) -> dict[Any, list[Any]]:
 
 def one_pass(source: Source) -> Reading:
     """For reads in order outside a loader, which so hold only a few chunks."""
-    return Reading(ChunkCache(), Run(Access(source.longest_chunk() or None, in_order=True)))
+    return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
 
 
-class Form:
+class DocumentForm:
     """The keys, dtypes and later axes that all the records share."""
 
     def __init__(self, source: Source, lengths: np.ndarray) -> None:
@@ -95,7 +98,7 @@ class Form:
                 self._learn(index, {k: _listed(x) for k, x in as_dict(record).items()})
             except MismatchError as error:
                 raise Failure.of_record(_reworded(error), index, source).to_error() from None
-            for name, indices in source.parts():
+            for name, indices in parts_of(source):
                 try:
                     index, record = self._first(indices)
                 except (RecordError, ValueError):
@@ -109,8 +112,9 @@ class Form:
         """For each key, the arrays of these records."""
         if not indices:
             return [()] * len(self.keys)
-        records, lengths = list(self._source.read_each(indices)), self._lengths[indices].tolist()
-        found = plain_columns(records)
+        records = list(read_records(self._source, np.array(indices, np.int64)))
+        lengths = self._lengths[indices].tolist()
+        found = arrays_by_key(records)
         if found.keys() == set(self.keys) and all(
             list(map(_dtype, found[key])).count(leaf.dtype) == len(records)
             and list(map(_shape, found[key])) == [(x,) + leaf.shape for x in lengths]  # noqa: RUF005
@@ -161,8 +165,8 @@ class Form:
 
     def _first(self, indices: range) -> tuple[int, Any]:
         failure = None
-        for index in itertools.islice((x for x in indices if self._lengths[x]), TRIES):
-            if type(record := next(self._source.read_each([index]))) is not Raised:
+        for index in itertools.islice((x for x in indices if self._lengths[x]), _TRIES):
+            if type(record := read_record(self._source, index)) is not Raised:
                 return index, record
             failure = failure or Failure.of_record(record.error, index, self._source)
         if failure:

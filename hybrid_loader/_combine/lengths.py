@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.documents import length_of, one_pass, plain_columns
+from hybrid_loader._combine.documents import arrays_by_key, length_of, one_pass
 from hybrid_loader._core.errors import Failure
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.reading import read_records
+from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
 _AT_ONCE = 2**14
@@ -35,7 +36,7 @@ def measure(source: Source) -> np.ndarray:
 def _read_lengths(source: Source, indices: list[int], advance: Any) -> Iterator[list[int]]:
     start, size = 0, 1
     while run := indices[start : (start := start + size)]:
-        lengths = _lengths(source, run, list(source.read_each(run)))
+        lengths = _lengths(source, run, list(read_records(source, np.array(run, np.int64))))
         size = min(_RECORDS_HELD, 2 * size, max(1, _TOKENS_HELD // max(1, *lengths)))
         advance(len(run))
         yield lengths
@@ -43,7 +44,7 @@ def _read_lengths(source: Source, indices: list[int], advance: Any) -> Iterator[
 
 def _lengths(source: Source, indices: list[int], records: list[Any]) -> list[int]:
     with contextlib.suppress(TypeError):  # An array with no axis.
-        found = [list(map(len, column)) for column in plain_columns(records).values()]
+        found = [list(map(len, column)) for column in arrays_by_key(records).values()]
         if found and found.count(found[0]) == len(found):
             return found[0]
     lengths = []

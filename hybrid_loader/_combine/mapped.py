@@ -1,38 +1,31 @@
 """A source whose records go through a function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, MadeOf, finite
-from hybrid_loader._core.errors import FILTERED, Raised, pass_on_interrupt
-from hybrid_loader._sources.old import Source
+from hybrid_loader._combine.base import Combined, MadeOf, finite, parts_of
+from hybrid_loader._core.errors import FILTERED
+from hybrid_loader._sources.results import as_records
+from hybrid_loader._sources.source import Source
 
 
 class Mapped(Combined):
     def __init__(self, source: Source, fn: Callable[[Any], Any]) -> None:
         super().__init__([source], len(source))
         self._source, self._fn = source, fn
-        self.in_memory = self.columnar = self.can_gather = False
-        self.least_read = 1  # The function may be slow, and then all readers must share it.
 
     def __repr__(self) -> str:
         name = getattr(self._fn, "__qualname__", type(self._fn).__qualname__)
         return f"mapped({self._source!r}, {name})"
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        for record in self._source.read_copies(indices):
-            try:
-                if record is not FILTERED and type(record) is not Raised:
-                    record = self._fn(record)
-            except BaseException as error:
-                pass_on_interrupt(error)
-                record = Raised(error)
-            yield record
+    def read(self, indices: np.ndarray) -> Iterator[Any]:
+        for record in as_records(self._source.read(indices), len(indices), copy=True):
+            yield record if record is FILTERED else self._fn(record)
 
     def parts(self) -> list[tuple[str, range]]:
-        return self._source.parts()
+        return parts_of(self._source)
 
     def file_of(self, index: int) -> str | None:
         return self._source.file_of(index)

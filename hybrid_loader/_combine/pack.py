@@ -3,26 +3,26 @@
 import functools
 import operator
 import reprlib
-from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from hybrid_loader._combine import documents
-from hybrid_loader._combine.base import Combined, MadeOf, compact, digest, finite, search
+from hybrid_loader._combine.base import Combined, MadeOf, finite, is_listed
+from hybrid_loader._combine.integers import compact, digest, search
 from hybrid_loader._combine.lengths import measure
-from hybrid_loader._combine.pack_layout import Layout
-from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Pieces
+from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Segments
+from hybrid_loader._combine.pack_rows import RowFiller
+from hybrid_loader._core import buffers
 from hybrid_loader._core.arguments import checked_lengths, integer
-from hybrid_loader._core.errors import Raised, pass_on_interrupt
+from hybrid_loader._core.copies import is_mapped
 from hybrid_loader._schema.padding import resolve_pad_values
-from hybrid_loader._sources.arrays import mapped_file, new_array, rows_at_once
 from hybrid_loader._sources.chunks import Chunks
-from hybrid_loader._sources.old import Empty, Source
+from hybrid_loader._sources.reading import read_record
+from hybrid_loader._sources.source import Source
 
 _PLANS = {"fit": FitPlan, "concat": ConcatPlan}
 _MAX_LENGTH = 2**24
-_ROWS_AT_ONCE = 64
 _LONG = 4
 """A record of more rows than this is kept like a chunk, and not read again for each."""
 _CHUNKS_TOGETHER = 4
@@ -44,7 +44,7 @@ class Packed(Combined):
     ) -> None:
         self._source, self._length, self._settings = source, length, (length, method, most)
         self.lengths = compact(measure(source) if lengths is None else lengths)
-        self._form = documents.Form(source, self.lengths)
+        self._form = documents.DocumentForm(source, self.lengths)
         self._pad_values = resolve_pad_values(pad_value, self._form.schema)
         self._plan = _PLANS[method](self.lengths, length, most)
         self._tokens = int(self.lengths.sum(dtype=np.int64))
@@ -56,46 +56,31 @@ class Packed(Combined):
             self._empty, kept = compact(np.flatnonzero(lengths == 0)), np.flatnonzero(lengths)
             self._checked_with = compact(kept[(kept.searchsorted(self._empty) - 1).clip(0)])
         super().__init__([source], self._plan.rows)
-        self.in_memory = self.columnar = self.reads_batches = self.filters = self.may_mask = False
-        self.can_gather = self.rereads = True
-        self.least_read = 1
 
     def __repr__(self) -> str:
-        return f"pack({self._source!r}, {self._length}, {self._digest})"
+        return f"pack({self._source!r}, {self._length}, {self.digest})"
 
     def records(self, row: int) -> np.ndarray:
         """The index of the record in each segment of a row."""
         if not 0 <= (row := operator.index(row)) < len(self):
             raise IndexError(f"row {row} is out of range: the rows are 0 to {len(self) - 1}.")
-        return self._plan.pieces(np.array([row])).record
+        return self._plan.segments(np.array([row])).record
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        size = min(_ROWS_AT_ONCE, rows_at_once(self._length * (self._form.schema.row_bytes + 8)))
-        for start in range(0, len(indices), size):
-            yield from self._read_together(indices[start : start + size])
-
-    read_copies = read_each
-
-    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
-        pieces, shape = self._plan.pieces(indices.astype(np.int64)), (len(indices), self._length)
-        keys, leaves = self._form.keys, self._form.schema.leaves
-        numbers = {key: n for n, key in enumerate(sorted([*keys, *documents.ADDED_KEYS]))}
-        layout, batch = Layout(pieces, self._length), {}
-        columns = self._columns(pieces)
+    def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        segments, shape = self._plan.segments(indices), (len(indices), self._length)
+        filler, form = RowFiller(segments, self._length), self._form
+        # The documents' arrays vary in size, and would push the batches' out of the loader's pool.
+        with buffers.Buffers().serving():
+            columns = self._columns(segments)
+        rows = {}
         for key, leaf, pad_value, arrays in zip(
-            keys, leaves, self._pad_values, columns, strict=True
+            form.keys, form.schema.leaves, self._pad_values, columns, strict=True
         ):
-            batch[key] = empty(numbers[key], shape + leaf.shape, leaf.dtype)
-            layout.write(batch[key], arrays, pad_value)
-        ids, positions = (
-            empty(numbers[x], shape, np.dtype(np.int32)) for x in documents.ADDED_KEYS
-        )
-        layout.number(ids, positions)
-        return batch | dict(zip(documents.ADDED_KEYS, (ids, positions), strict=True))
-
-    def describe(self) -> dict[str, str]:
-        inner = self._source.describe()
-        return inner | {"packing": digest(inner.get("packing"), self._digest)}
+            rows[key] = buffers.empty(shape + leaf.shape, leaf.dtype)
+            filler.write(rows[key], arrays, pad_value)
+        added = {key: buffers.empty(shape, np.dtype(np.int32)) for key in documents.ADDED_KEYS}
+        filler.number(*added.values())
+        return rows | added
 
     def place_of(self, index: int) -> str:
         return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
@@ -112,48 +97,42 @@ class Packed(Combined):
         self._long_records.close()
 
     @functools.cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         return digest(*self._settings, self.lengths)
 
     def _made_of(self, index: int) -> MadeOf:
         return MadeOf(self._source, self.records(index).tolist())
 
-    def _read_together(self, indices: Sequence[int]) -> list[Any]:
-        try:
-            batch = self.gather(np.array(indices), new_array)
-        except BaseException as error:
-            pass_on_interrupt(error)
-            if len(indices) == 1:
-                return [Raised(error)]
-            return [self._read_together([index])[0] for index in indices]
-        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    def _columns(self, segments: Segments) -> list[list[np.ndarray]]:
+        """For each key, the array of each segment."""
+        arrays = self._read_documents(np.unique(segments.record))
+        columns = [list(map(x.__getitem__, segments.record.tolist())) for x in arrays]
+        cut = np.flatnonzero(segments.size < self.lengths[segments.record])
+        starts, stops = segments.start[cut], (segments.start + segments.size)[cut]
+        for number, start, stop in zip(cut.tolist(), starts.tolist(), stops.tolist(), strict=True):
+            for column in columns:
+                column[number] = column[number][start:stop]
+        return columns
 
-    def _columns(self, pieces: Pieces) -> list[list[np.ndarray]]:
-        """For each key, the array of each piece."""
-        records = np.unique(pieces.record)
+    def _read_documents(self, records: np.ndarray) -> list[dict[int, np.ndarray]]:
+        """For each key, the array of each of these ascending records."""
         is_long = self.lengths[records] > _LONG * self._length
+        # The long ones come first and are copied, since the next read may fill the same buffer.
+        long = list(self._long_records.visit(records[is_long], self._read_long))
         wanted = records[~is_long].tolist()
         if len(self._empty):
             bounds = (search(self._checked_with, records, x).tolist() for x in ("left", "right"))
             wanted += [x for a, b in zip(*bounds, strict=True) for x in self._empty[a:b].tolist()]
         found = [dict(zip(wanted, x, strict=True)) for x in self._form.columns(wanted)]
-        for index, arrays, _, _ in self._long_records.visit(records[is_long], self._read_long):
-            if type(arrays) is Raised:
-                raise arrays.error
+        for index, arrays, _, _ in long:
             for by_record, array in zip(found, arrays, strict=True):
                 by_record[index] = array
-        columns = [list(map(x.__getitem__, pieces.record.tolist())) for x in found]
-        cut = np.flatnonzero(pieces.size < self.lengths[pieces.record])
-        spans = np.stack([cut, pieces.start[cut], (pieces.start + pieces.size)[cut]], 1).tolist()
-        for column in columns:
-            for number, start, stop in spans:
-                column[number] = column[number][start:stop]
-        return columns
+        return found
 
     def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
-        arrays = self._form.arrays(index, next(self._source.read_each([index])))
-        held = [x.nbytes for x in arrays if mapped_file(x) is None]
-        return arrays, 0 if self._source.in_memory else sum(held)
+        listed = is_listed(self._source)
+        arrays = self._form.arrays(index, read_record(self._source, index, copy=not listed))
+        return arrays, 0 if listed else sum(x.nbytes for x in arrays if not is_mapped(x))
 
 
 def pack(

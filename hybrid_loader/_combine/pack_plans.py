@@ -1,4 +1,4 @@
-"""Which pieces of which records lie in each packed row. A plan follows from the lengths alone.
+"""Which segments of which records lie in each packed row. A plan follows from the lengths alone.
 
 Checkpoints depend on what these compute, so it must never change.
 """
@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_loader._combine.base import compact, search
+from hybrid_loader._combine.integers import compact, search
 
 _NEIGHBOURHOOD_ROWS = 512
 """Records are fitted among so many rows' worth of their neighbours. Each neighbourhood wastes
 about half a row, and a larger one reaches into more chunks."""
 
 
-class Pieces(NamedTuple):
+class Segments(NamedTuple):
     """The segments of some rows, row by row, as int64 arrays of one length."""
 
     place: np.ndarray
@@ -30,7 +30,7 @@ class Plan(abc.ABC):
     rows: int
 
     @abc.abstractmethod
-    def pieces(self, rows: np.ndarray) -> Pieces: ...
+    def segments(self, rows: np.ndarray) -> Segments: ...
 
     @abc.abstractmethod
     def borders(self, records: np.ndarray) -> np.ndarray:
@@ -62,7 +62,7 @@ class FitPlan(Plan):
         """The first record and the first row of each."""
         self.rows = int(self._first_rows[-1])
 
-    def pieces(self, rows: np.ndarray) -> Pieces:
+    def segments(self, rows: np.ndarray) -> Segments:
         bins = search(self._first_rows, rows, "right") - 1
         place, member = _ranges(self._first_members[bins], self._first_members[bins + 1])
         record = self._members[member].astype(np.int64)
@@ -74,7 +74,7 @@ class FitPlan(Plan):
         own = is_bin | ((number >= 0) & (number < full))
         start = np.where(is_bin, full, number) * self._length
         size = np.where(is_bin, rest + 1, self._length)
-        return Pieces(place[own], record[own], start[own], size[own])
+        return Segments(place[own], record[own], start[own], size[own])
 
     def borders(self, records: np.ndarray) -> np.ndarray:
         firsts, rows = self._neighbourhoods
@@ -136,7 +136,7 @@ class ConcatPlan(Plan):
         self._run_rows, self._run_members = compact(np.array(rows)), compact(np.array(members))
         self.rows = rows[-1] + int(-((starts[members[-1]] - starts[-1]) // length))
 
-    def pieces(self, rows: np.ndarray) -> Pieces:
+    def segments(self, rows: np.ndarray) -> Segments:
         run, starts = search(self._run_rows, rows, "right") - 1, self._starts
         begin = starts[self._run_members[run]] + (rows - self._run_rows[run]) * self._length
         end = np.minimum(begin + self._length, starts[-1])
@@ -146,7 +146,7 @@ class ConcatPlan(Plan):
         )
         start = np.maximum(begin[place], starts[member])
         size = np.minimum(end[place], starts[member + 1]) - start
-        return Pieces(place, self._members[member].astype(np.int64), start - starts[member], size)
+        return Segments(place, self._members[member].astype(np.int64), start - starts[member], size)
 
     def borders(self, records: np.ndarray) -> np.ndarray:
         member = search(self._members, records)

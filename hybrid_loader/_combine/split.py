@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import compact, finite, is_ordered
+from hybrid_loader._combine.base import finite, is_ordered
+from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.subset import Subset
 from hybrid_loader._core.arguments import fraction, integer
 from hybrid_loader._core.limits import MAX_NARROW_RECORDS

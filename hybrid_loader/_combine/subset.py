@@ -1,51 +1,39 @@
 """Some of the records of a source."""
 
 import functools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, MadeOf, compact, digest, finite, search
-from hybrid_loader._sources.old import Empty, Source
+from hybrid_loader._combine.base import MadeOf, Selection, finite, parts_of
+from hybrid_loader._combine.integers import compact, digest, search
+from hybrid_loader._sources.source import Source
 
 
-class Subset(Combined):
+class Subset(Selection):
+    """Record i is record `which[i]` of the source."""
+
     def __init__(self, source: Source, which: range | np.ndarray) -> None:
         super().__init__([source], len(which))
         self._source, self._which = source, which
 
     def __repr__(self) -> str:
-        return f"subset({self._source!r}, {self._digest})"
+        return f"subset({self._source!r}, {self.digest})"
 
     @property
     def indices(self) -> np.ndarray:
-        """Of its records, in the source that it was taken from."""
+        """The indices of its records in the source that it was taken from."""
         return self._own(np.arange(len(self)))
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        return self._source.read_each(self._own(indices).tolist())
-
-    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
-        return self._source.read_copies(self._own(indices).tolist())
-
-    def gather(self, indices: np.ndarray, empty: Empty) -> Any:
-        return self._source.gather(self._own(indices), empty)
+    def read(self, indices: np.ndarray) -> Any:
+        return self._source.read(self._own(indices))
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         return self._source.lengths_of(self._own(indices))
 
-    def listed(self) -> Sequence[Any] | None:
-        records = self._source.listed()
-        return None if records is None else [records[x] for x in self.indices.tolist()]
-
     def parts(self) -> list[tuple[str, range]]:
-        parts = self._source.parts() if self._is_ascending else []
+        parts = parts_of(self._source) if self._is_ascending else []
         return [(name, range(*self._before(np.array([x.start, x.stop])))) for name, x in parts]
-
-    def describe(self) -> dict[str, str]:
-        inner = self._source.describe()
-        return inner | {"subset": digest(inner.get("subset"), self._digest)}
 
     def file_of(self, index: int) -> str | None:
         return self._source.file_of(int(self._which[index]))
@@ -70,7 +58,7 @@ class Subset(Combined):
         return which.step > 0 if isinstance(which, range) else bool((which[1:] >= which[:-1]).all())
 
     @functools.cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         which = self._which
         if isinstance(which, range):
             return digest(len(self._source), which.start, len(which), which.step)
@@ -79,11 +67,10 @@ class Subset(Combined):
     def _made_of(self, index: int) -> MadeOf:
         return MadeOf(self._source, [int(self._which[index])])
 
-    def _own(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        which, wanted = self._which, np.asarray(indices, np.int64)
-        if isinstance(which, range):
-            return which.start + which.step * wanted
-        return which[wanted].astype(np.int64, copy=False)
+    def _own(self, indices: np.ndarray) -> np.ndarray:
+        if isinstance(which := self._which, range):
+            return which.start + which.step * indices
+        return which[indices].astype(np.int64, copy=False)
 
     def _before(self, bounds: np.ndarray) -> np.ndarray:
         """How many of its ascending records lie before each bound."""

@@ -1,15 +1,15 @@
 """Sliding windows over a long array."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hybrid_loader._formats.chunked_arrays import ChunkedArray, by_chunks
 from hybrid_loader._schema.tables import as_one_array
-from hybrid_loader._sources.arrays import LazyArray, as_array, is_array
+from hybrid_loader._sources.arrays import LazyArray, as_array, is_array, take_rows
 from hybrid_loader._sources.pickling import by_path
 
 _SMALL_CHUNK = 2**22
@@ -45,17 +45,24 @@ class Windows(LazyArray):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+    def take(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self._array, ChunkedArray):
             return self._array.windows(indices * self._stride, self.shape[1])
-        return self[indices]
+        return self[indices] if self._view is None else take_rows(self._view, indices)
+
+    @functools.cached_property
+    def _view(self) -> np.ndarray | None:
+        """All the windows as one read-only array, if NumPy can give that."""
+        if not isinstance(self._array, np.ndarray) or isinstance(self._array, np.ma.MaskedArray):
+            return None
+        view = np.lib.stride_tricks.sliding_window_view(self._array, self.shape[1], axis=0)
+        return np.moveaxis(view[:: self._stride], -1, 1)
 
     def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
-        array, length = self._array, self.shape[1]
-        if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
-            view = np.lib.stride_tricks.sliding_window_view(array, length, axis=0)
-            taken = np.moveaxis(view[:: self._stride], -1, 1)[which]
+        if self._view is not None:
+            taken = self._view[which]
             return taken if taken.flags.writeable else taken.copy()
+        array, length = self._array, self.shape[1]
         starts = range(0, len(self) * self._stride, self._stride)
         if isinstance(which, int | np.integer):
             return as_array(array[starts[which] : starts[which] + length]).copy()

@@ -7,6 +7,7 @@ follows a handle to its file or dataset.
 import collections
 import copy
 import dataclasses
+import mmap
 import sys
 import types
 from typing import Any
@@ -14,76 +15,103 @@ from typing import Any
 import jax
 import numpy as np
 
-_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_NUMBERS = frozenset({int, float})
+_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), object}).union(
+    kind for kind in np.sctypeDict.values() if kind is not np.void
+)
 _LARGE = 2**22
-"""A larger array is likely to be a recording or a file, of which a transform cuts a piece."""
 
 
-def copy_record(record: Any, most_bytes: float = _LARGE) -> Any:
-    """The record in new containers, with copies of its arrays of up to `most_bytes`."""
+def copy_record(record: Any) -> Any:
+    """A copy of the record at every depth, except for what has yet to be read from a file.
+
+    That is a view of a mapped file above 4 MiB, of which a transform is likely to cut a piece,
+    and any object that is not data, such as an HDF5 array or an image that is not yet decoded.
+    """
     kind = type(record)
-    if kind in _IMMUTABLE:
-        return record
-    if kind is np.ndarray and not record.dtype.hasobject:
-        return record.copy("K") if record.nbytes <= most_bytes else record
     if kind is dict:
-        return {key: copy_record(value, most_bytes) for key, value in record.items()}
-    if kind is list or kind is tuple:
-        if set(map(type, record)) <= _IMMUTABLE:
-            return record[:]
-        return kind([copy_record(item, most_bytes) for item in record])
-    if isinstance(record, np.ndarray) and record.dtype != object:
-        most_bytes = min(most_bytes, _LARGE) if kind is np.memmap else most_bytes
-        return record.copy("K") if record.nbytes <= most_bytes else record
-    return record if isinstance(record, np.generic) else _copy_other(record, most_bytes)
+        copied = record.copy()
+        for key, value in record.items():
+            if type(value) not in _IMMUTABLE:
+                copied[key] = copy_record(value)
+        return copied
+    if kind is np.ndarray and record.nbytes <= _LARGE and not record.dtype.hasobject:
+        return record.copy("K")
+    if kind is list:
+        return record.copy() if _holds_only_scalars(record) else list(map(copy_record, record))
+    if kind is tuple:
+        return tuple(map(copy_record, record))
+    return record if kind in _IMMUTABLE else _copy_other(record)
 
 
-def _copy_other(record: Any, most_bytes: float) -> Any:
-    def inner(item: Any) -> Any:
-        return copy_record(item, most_bytes)
+def is_mapped(array: np.ndarray) -> bool:
+    """True if the array is a view of a mapped file."""
+    base: Any = array
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    return isinstance(base, mmap.mmap)
 
-    keys: Any
+
+def _holds_only_scalars(items: list[Any]) -> bool:
+    if items and type(items[0]) in _NUMBERS and type(items[-1]) in _NUMBERS:
+        # This is five times as fast as a look at each type. With a list, an array or a text
+        # among the items, the sum raises or has another type.
+        try:
+            return type(sum(items)) in _NUMBERS
+        except Exception:
+            pass
+    return _IMMUTABLE.issuperset(map(type, items))
+
+
+def _copy_other(record: Any) -> Any:
+    if (torch := sys.modules.get("torch")) and isinstance(record, torch.Tensor):
+        return record.clone()
+    if isinstance(record, np.ndarray):
+        if record.dtype == object:
+            return _copy_items(record, np.ndindex(record.shape))
+        return record if record.nbytes > _LARGE and is_mapped(record) else record.copy("K")
     if isinstance(record, dict | collections.UserDict):
-        keys = list(record)
-    elif isinstance(record, list | collections.deque | collections.UserList):
-        keys = range(len(record))
-    elif isinstance(record, np.ndarray):
-        keys = np.ndindex(record.shape)
-    else:
-        return _copy_fields(record, inner, most_bytes)
-    try:
-        new = copy.copy(record)
-        for key in keys:
-            new[key] = inner(record[key])
-    except TypeError:  # It cannot be assigned into, or not be copied.
-        return record
-    return new
-
-
-def _copy_fields(record: Any, inner: Any, most_bytes: float) -> Any:
-    if isinstance(record, set | bytearray):
+        return _copy_items(record, list(record))
+    if isinstance(record, list | collections.deque | collections.UserList):
+        return _copy_items(record, range(len(record)))
+    if isinstance(record, set | bytearray | np.void):
         return copy.copy(record)
     if isinstance(record, types.SimpleNamespace) or dataclasses.is_dataclass(type(record)):
-        new = copy.copy(record)
-        slots = [x for kind in type(record).__mro__ for x in vars(kind).get("__slots__", ())]
-        for name in {*getattr(record, "__dict__", ()), *slots} - {"__dict__", "__weakref__"}:
-            if hasattr(record, name):
-                object.__setattr__(new, name, inner(getattr(record, name)))
-        return new
-    if (torch := sys.modules.get("torch")) and isinstance(record, torch.Tensor):
-        return record.clone() if record.numel() * record.element_size() <= most_bytes else record
-    if (image := sys.modules.get("PIL.Image")) and isinstance(record, image.Image):
-        is_animated = getattr(record, "is_animated", False)  # A copy has only one frame.
-        # A dataset opens a file anew each time, and a copy would decode it too soon.
-        if type(record) is not image.Image and (most_bytes < np.inf or is_animated):
-            return record
-        new = record.copy()
-        new.format, new.filename = record.format, getattr(record, "filename", "")
-        return new
+        return _copy_fields(record)
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(record, pillow.Image):
+        return _copy_image(record)
     if (pandas := sys.modules.get("pandas")) and isinstance(
         record, pandas.Series | pandas.DataFrame
     ):
         return record.copy()
     if jax.tree_util.all_leaves([record]):
         return record
-    return jax.tree.map(inner, record, is_leaf=lambda node: node is not record)
+    return jax.tree.map(copy_record, record, is_leaf=lambda node: node is not record)
+
+
+def _copy_items(container: Any, keys: Any) -> Any:
+    try:
+        copied = copy.copy(container)
+        for key in keys:
+            copied[key] = copy_record(container[key])
+    except TypeError:  # It cannot be copied, or is read-only.
+        return container
+    return copied
+
+
+def _copy_fields(record: Any) -> Any:
+    copied = copy.copy(record)
+    slots = [name for kind in type(record).__mro__ for name in vars(kind).get("__slots__", ())]
+    for name in {*getattr(record, "__dict__", ()), *slots} - {"__dict__", "__weakref__"}:
+        if hasattr(record, name):
+            object.__setattr__(copied, name, copy_record(getattr(record, name)))
+    return copied
+
+
+def _copy_image(image: Any) -> Any:
+    # A copy would decode an open file too soon, and keep only one frame of an animation.
+    if getattr(image, "fp", None) is not None or getattr(image, "is_animated", False):
+        return image
+    copied = image.copy()
+    copied.format, copied.filename = image.format, getattr(image, "filename", "")
+    return copied

@@ -68,7 +68,7 @@ def _learn_collated(
     failure, formless = None, None
     for rows in sorted({1, batch_size or 1}):
         try:
-            batch = transforms.collate([copy_record(record, np.inf) for _ in range(rows)])
+            batch = transforms.collate([copy_record(record) for _ in range(rows)])
             batch = transforms.map_batch(batch)
         except Exception as error:
             failure = failure or error

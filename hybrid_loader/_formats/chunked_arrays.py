@@ -2,15 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._core.errors import Raised
+from hybrid_loader._core import buffers
 from hybrid_loader._core.limits import CHUNK_LIMIT
-from hybrid_loader._sources.arrays import LazyArray, as_array, take
-from hybrid_loader._sources.chunks import Chunks, Visit, current_reading
+from hybrid_loader._sources.arrays import LazyArray, as_array, take_rows
+from hybrid_loader._sources.chunks import Chunks, current_reading
 from hybrid_loader._sources.pickling import by_path
 
 
@@ -43,13 +42,13 @@ class ChunkedArray(LazyArray):
     def __getitem__(self, which: Any) -> Any:
         return self._array[which]
 
-    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+    def take(self, indices: np.ndarray) -> np.ndarray:
         if not self._uses_cache():
-            return take(self._array, indices, empty)
+            return take_rows(self._array, indices)
         rows = np.empty(0)
-        for _, chunk, places, offsets in self._visit(indices):
+        for _, chunk, places, offsets in self._chunks.visit(indices, self._decode):
             if not len(rows):
-                rows = empty((len(indices), *chunk.shape[1:]), chunk.dtype)
+                rows = buffers.empty((len(indices), *chunk.shape[1:]), chunk.dtype)
             rows[places] = chunk.take(offsets, axis=0)
         return rows
 
@@ -66,9 +65,9 @@ class ChunkedArray(LazyArray):
         )
         firsts = np.maximum(number * size, starts[window])
         pieces = np.stack([window, firsts - starts[window]], axis=1)
-        for _, chunk, places, offsets in self._visit(firsts):
+        for _, chunk, places, offsets in self._chunks.visit(firsts, self._decode):
             if not len(rows):
-                rows = np.empty((len(starts), length, *chunk.shape[1:]), chunk.dtype)
+                rows = buffers.empty((len(starts), length, *chunk.shape[1:]), chunk.dtype)
             for (row, first), offset in zip(pieces[places].tolist(), offsets.tolist(), strict=True):
                 piece = chunk[offset : offset + length - first]
                 rows[row, first : first + len(piece)] = piece
@@ -78,17 +77,10 @@ class ChunkedArray(LazyArray):
         reading = current_reading()
         if reading is None or self._chunk_bytes > CHUNK_LIMIT:
             return False
-        lifetime, in_order, _ = reading.run.access
-        if lifetime is not None and not in_order:
+        if reading.pattern.lifetime is not None and not reading.pattern.in_order:
             return True
         fits = self._chunk_bytes <= reading.cache.memory
         return fits and self.decodes_chunks and not self._is_writable
-
-    def _visit(self, indices: np.ndarray) -> Iterator[Visit]:
-        for visit in self._chunks.visit(indices, self._decode):
-            if type(visit.chunk) is Raised:
-                raise visit.chunk.error
-            yield visit
 
     def _decode(self, number: int) -> tuple[np.ndarray, int]:
         first = number * self.chunk_rows

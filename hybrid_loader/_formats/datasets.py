@@ -1,81 +1,86 @@
 """Anything with a length that gives one record for each index."""
 
-import itertools
-import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import grain
+import numpy as np
 
 from hybrid_loader._core import internals
-from hybrid_loader._core.copies import copy_record
-from hybrid_loader._core.errors import FILTERED, Raised, pass_on_interrupt
+from hybrid_loader._core.errors import FILTERED
 from hybrid_loader._formats import hugging_face
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source
 
-_RECORDS_AT_ONCE = 256
+
+class RecordList(Source):
+    """A plain list or tuple of records."""
+
+    def __init__(self, records: Sequence[Any]) -> None:
+        self.records, self._length = records, len(records)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"Records({len(self)} records)"  # Grain's checkpoints hold this text.
+
+    def read(self, indices: np.ndarray) -> list[Any]:
+        return list(map(self.records.__getitem__, indices.tolist()))
 
 
 class Records(Source):
-    """A list, or a PyTorch, Hugging Face or Grain dataset."""
+    """A dataset with `__getitem__`, such as PyTorch's, Hugging Face's or Grain's."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._is_grain = isinstance(dataset, grain.MapDataset)
-        endless = self._is_grain and internals.is_endless(dataset)
+        self.is_endless = self._is_grain and internals.is_endless(dataset)
         # Unlike `len`, this does not overflow before the limit can be checked.
-        self.num_records = None if endless else int(dataset.__len__())
-        self.in_memory = type(dataset) in (list, tuple)
-        self.filters = self._is_grain and internals.has_filter(dataset)
-        self._has_getitems = _has_sound_getitems(dataset)
-        # Hugging Face's own takes any number, and each call costs as much as 20 records.
-        self.reads_batches = (
-            self._has_getitems and type(dataset) is not hugging_face.dataset_class()
-        )
-        self._gives_records = False
+        self._length = 0 if self.is_endless else int(dataset.__len__())
+        self._uses_getitems = _has_sound_getitems(dataset)
+        self._has_tried_getitems = False
 
-    def listed(self) -> Sequence[Any] | None:
-        return self._dataset if self.in_memory else None
+    def __len__(self) -> int:
+        if self.is_endless:
+            raise TypeError("an endless dataset has no len().")
+        return self._length
 
-    def read_copies(self, indices: Sequence[int]) -> Iterator[Any]:
-        if self.in_memory:
-            return map(copy_record, self.read_each(indices), itertools.repeat(math.inf))
-        return super().read_copies(indices)
+    def __repr__(self) -> str:
+        return f"Records({None if self.is_endless else self._length} records)"
 
-    def read_each(self, indices: Sequence[int]) -> Iterator[Any]:
-        if self._has_getitems and not self.reads_batches and len(indices) > _RECORDS_AT_ONCE:
-            for start in range(0, len(indices), _RECORDS_AT_ONCE):
-                yield from self.read_each(indices[start : start + _RECORDS_AT_ONCE])
-            return
-        if self._has_getitems and not self._gives_records and len(indices) > 1:
+    @property
+    def has_filter(self) -> bool:
+        return self._is_grain and internals.has_filter(self._dataset)
+
+    @property
+    def needs_whole_batches(self) -> bool:
+        """The user's `__getitems__` is promised one batch. Hugging Face's takes any number."""
+        return self._uses_getitems and type(self._dataset) is not hugging_face.dataset_class()
+
+    def read(self, indices: np.ndarray) -> list[Any] | Iterator[Any]:
+        wanted = indices.tolist()
+        if self._uses_getitems and not self._has_tried_getitems and len(wanted) > 1:
             # One index shows whether it collates. Two might pass for a pair of columns.
-            yield from self.read_each(indices[:1])
-            indices = indices[1:]
-        if self._has_getitems and (records := self._read_together(indices)) is not None:
-            yield from records
-            return
+            self._read_together(wanted[:1])
+        records = self._read_together(wanted) if self._uses_getitems else None
+        return self._read_each(wanted) if records is None else records
+
+    def _read_each(self, indices: list[int]) -> Iterator[Any]:
         for index in indices:
-            try:
-                record = self._dataset[index]
-            except BaseException as error:
-                pass_on_interrupt(error)
-                record = Raised(error)
+            record = self._dataset[index]
             yield FILTERED if record is None and self._is_grain else record
 
-    def _read_together(self, indices: Sequence[int]) -> Sequence[Any] | None:
-        try:
-            records = self._dataset.__getitems__(list(indices))
-        except BaseException as error:
-            pass_on_interrupt(error)
-            return None  # Reading one by one finds the culprit.
+    def _read_together(self, indices: list[int]) -> list[Any] | None:
+        """None if `__getitems__` gives a collated batch, or what may be one."""
+        records = self._dataset.__getitems__(list(indices))
         is_sequence = isinstance(records, list) or type(records) is tuple
         if not is_sequence or len(records) != len(indices):
-            self._has_getitems = False  # It gives a collated batch.
+            self._uses_getitems = False
             return None
-        self._gives_records = True
+        self._has_tried_getitems = True
         # A collated tuple of one column looks just like one record.
         unclear = type(records) is tuple and getattr(records[0], "shape", ())[:1] == (1,)
-        return None if unclear and len(records) == 1 else records
+        return None if unclear and len(records) == 1 else list(records)
 
 
 def _has_sound_getitems(dataset: Any) -> bool:

@@ -10,24 +10,19 @@ import jax
 
 from hybrid_loader._core import internals
 from hybrid_loader._formats.array_columns import Columns
-from hybrid_loader._formats.datasets import Records
+from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.tables import open_arrow
 from hybrid_loader._schema.schema import plain_columns
 from hybrid_loader._schema.tables import is_column, is_table
-from hybrid_loader._sources import source as new
 from hybrid_loader._sources.arrays import is_array, is_sequence
-from hybrid_loader._sources.old import Source, adapted
+from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.openers import GrainOpener, IterableOpener
 from hybrid_loader._streams.stream import Stream
 
 
 def open_source(source: Any) -> Source | Stream:
-    return adapted(_open(source))
-
-
-def _open(source: Any) -> Any:
     """The user's object behind one of the two interfaces."""
-    if isinstance(source, new.Source):
+    if isinstance(source, Source):
         return source
     if isinstance(source, grain.IterDataset):
         generate = internals.generator_of(source)
@@ -48,6 +43,8 @@ def _open(source: Any) -> Any:
         return Columns(plain_columns(source))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
+    if type(source) in (list, tuple):
+        return RecordList(source)
     if hasattr(source, "__len__") and _has_getitem(source):
         return Records(source)
     if isinstance(source, Iterator):

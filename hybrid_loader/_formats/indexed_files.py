@@ -88,7 +88,7 @@ class IndexedFiles(Source):
 
     def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
         reading = chunks.current_reading()
-        if reading and reading.run.access.lifetime is not None:
+        if reading and reading.pattern.lifetime is not None:
             return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
         numbers = self._chunk_of(indices)
         all_fit = reading is not None and self._nbytes <= reading.cache.memory
@@ -122,6 +122,8 @@ class IndexedFiles(Source):
 
 class _WholeChunks(ChunkedSource):
     """The same records, through the loader's chunk cache."""
+
+    _hl_copies_chunks = False
 
     def __init__(self, indexes: Sequence[FileIndex], make_records: MakeRecords) -> None:
         self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]

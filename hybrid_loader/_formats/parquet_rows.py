@@ -25,6 +25,8 @@ _LEAST_FOOTERS = 16
 class Parquet(ChunkedSource):
     """See `hl.parquet`."""
 
+    _hl_copies_chunks = False
+
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]
     ) -> None:

@@ -30,7 +30,7 @@ from hybrid_loader._engine.schemas import Schemas
 from hybrid_loader._engine.server import BlockServer
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.detection import open_source
-from hybrid_loader._loader import chunking, sampling, sizing
+from hybrid_loader._loader import chunking, inspection, sampling, sizing
 from hybrid_loader._loader.advice import make_counters
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
 from hybrid_loader._loader.components import Components, check_one_form
@@ -53,7 +53,8 @@ def assemble(given: Any, options: Options) -> Components:
     given = mixture.source if mixture else given
     opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
     source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
-    sampling.check_length(options, opened.num_records, stream is not None)
+    old = None if source is None else Source(source, inspection)
+    sampling.check_length(options, old.num_records if old else None, stream is not None)
     order = (
         sampling.make_mixed_order(options, mixture)
         if mixture
@@ -69,29 +70,34 @@ def assemble(given: Any, options: Options) -> Components:
         if options.num_workers and not columns:
             # At once, before the first read can open files in the source.
             pickles = on_error.enter_context(contextlib.closing(SharedPickles()))
-            for_workers = pickles, pickles.pack((source, options.host), "the source or a transform")
+            for_workers = pickles, pickles.pack((old, options.host), "the source or a transform")
         cache = ChunkCache(options.chunk_memory)
         search = _search(options, cache)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        plan, placement, cache_size = _plan(schemas, source, order, description, options, cache)
+        if old:
+            old.can_gather = old.columnar = search.gives_columns
+        plan, placement, cache_size = _plan(schemas, old, order, description, options, cache)
         schema, errors = schemas.batch, CallbackErrors()
         specs = _array_specs(schema, placement.batch_size)
 
         server, indexed = None, None
         supply: HostSupply | ResidentSupply
         if columns:
-            indexed = lambda: IndexedReader(Columns(jax.device_get(given)), plan, 1)  # noqa: E731
+            indexed = lambda: IndexedReader(  # noqa: E731
+                Source(Columns(jax.device_get(given)), inspection), plan, 1
+            )
             supply = ResidentSupply(
                 columns, order, plan.pad_values, placement, cache_size=cache_size, pure=options.pure
             )
         else:
             reader: Reader
-            if isinstance(opened, Stream):
-                reader = StreamReader(opened, plan, order.batch_size, options.remainder == "pad")
+            if stream:
+                reader = StreamReader(stream, plan, order.batch_size, options.remainder == "pad")
             else:
-                reader = shared = IndexedReader(opened, plan, max(1, options.num_threads))
+                assert old
+                reader = shared = IndexedReader(old, plan, max(1, options.num_threads))
                 indexed = lambda: shared  # noqa: E731
-            server = _server(reader, for_workers, opened, plan, order, cache_size, options)
+            server = _server(reader, for_workers, old or opened, plan, order, cache_size, options)
             on_error.callback(server.close)
             supply = HostSupply(
                 server.fetch,
@@ -113,9 +119,7 @@ def assemble(given: Any, options: Options) -> Components:
     resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None
     checkpoints = Checkpoints(description, order, resumer)
     ends_short = options.remainder == "pad" and plan.schemas.rows is None
-    has_holes = (
-        options.skip or options.host.filters or (ends_short if source is None else source.filters)
-    )
+    has_holes = options.skip or options.host.filters or (ends_short if old is None else old.filters)
     has_holes |= order.has_short_batches
     return Components(
         options,
@@ -177,15 +181,25 @@ def _plan(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
     pad_values = resolve_pad_values(0 if schemas.formless else options.pad_value, schema)
-    chunks = chunking.chunk_use(cache, source, order, options, len(rows) / batch_size)
-    plan = ReadPlan(options.host, schemas, pad_values, rows, options.skip, chunks)
+    chunks = chunking.chunk_use(
+        cache, source.inner if source else None, order, options, len(rows) / batch_size
+    )
+    plan = ReadPlan(
+        options.host,
+        schemas,
+        pad_values,
+        rows,
+        options.skip,
+        chunks,
+        bool(source and source.can_gather),
+    )
     return plan, placement, cache_size
 
 
 def _server(
     reader: Reader,
     for_workers: tuple[SharedPickles, Packed] | None,
-    opened: Source | Stream,
+    opened: Any,
     plan: ReadPlan,
     order: Order,
     cache_size: int,
@@ -200,7 +214,7 @@ def _server(
         sharing, in_parent = None, reader if isinstance(reader, StreamReader) else None
         if source is not None:
             reader.close()
-            sharing = chunking.sharing(source, order, options)
+            sharing = chunking.sharing(source.inner, order, options)
         executor = ProcessExecutor(
             *for_workers, plan, options.num_workers, sharing, sizes, counters, in_parent
         )

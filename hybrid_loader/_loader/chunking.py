@@ -1,15 +1,19 @@
 """How a loader's order meets its source's chunks: which stay decoded, and in which worker."""
 
+import math
+
 import numpy as np
 
 from hybrid_loader._combine.concat import Concat
 from hybrid_loader._engine.executors.processes.sharing import Sharing
+from hybrid_loader._loader import inspection
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
+from hybrid_loader._order.chunks import ChunkOrder
 from hybrid_loader._order.mixture import MixOrder
-from hybrid_loader._sources.chunk_cache import Access, ChunkCache
+from hybrid_loader._sources.chunk_cache import AccessPattern, ChunkCache
 from hybrid_loader._sources.chunk_use import ChunkUse
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source
 
 _RECORDS_A_THREAD = 256
 """How many a thread may read before it comes back to a chunk."""
@@ -22,33 +26,36 @@ def chunk_use(
     share /= max(1, options.num_workers)
     size = options.chunk_shuffle and options.chunk_shuffle.size
 
-    def access(source: Source, by: Order | None) -> Access:
-        """With no order, for a pass."""
+    def pattern(source: Source, by: Order | None) -> AccessPattern:
+        """`by` is None for a pass over the records."""
         longest, in_order = source.longest_chunk(), by is None or by.in_order
         records = longest if by is None or in_order else by.open_records
+        decodes = inspection.decodes_chunks(source)
         # A `size` that cuts the source's chunks comes back to each of them at random.
-        if not records or (not in_order and size and size < longest and source.decodes_chunks):
-            return Access(None, in_order and not source.decodes_chunks)
+        if not records or (not in_order and size and size < longest and decodes):
+            return AccessPattern(None, in_order and not decodes)
         slack = options.num_threads * _RECORDS_A_THREAD
-        return Access(int((records + order.batch_size) * share) + slack, in_order, source.rereads)
+        lifetime = int((records + order.batch_size) * share) + slack
+        capacity = 2 * math.ceil(by.window * share) if isinstance(by, ChunkOrder) else 0
+        return AccessPattern(lifetime, in_order, inspection.rereads(source), capacity)
 
     if source is None:
-        return ChunkUse(cache, Access(in_order=True), Access(in_order=True))
+        return ChunkUse(cache, AccessPattern(in_order=True), AccessPattern(in_order=True))
     if not (isinstance(order, MixOrder) and isinstance(source, Concat)):
-        return ChunkUse(cache, access(source, order), access(source, None))
-    parts = tuple(map(access, source.sources, order.parts))
-    is_counted = any(x.lifetime is not None for x in parts)
-    whole = Access(in_order=order.in_order)
-    return ChunkUse(cache, whole, whole, parts if is_counted else ())
+        return ChunkUse(cache, pattern(source, order), pattern(source, None))
+    parts = tuple(map(pattern, source.sources, order.parts))
+    has_windows = any(x.lifetime is not None for x in parts)
+    whole = AccessPattern(in_order=order.in_order)
+    return ChunkUse(cache, whole, whole, parts if has_windows else ())
 
 
 def sharing(source: Source, order: Order, options: Options) -> Sharing | None:
     """None if any worker may take any task."""
-    if options.num_workers < 2 or options.host.collate or source.reads_batches:
+    if options.num_workers < 2 or options.host.collate or inspection.needs_whole_batches(source):
         return None
-    if not (order.open_records or source.decodes_chunks):
+    if not (order.open_records or inspection.decodes_chunks(source)):
         return None
     # In order, one worker at a time would run the transforms.
-    by_chunk = source.decodes_chunks and not options.host
+    by_chunk = inspection.decodes_chunks(source) and not options.host
     edges: np.ndarray | None = source.chunk_edges() if by_chunk else None
     return Sharing(options.num_workers, None if order.in_order else len(source), edges)

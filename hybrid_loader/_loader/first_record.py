@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 import threading
 import time
@@ -14,23 +15,53 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._combine.base import parts_of
 from hybrid_loader._core import daemons, notices
 from hybrid_loader._core.errors import FILTERED, Failure, MismatchError, Raised, RecordError
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.schemas import Schemas, learn_schemas
+from hybrid_loader._loader import inspection
 from hybrid_loader._schema.schema import Schema
-from hybrid_loader._sources.arrays import new_array
-from hybrid_loader._sources.chunk_cache import Access, ChunkCache, Run
+from hybrid_loader._schema.values import holds_only_text
+from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Reading
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.reading import read_record
+from hybrid_loader._sources.results import as_columns
+from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.stream import Stream
 from hybrid_loader._transforms.host import HostTransforms, jax_on_cpu
 
 _FAILURES = 64
 """Unless failures are to be skipped, this many mean a fault in the code."""
+_NULLS = 256
+"""How many records of a table are looked at for one that has no null."""
 _DIGESTED = 2**16
 _GRACE_SECONDS = 0.5
 """Lets a search through failing records end by itself, with their error."""
+
+
+class _Observed(Source):
+    """Reads a source, and notes the form in which it gives its records."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.columns: Any = None
+        """What the last read gave, if that was columns."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray) -> Any:
+        self.columns = None
+        result = self.source.read(indices)
+        self.columns = as_columns(result, len(indices))
+        return result if self.columns is None else self.columns
+
+    def dtypes(self) -> list[np.dtype] | None:
+        """The dtypes of the last read, if it gave columns of numbers or text."""
+        columns = jax.tree.leaves(self.columns)
+        are_plain = columns and all(x.dtype != object or holds_only_text(x) for x in columns)
+        return [column.dtype for column in columns] if are_plain else None
 
 
 @dataclasses.dataclass
@@ -57,15 +88,7 @@ class Search:
     def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
         """`on_thread` lets the timeout end a wait for a read that is stuck."""
         self._deadline = time.monotonic() + (self.timeout or math.inf)
-        if isinstance(source, Stream):
-            search = functools.partial(
-                self._search, source.peek(SEARCH_LIMIT, self.batch_size or 1), None
-            )
-        else:
-            self.gives_columns = source.can_gather
-            if not self.transforms:
-                source.check_plain(self.x64)
-            search = functools.partial(self._search, self._candidates(source), source)
+        search = functools.partial(self._search, source)
         return self._wait_for(search, self.timeout) if self.timeout and on_thread else search()
 
     def _wait_for(self, search: Callable[[], Schemas], timeout: float) -> Schemas:
@@ -85,56 +108,66 @@ class Search:
             )
         return result.result()
 
-    def _candidates(self, source: Source) -> Iterator[tuple[int, Any]]:
-        """Records from the start, and then spread over a source too large to search."""
-        if not self.transforms and (blank := source.blank()) is not None:
-            yield 0, blank
-        read, count = (
-            source.read_copies if self.transforms else source.read_each,
-            source.num_records,
-        )
-        for index in range(min(count or SEARCH_LIMIT, SEARCH_LIMIT)):
-            yield index, next(read([index]))
-        for index in range(SEARCH_LIMIT, count or 0, max(1, (count or 0) // SEARCH_LIMIT)):
-            yield index, next(read([index]))
-
-    def _search(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
-        reading = Reading(self.cache, Run(Access(in_order=True)))
+    def _search(self, source: Source | Stream) -> Schemas:
         # Each notice comes again when the record is read for a batch.
-        with jax_on_cpu(), notices.collected(), reading.of(0):
-            schemas = self._first_good(records, source)
-            if source is not None and not self.transforms.collate:
-                for name, indices in source.parts():
-                    self._check_part(name, indices, source, schemas.stacked)
+        with jax_on_cpu(), notices.collected(), Reading.in_order(self.cache).of(0):
+            if isinstance(source, Stream):
+                return self._first_good(source.peek(SEARCH_LIMIT, self.batch_size or 1), None)
+            observed = _Observed(source)
+            schemas = self._first_good(self._candidates(observed), source)
+            dtypes = observed.dtypes()
+            self.gives_columns = dtypes is not None
+            for name, indices in () if self.transforms.collate else parts_of(source):
+                if self._check_part(name, indices, observed, schemas.stacked):
+                    self.gives_columns &= observed.dtypes() == dtypes
             return schemas
 
-    def _check_part(self, name: str, indices: range, source: Source, schema: Schema) -> None:
-        """Raises if the first record of it that loads has another form."""
-        gathers = source.can_gather and not self.transforms.by_record and not self.prebatched
-        for index in indices[:_FAILURES]:
-            try:
-                record = next(source.read_copies([index]))
-                if record is not FILTERED and type(record) is not Raised:
-                    record = self.transforms.apply(record, index, self.seed, (0, index))
-                batch = source.gather(np.array([index]), new_array) if gathers else None
-            except Exception:
+    def _candidates(self, observed: _Observed) -> Iterator[tuple[int, Any]]:
+        """Records from the start, and then spread over a source too large to search."""
+        count = SEARCH_LIMIT if inspection.is_endless(observed.source) else len(observed)
+        spread = range(SEARCH_LIMIT, count, max(1, count // SEARCH_LIMIT))
+        indices = itertools.chain(range(min(count, SEARCH_LIMIT)), spread)
+        return (self._read(observed, index, count) for index in indices)
+
+    def _read(self, observed: _Observed, index: int, stop: int) -> tuple[int, Any]:
+        """A record and its index. In columns, a later one stands in for one with a null.
+
+        The null would pass for text, and put the blame on every record that has a number there.
+        """
+        record = read_record(observed, index, copy=bool(self.transforms))
+        if self.transforms or not _holds_null(observed.columns):
+            return index, record
+        for later in range(index + 1, min(stop, index + _NULLS)):
+            record = read_record(observed, later)
+            if observed.columns is not None and not _holds_null(observed.columns):
+                return later, record
+        return index, read_record(observed, index)
+
+    def _check_part(self, name: str, indices: range, observed: _Observed, schema: Schema) -> bool:
+        """Raises if the part's first good record has another form. False if it finds none."""
+        for candidate in indices[:_FAILURES]:
+            index, record = self._read(observed, candidate, indices.stop)
+            if record is FILTERED or type(record) is Raised:
                 continue  # Its own step reports it.
             try:
-                if gathers:
-                    schema.conform(batch, 1)
-                elif record is FILTERED or type(record) is Raised:
-                    continue
-                elif self.prebatched:
+                record = self.transforms.apply(record, index, self.seed, (0, index))
+            except Exception:
+                continue
+            if record is FILTERED or (not self.transforms and _holds_null(observed.columns)):
+                continue
+            try:
+                if self.prebatched:
                     schema.conform(record, None)
                 else:
                     schema.stack([record])
-                return
             except MismatchError as error:
-                finding = Failure.of_record(error, index, source).message
+                finding = Failure.of_record(error, index, observed.source).message
                 raise ValueError(
                     f"{name} differs in form from the first. Give the parts one form with "
                     f"hl.mapped. In {finding}"
                 ) from None
+            return True
+        return False
 
     def _first_good(self, records: Iterator[tuple[int, Any]], source: Source | None) -> Schemas:
         first_failure, tried, failed = None, 0, 0
@@ -159,8 +192,20 @@ class Search:
         raise _none_found(tried, first_failure)
 
     def _learn(self, record: Any, index: int, source: Source | None) -> Schemas:
-        listed = None if source is None or self.transforms.record else source.listed()
+        listed = None
+        if source is not None and not self.transforms.by_record:
+            listed = inspection.listed_records(source)
         return learn_schemas(record, index, self.transforms, self.batch_size, self.x64, listed)
+
+
+def _holds_null(columns: Any) -> bool:
+    """True if a column of objects holds None, at any depth."""
+    for column in jax.tree.leaves(columns):
+        if isinstance(column, np.ndarray) and column.dtype == object:
+            values = jax.tree.leaves(column.tolist(), lambda node: node is None)
+            if any(value is None for value in values) or _holds_null(values):
+                return True
+    return False
 
 
 def _digest(record: Any) -> str:

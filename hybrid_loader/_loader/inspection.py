@@ -1,31 +1,74 @@
 """What a loader needs to know of a source and all that it wraps, asked once."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 
-def is_endless(source: Any) -> bool:
-    return source.num_records is None
+from hybrid_loader._combine.base import Selection, is_listed
+from hybrid_loader._combine.integers import digest
+from hybrid_loader._combine.pack import Packed
+from hybrid_loader._combine.subset import Subset
+from hybrid_loader._formats.array_columns import Columns
+from hybrid_loader._formats.datasets import RecordList, Records
+from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.source import Source, walk
 
 
-def is_in_memory(source: Any) -> bool:
+def is_endless(source: Source) -> bool:
+    return isinstance(source, Records) and source.is_endless
+
+
+def is_in_memory(source: Source) -> bool:
     """True if a read neither waits on a file nor runs the user's code."""
-    return source.in_memory
+    return all(
+        isinstance(x, RecordList | Selection) or (isinstance(x, Columns) and x.is_in_memory)
+        for x in walk(source)
+    )
 
 
-def needs_whole_batches(source: Any) -> bool:
+def needs_whole_batches(source: Source) -> bool:
     """True if each call of `read` should get the indices of exactly one batch."""
-    return source.reads_batches
+    return any(x.needs_whole_batches for x in _unpacked_datasets(source))
 
 
-def may_filter(source: Any) -> bool:
-    return source.filters
+def may_filter(source: Source) -> bool:
+    """True if some records are known to come as `FILTERED`."""
+    return any(x.has_filter for x in _unpacked_datasets(source))
 
 
-def decodes_chunks(source: Any) -> bool:
+def decodes_chunks(source: Source) -> bool:
     """True if to read one record costs as much as to read its whole chunk."""
-    return source.decodes_chunks
+    return any(
+        isinstance(x, ChunkedSource) or (isinstance(x, Columns) and x.decodes_chunks)
+        for x in walk(source)
+    )
 
 
-def describe(source: Any) -> dict[str, str]:
-    """The digests of its subsets and packings, for a checkpoint."""
-    return source.describe()
+def rereads(source: Source) -> bool:
+    """True if an epoch may read one record of a chunk more than once."""
+    return any(isinstance(x, Packed) for x in walk(source))
+
+
+def listed_records(source: Source) -> Sequence[Any] | None:
+    """All the records, if they lie in plain lists."""
+    if isinstance(source, RecordList):
+        return source.records
+    return source.read(np.arange(len(source))) if is_listed(source) else None
+
+
+def describe(source: Source) -> dict[str, str]:
+    """The digests of its subsets and packings. Stored checkpoints hold them."""
+    inner = list(map(describe, source.inner_sources()))
+    if isinstance(source, Subset | Packed):
+        name = "subset" if isinstance(source, Subset) else "packing"
+        return inner[0] | {name: digest(inner[0].get(name), source.digest)}
+    return {name: digest(*(x.get(name) for x in inner)) for name in sorted(set().union(*inner))}
+
+
+def _unpacked_datasets(source: Source) -> list[Records]:
+    """The datasets whose records are the source's rows. Those under a `pack` are not."""
+    if isinstance(source, Records):
+        return [source]
+    inner = () if isinstance(source, Packed) else source.inner_sources()
+    return [dataset for x in inner for dataset in _unpacked_datasets(x)]

@@ -18,7 +18,7 @@ from hybrid_loader._order.endless import EndlessOrder
 from hybrid_loader._order.epochs import EpochOrder, Remainder
 from hybrid_loader._order.mixture import MixOrder
 from hybrid_loader._order.sampled import SampledOrder
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
@@ -67,8 +67,9 @@ def warn_of_idle_seed(name: str, options: Options, stacklevel: int) -> None:
 def make_order(options: Options, source: Source | None) -> Order:
     """`source` is None for a stream."""
     batch_size = options.batch_size or 1
-    if source is None or (num_records := source.num_records) is None:
+    if source is None or inspection.is_endless(source):
         return EndlessOrder(batch_size)
+    num_records = len(source)
     if sampler := options.sampler:
         if isinstance(sampler, ByLength) and len(sampler.lengths) != num_records:
             raise ValueError(

@@ -1,10 +1,12 @@
 """Telling an array from other things, and taking rows from any kind of one."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from hybrid_loader._sources.gather import gather
 
 
 class LazyArray(abc.ABC):
@@ -15,9 +17,10 @@ class LazyArray(abc.ABC):
     chunk_rows = 0
     """0 if it has no chunks."""
     decodes_chunks = False
+    """True if to read one row costs as much as to read its whole chunk."""
 
     @abc.abstractmethod
-    def take(self, indices: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray: ...
+    def take(self, indices: np.ndarray) -> np.ndarray: ...
 
 
 def is_array(value: Any) -> bool:
@@ -42,20 +45,14 @@ def as_array(rows: Any) -> np.ndarray:
     return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
 
 
-def take(
-    column: Any, indices: np.ndarray, empty: Callable[..., np.ndarray] = np.empty
-) -> np.ndarray:
-    """The rows at `indices`, in a new array."""
-    if isinstance(column, np.ndarray):
-        # `np.take` is the faster, but first copies the whole of any other array.
-        column = as_array(column)
-        if type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned:
-            rows = empty((len(indices), *column.shape[1:]), column.dtype)
-            # The indices are in range, and in its default mode it would copy once more.
-            return column.take(indices, axis=0, out=rows, mode="clip")
+def take_rows(column: Any, indices: np.ndarray) -> np.ndarray:
+    """The rows at `indices` of any kind of array, in a new NumPy array."""
+    if isinstance(column, np.ma.MaskedArray):
         return column[indices]
+    if isinstance(column, np.ndarray):
+        return gather(np.asarray(column), indices)
     if isinstance(column, LazyArray):
-        return column.take(indices, empty)
+        return column.take(indices)
     # h5py takes only increasing indices, and is much faster with a slice.
     unique, inverse = np.unique(indices, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])

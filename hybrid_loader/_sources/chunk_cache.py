@@ -1,4 +1,8 @@
-"""The decoded chunks that one loader keeps in one process, and when it lets them go."""
+"""The decoded chunks that one loader keeps in one process, and when it lets them go.
+
+Random reads keep the most recently used chunks that fit `chunk_memory`. An order that goes
+through the chunks a few at a time has a `ChunkWindow`, which keeps only those that it still needs.
+"""
 
 import collections
 import dataclasses
@@ -11,18 +15,21 @@ import numpy as np
 from hybrid_loader._core import notices
 
 DEFAULT_MEMORY = 2**30
-_ENTRY_BYTES = 512
+_OVERHEAD_BYTES = 512
 
 
-class Access(NamedTuple):
+class AccessPattern(NamedTuple):
     """How an order goes through the chunks."""
 
     lifetime: int | None = None
-    """Once so many records have been read without one of a chunk's, it is not needed again
-    in this epoch. None if any chunk may be needed at any time."""
+    """A chunk is idle once so many records have been read without one of its own. None if any
+    chunk may be needed at any time."""
     in_order: bool = False
     rereads: bool = False
-    """A chunk may be needed even after each of its records has been read."""
+    """True if a chunk may be needed even after each of its records has been read."""
+    capacity: int = 0
+    """Idle chunks with unread records stay while the window has no more chunks than this. A
+    `ChunkShuffle` reads some chunks in part at an epoch's start, and the rest at its end."""
 
     @property
     def is_random(self) -> bool:
@@ -30,143 +37,169 @@ class Access(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
-    taken: np.ndarray
-    """Which of its records have been read, while it has a `run`."""
+class CachedChunk:
+    key: Hashable
     value: Any = None
+    """None until it has been decoded."""
     nbytes: int = 0
     decoding: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    run: "Run | None" = None
-    clock: int = 0
+    window: "ChunkWindow | None" = None
+    unread: Any = None
+    """While it is in a window, a boolean for each of its records."""
+    last_read: int = 0
+    """The window's `records_read` when it was last used."""
 
 
 @dataclasses.dataclass(eq=False)
-class Run:
-    """Reads that follow one order, and the chunks that they have open."""
+class ChunkWindow:
+    """The chunks that are held for the reads of one order."""
 
-    access: Access
-    name: Hashable = None
-    """The same for the runs of one mixture's parts."""
-    clock: int = 0
-    """How many records it has read."""
-    entries: collections.OrderedDict[Hashable, Entry] = dataclasses.field(
+    pattern: AccessPattern
+    series: Hashable = None
+    """Names the order. The windows of a mixture's sources share it."""
+    records_read: int = 0
+    unfinished: dict[Hashable, CachedChunk] = dataclasses.field(
         default_factory=collections.OrderedDict
     )
+    """The chunks that have unread records, the least recently used first."""
+    finished: dict[Hashable, CachedChunk] = dataclasses.field(default_factory=dict)
+
+    def add(self, chunk: CachedChunk, size: int, offsets: np.ndarray) -> None:
+        """Notes that these records of the chunk are being read."""
+        if chunk.key not in self.unfinished:
+            chunk.unread = np.ones(size, bool)
+        if chunk.window:
+            chunk.window.remove(chunk)
+        if not self.pattern.rereads:
+            chunk.unread[offsets] = False
+        chunk.window, chunk.last_read = self, self.records_read
+        (self.unfinished if chunk.unread.any() else self.finished)[chunk.key] = chunk
+
+    def remove(self, chunk: CachedChunk) -> None:
+        self.unfinished.pop(chunk.key, None)
+        self.finished.pop(chunk.key, None)
+        chunk.window = None
+
+    def is_open(self, chunk: CachedChunk) -> bool:
+        """True if the chunk is about to be read again."""
+        age = self.records_read - chunk.last_read
+        return chunk.key in self.unfinished and age <= (self.pattern.lifetime or 0)
+
+    def passed(self) -> list[CachedChunk]:
+        """The chunks that it needs no more.
+
+        A finished chunk stays for one more read, which in a small source starts the next epoch.
+        """
+        found = [x for x in self.finished.values() if x.last_read < self.records_read]
+        excess = len(self.unfinished) - self.pattern.capacity
+        for chunk, _ in zip(self.unfinished.values(), range(excess), strict=False):
+            if self.is_open(chunk):
+                break
+            found.append(chunk)
+        return found
 
 
 class ChunkCache:
-    """Keeps chunks for as long as their run may need them, or else as long as there is room."""
+    """Decoded chunks by key, within `memory` bytes unless the open ones alone take more."""
 
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = memory
+        # The garbage collector may close a loader, and so clear this, in a thread that holds it.
         self._lock = threading.RLock()
-        self._entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
-        self._runs: dict[Hashable, Run] = {}
+        self._chunks: collections.OrderedDict[Hashable, CachedChunk] = collections.OrderedDict()
+        self._windows: dict[Hashable, ChunkWindow] = {}
         self._nbytes = 0
-        self._warned: dict[bool, str] = {}
+        self._window_warning = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, (self.memory,)
 
-    def run(self, name: Hashable, access: Access, part: int | None = None) -> Run:
+    def window(
+        self, series: Hashable, pattern: AccessPattern, part: int | None = None
+    ) -> ChunkWindow:
+        """The window of an order, or of one source in a mixture's order."""
         with self._lock:
-            if (name, part) not in self._runs:
-                kept = self._runs.items()
-                self._runs = {key: run for key, run in kept if run.entries or run.name == name}
-                self._runs[name, part] = Run(access, name)
-            return self._runs[name, part]
+            if (series, part) not in self._windows:
+                self._windows = {
+                    key: window
+                    for key, window in self._windows.items()
+                    if window.unfinished or window.finished or window.series == series
+                }
+                self._windows[series, part] = ChunkWindow(pattern, series)
+            return self._windows[series, part]
 
-    def entry(self, key: Hashable, size: int, offsets: np.ndarray, run: Run) -> Entry:
-        """The entry of a chunk of `size` records, which is empty until someone decodes it."""
+    def get(
+        self, key: Hashable, size: int, offsets: np.ndarray, window: ChunkWindow
+    ) -> CachedChunk:
+        """The chunk of `size` records of which these are to be read. It may yet need decoding."""
         with self._lock:
-            entry, lifetime = self._entries.get(key), run.access.lifetime
-            # A pass in order leaves alone what shuffled reads have decoded.
-            adopts = lifetime is not None and (not entry or entry.run or not run.access.in_order)
-            if entry is None:
-                entry = self._entries[key] = Entry(np.zeros(0, bool))
-            self._entries.move_to_end(key)
-            if entry.run is not run and (adopts or lifetime is None):
-                if entry.run:
-                    del entry.run.entries[key]
-                entry.run, entry.taken = (
-                    run if adopts else None,
-                    np.zeros(size * bool(adopts), bool),
-                )
-            if entry.run:
-                entry.taken[offsets] = not run.access.rereads
-                entry.clock, run.entries[key] = run.clock, entry
-                run.entries.move_to_end(key)
-            return entry
+            chunk = self._chunks.get(key)
+            # A pass in order must not drop what random reads have decoded.
+            is_borrowed = chunk is not None and not chunk.window and window.pattern.in_order
+            if chunk is None:
+                chunk = self._chunks[key] = CachedChunk(key)
+            self._chunks.move_to_end(key)
+            if window.pattern.lifetime is not None and not is_borrowed:
+                window.add(chunk, size, offsets)
+            elif chunk.window:
+                chunk.window.remove(chunk)
+            return chunk
 
-    def fill(self, key: Hashable, entry: Entry, value: Any, nbytes: int, run: Run) -> None:
+    def fill(self, chunk: CachedChunk, value: Any, nbytes: int, window: ChunkWindow) -> None:
         with self._lock:
-            entry.value = value
-            if self._entries.get(key) is entry:
-                entry.nbytes = nbytes + _ENTRY_BYTES
-                self._nbytes += entry.nbytes
-                self._make_room(run, spared=entry)
+            chunk.value = value
+            if self._chunks.get(chunk.key) is chunk:
+                chunk.nbytes = nbytes + _OVERHEAD_BYTES
+                self._nbytes += chunk.nbytes
+                self._make_room(window, spared=chunk)
 
-    def trim(self, run: Run) -> None:
-        """Lets go of the chunks that a run has passed, or has taken all the records of."""
-        if not run.entries:
+    def trim(self, window: ChunkWindow) -> None:
+        """Lets go of the chunks that a window has passed. It is called after each read."""
+        if not (window.unfinished or window.finished):
             return
         with self._lock:
-            while run.entries:
-                key, entry = next(iter(run.entries.items()))
-                age = run.clock - entry.clock
-                if not age or (age <= (run.access.lifetime or 0) and not entry.taken.all()):
-                    break
-                self._drop(key)
-            self._make_room(run)
-            runs = [x for x in self._runs.values() if x.name == run.name] if self._is_over else []
-            held = sum(entry.nbytes for x in runs for entry in x.entries.values())
-            if held > self.memory and not run.access.in_order:
-                self._warn(
-                    f"the open window of chunks takes {_size(held)}, and is held although "
+            for chunk in window.passed():
+                self._drop(chunk)
+            self._make_room(window)
+            if self._nbytes > self.memory and not window.pattern.in_order:
+                # The words stay the same, since the loader gives each message only once.
+                self._window_warning = self._window_warning or (
+                    f"the open window of chunks takes {_size(self._nbytes)}, and is held although "
                     f"chunk_memory is {_size(self.memory)}. Lower ChunkShuffle's window, write "
-                    "smaller chunks, or raise chunk_memory.",
-                    run,
+                    "smaller chunks, or raise chunk_memory."
                 )
+                notices.warn(self._window_warning)
 
     def clear(self) -> None:
         with self._lock:
-            for key in list(self._entries):
-                self._drop(key)
+            for chunk in list(self._chunks.values()):
+                self._drop(chunk)
 
-    @property
-    def _is_over(self) -> bool:
-        return self._nbytes > self.memory
-
-    def _make_room(self, run: Run, spared: Entry | None = None) -> None:
-        """Drops the least recently used chunks, but none that this run has open."""
+    def _make_room(self, window: ChunkWindow, spared: CachedChunk | None = None) -> None:
+        """Drops the least recently used chunks, but none that this order has open."""
         dropped, excess = [], self._nbytes - self.memory
-        for key, entry in self._entries.items():
+        for chunk in self._chunks.values():
             if excess <= 0:
                 break
-            is_open = entry.run and entry.run.name == run.name and not entry.taken.all()
-            if entry is not spared and entry.nbytes and not is_open:
-                dropped.append(key)
-                excess -= entry.nbytes
-        for key in dropped:
-            self._drop(key)
-        if dropped and run.access.is_random:
-            self._warn(
+            holder = chunk.window
+            is_open = holder and holder.series == window.series and holder.is_open(chunk)
+            if chunk.nbytes and chunk is not spared and not is_open:
+                dropped.append(chunk)
+                excess -= chunk.nbytes
+        for chunk in dropped:
+            self._drop(chunk)
+        if dropped and window.pattern.is_random:
+            notices.warn(
                 f"the data's chunks do not fit chunk_memory ({_size(self.memory)}), so random "
                 "reads decode them again and again. Use shuffle=hl.ChunkShuffle(), or raise "
-                "chunk_memory.",
-                run,
+                "chunk_memory."
             )
 
-    def _drop(self, key: Hashable) -> None:
-        if entry := self._entries.pop(key, None):
-            self._nbytes -= entry.nbytes
-            if entry.run:
-                del entry.run.entries[key]
-                entry.run = None
-
-    def _warn(self, message: str, run: Run) -> None:
-        """In the same words each time, since the loader drops a message that it has given."""
-        notices.warn(self._warned.setdefault(run.access.is_random, message))
+    def _drop(self, chunk: CachedChunk) -> None:
+        if self._chunks.pop(chunk.key, None):
+            self._nbytes -= chunk.nbytes
+        if chunk.window:
+            chunk.window.remove(chunk)
 
 
 def _size(nbytes: int) -> str:

@@ -1,18 +1,22 @@
 """The class for formats that can only be decoded a chunk at a time."""
 
 import abc
+import dataclasses
 import functools
+import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from hybrid_loader._core.errors import Raised
+from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._sources import results
 from hybrid_loader._sources.chunks import Chunks
 from hybrid_loader._sources.source import Source
+
+_SAMPLED = 64
 
 
 class ChunkedSource(Source):
@@ -35,7 +39,10 @@ class ChunkedSource(Source):
         return int(self._hl_chunks.edges[-1])
 
     def read(self, indices: np.ndarray) -> Any:
-        return results.join(self._hl_pieces(indices), len(indices))
+        visits = self._hl_chunks.visit(indices, self._hl_decode)
+        return results.join(
+            ((x.places, results.take(x.chunk, x.offsets)) for x in visits), len(indices)
+        )
 
     def chunk_edges(self) -> np.ndarray:
         return self._hl_chunks.edges
@@ -45,26 +52,49 @@ class ChunkedSource(Source):
 
     # These names have a prefix, so that those of a user's subclass do not hide them.
 
+    _hl_copies_chunks = True
+    """A cached chunk must not change when `read_chunk` fills the same buffer with the next."""
+
     @functools.cached_property
     def _hl_chunks(self) -> Chunks:
-        return Chunks(np.cumsum([0, *self.chunk_sizes]))
-
-    def _hl_pieces(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-        for _, chunk, places, offsets in self._hl_chunks.visit(indices, self._hl_decode):
-            if type(chunk) is Raised:
-                raise chunk.error
-            yield places, results.take(chunk, offsets)
+        sizes = np.asarray(self.chunk_sizes)
+        if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
+            raise ValueError(
+                f"{type(self).__name__}.chunk_sizes must be a list of the number of records in "
+                f"each chunk, but is {reprlib.repr(self.chunk_sizes)}."
+            )
+        return Chunks(np.append(0, sizes.cumsum(dtype=np.int64)))
 
     def _hl_decode(self, number: int) -> tuple[Any, int]:
-        result, count = self.read_chunk(number), int(self.chunk_sizes[number])
-        chunk = results.as_columns(result, count)
-        chunk = list(results.as_records(result, count)) if chunk is None else chunk
+        first, stop = self._hl_chunks.edges[number : number + 2].tolist()
+        result = self.read_chunk(number)
+        try:
+            chunk = results.settled(result, stop - first, copy=self._hl_copies_chunks)
+        except results.CountError as error:
+            raise MismatchError(
+                f"{type(self).__name__}.read_chunk({number}) gave {error.found}, but "
+                f"chunk_sizes[{number}] is {stop - first}. Make the two agree."
+            ) from None
         return chunk, _nbytes(chunk)
 
 
 def _nbytes(value: Any) -> int:
+    """About how much memory a chunk, or a value in one, holds."""
     if isinstance(value, np.ndarray):
-        return value.nbytes + (sum(map(_nbytes, value.flat)) if value.dtype == object else 0)
-    if jax.tree_util.all_leaves([value]):
-        return sys.getsizeof(value)
-    return sum(map(_nbytes, jax.tree.leaves(value)))
+        return value.nbytes + (_total_bytes(value.ravel()) if value.dtype == object else 0)
+    if isinstance(value, dict):
+        return sys.getsizeof(value) + _total_bytes(list(value.values()))
+    if isinstance(value, list | tuple):
+        return sys.getsizeof(value) + _total_bytes(value)
+    if not jax.tree_util.all_leaves([value]):
+        return _total_bytes(jax.tree.leaves(value))
+    if dataclasses.is_dataclass(value):
+        return _total_bytes([getattr(value, x.name, None) for x in dataclasses.fields(value)])
+    nbytes = getattr(value, "nbytes", None)
+    return nbytes if isinstance(nbytes, int) else sys.getsizeof(value)
+
+
+def _total_bytes(values: Any) -> int:
+    """From a sample, since to measure every record would cost more than to decode it."""
+    sample = values[:: max(1, len(values) // _SAMPLED)]
+    return sum(map(_nbytes, sample)) * len(values) // max(1, len(sample))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._core.errors import Raised, pass_on_interrupt
-from hybrid_loader._sources.chunk_cache import Access, ChunkCache, Entry, Run
+from hybrid_loader._core.errors import pass_on_interrupt
+from hybrid_loader._sources.chunk_cache import AccessPattern, CachedChunk, ChunkCache, ChunkWindow
 
 Decode = Callable[[int], tuple[Any, int]]
 """Gives the chunk with a number, in any form but None, and the bytes that it takes."""
@@ -18,39 +18,61 @@ Decode = Callable[[int], tuple[Any, int]]
 
 @dataclasses.dataclass
 class Reading:
-    """A loader's task. It reaches a source this way even from inside the user's dataset."""
+    """The cache and the order on whose behalf a thread reads.
+
+    It is not an argument of `read`, so that it reaches a source inside the user's own dataset.
+    """
 
     cache: ChunkCache
-    run: Run
-    parts: Sequence[Access] = ()
+    window: ChunkWindow
+    parts: Sequence[AccessPattern] = ()
     """How each source of a mixture is read."""
     failures: dict[Hashable, tuple[BaseException, TracebackType | None]] = dataclasses.field(
         default_factory=dict
     )
-    """The search for a culprit must not decode a damaged chunk for each record."""
+    """The errors of damaged chunks, so that each is not decoded again for every record."""
+
+    @classmethod
+    def in_order(cls, cache: ChunkCache, lifetime: int | None = None) -> "Reading":
+        """For reads that belong to no step."""
+        return cls(cache, ChunkWindow(AccessPattern(lifetime, in_order=True)))
+
+    @property
+    def pattern(self) -> AccessPattern:
+        return self.window.pattern
 
     @contextlib.contextmanager
     def of(self, records: int) -> Iterator[None]:
-        """So many records are read inside."""
+        """Makes this the thread's current reading, while so many records are read."""
         outer, _local.reading = _local.reading, self
-        self.run.clock += records
+        self.window.records_read += records
         try:
             yield
         finally:
             _local.reading = outer
-        self.cache.trim(self.run)
-
-    def each(self, records: Iterator[Any]) -> Iterator[Any]:
-        """Has each of these records read inside."""
-        while True:
-            with self.of(1):
-                record = next(records)
-            yield record
+        self.cache.trim(self.window)
 
     def part(self, number: int) -> "Reading":
-        """For one source of a mixture."""
-        run = self.cache.run(self.run.name, self.parts[number], number)
-        return Reading(self.cache, run, (), self.failures)
+        """The reading of one source of a mixture."""
+        window = self.cache.window(self.window.series, self.parts[number], number)
+        return Reading(self.cache, window, (), self.failures)
+
+    def decoded(self, chunk: CachedChunk, number: int, decode: Decode) -> Any:
+        """The chunk's value, which only one thread decodes."""
+        if chunk.value is not None:
+            return chunk.value
+        if chunk.key in self.failures:
+            failure, traceback = self.failures[chunk.key]
+            raise failure.with_traceback(traceback)
+        with chunk.decoding:
+            try:
+                if chunk.value is None:
+                    self.cache.fill(chunk, *decode(number), self.window)
+            except BaseException as error:
+                pass_on_interrupt(error)
+                self.failures[chunk.key] = error, error.__traceback__
+                raise
+        return chunk.value
 
 
 class _Local(threading.local):
@@ -66,9 +88,11 @@ def current_reading() -> Reading | None:
 
 
 class Visit(NamedTuple):
+    """A chunk, and the wanted records that lie in it."""
+
     number: int
     chunk: Any
-    """As `decode` gave it, or `Raised`. It is shared, so no part of it may reach the user."""
+    """As `decode` gave it. It is shared, so the user's code may only get copies."""
     places: np.ndarray
     """Which of the indices lie in it, ascending."""
     offsets: np.ndarray
@@ -84,58 +108,45 @@ class Chunks:
 
     def __init__(self, edges: Sequence[int] | np.ndarray | int) -> None:
         self.edges: Any = edges if isinstance(edges, int) else np.asarray(edges, np.int64)
-        self._own, self._name = ChunkCache(), object()
+        self._own_cache, self._identity = ChunkCache(), object()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self.edges,)
 
     def visit(self, indices: np.ndarray, decode: Decode) -> Iterator[Visit]:
         """Each chunk that holds some of the indices, once, in no promised order."""
-        reading = _local.reading or Reading(self._own, Run(Access(in_order=True)))
-        waiting, edges = [], self.edges
+        reading = _local.reading or Reading.in_order(self._own_cache)
+        edges, busy = self.edges, []
         for number, places, offsets in split(edges, indices):
             size = edges if isinstance(edges, int) else int(edges[number + 1] - edges[number])
-            key = self._name, number
-            entry = reading.cache.entry(key, size, offsets, reading.run)
-            if entry.value is None and entry.decoding.locked():  # Another thread is at it.
-                waiting.append((number, key, entry, places, offsets))
+            chunk = reading.cache.get((self._identity, number), size, offsets, reading.window)
+            if chunk.decoding.locked():  # Another thread is decoding it, so it goes last.
+                busy.append((number, chunk, places, offsets))
             else:
-                yield Visit(number, _chunk(reading, key, entry, number, decode), places, offsets)
-        for number, key, entry, places, offsets in waiting:
-            yield Visit(number, _chunk(reading, key, entry, number, decode), places, offsets)
+                yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
+        for number, chunk, places, offsets in busy:
+            yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
 
     def close(self) -> None:
-        self._own.clear()
+        self._own_cache.clear()
 
 
 def split(
     edges: np.ndarray | int, indices: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each run between two edges that has some of the indices: its number, their places
-    among the indices, and their offsets in it."""
+    """Groups the indices by the chunks between the edges.
+
+    For each chunk that has any, it gives the chunk's number, their places among the indices, and
+    their offsets in the chunk.
+    """
     if isinstance(edges, int):
         numbers, offsets = np.divmod(indices, edges)
     else:
         numbers = edges.searchsorted(indices, side="right") - 1
         offsets = indices - edges[numbers]
-    order = numbers.argsort(kind="stable")
+    # NumPy sorts integers of up to 16 bits by radix, which is several times as fast.
+    order = numbers.astype(np.min_scalar_type(numbers.max(initial=0))).argsort(kind="stable")
     numbers, offsets = numbers[order], offsets[order]
-    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    stops = [*starts[1:].tolist(), len(order)]
-    for number, start, stop in zip(numbers[starts].tolist(), starts.tolist(), stops, strict=False):
-        yield number, order[start:stop], offsets[start:stop]
-
-
-def _chunk(reading: Reading, key: Hashable, entry: Entry, number: int, decode: Decode) -> Any:
-    if entry.value is None and key not in reading.failures:
-        with entry.decoding:
-            try:
-                if entry.value is None:
-                    reading.cache.fill(key, entry, *decode(number), reading.run)
-            except BaseException as error:
-                pass_on_interrupt(error)
-                reading.failures[key] = error, error.__traceback__
-    if entry.value is not None:
-        return entry.value
-    failure, traceback = reading.failures[key]
-    return Raised(failure.with_traceback(traceback))
+    starts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()] if len(order) else []
+    for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
+        yield int(numbers[start]), order[start:stop], offsets[start:stop]

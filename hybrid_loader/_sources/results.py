@@ -1,16 +1,32 @@
 """What `Source.read` returns, as columns or as records."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.ma import MaskedArray
 
 from hybrid_loader._core import buffers
-from hybrid_loader._core.copies import copy_record
+from hybrid_loader._core.copies import copy_record, is_mapped
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._schema.schema import plain_columns
 from hybrid_loader._schema.tables import without_tables
+from hybrid_loader._schema.values import to_array
+
+
+class CountError(MismatchError):
+    """A read gave too few or too many records, so none of them can be trusted."""
+
+    def __init__(self, found: str, count: int) -> None:
+        super().__init__(found, count)
+        self.found, self._count = found, count
+
+    def __str__(self) -> str:
+        return (
+            f"the source gave {self.found} where {self._count} were asked for. Give one record "
+            "for each index, in their order, and again for an index that repeats."
+        )
 
 
 def as_columns(result: Any, count: int) -> Any:
@@ -28,7 +44,7 @@ def as_columns(result: Any, count: int) -> Any:
             "records, or columns: an array, a dict or tuple of arrays, or an Arrow table."
         )
     if wrong := lengths - {count}:
-        raise _wrong_count(f"a column of {wrong.pop()} rows", count)
+        raise CountError(f"a column of {wrong.pop()} rows", count)
     return columns
 
 
@@ -36,7 +52,7 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
     """The result's `count` records. With `copy`, the caller may change them."""
     if isinstance(result, list):
         if len(result) != count:
-            raise _wrong_count(f"{len(result)} records", count)
+            raise CountError(f"{len(result)} records", count)
         return map(copy_record, result) if copy else iter(result)
     if isinstance(result, Iterator):
         # Always copies, since a generator may fill one buffer again for its next record.
@@ -44,63 +60,114 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
     treedef: Any
     columns, treedef = jax.tree.flatten(as_columns(result, count))
     if copy:
-        columns = [x if buffers.is_new(x) else copy_record(x, np.inf) for x in columns]
+        columns = list(map(_own_rows, columns))
     return map(treedef.unflatten, zip(*columns, strict=True))
 
 
+def settled(result: Any, count: int, *, copy: bool = False) -> Any:
+    """The result as a list of records or as `as_columns` gives it, with nothing left to read.
+
+    With `copy`, it stays as it is when the source next fills a buffer of its own.
+    """
+    columns = as_columns(result, count)
+    if columns is None:
+        return list(as_records(result, count, copy=copy))
+    return jax.tree.map(_copy_column, columns) if copy else columns
+
+
 def take(result: Any, offsets: np.ndarray) -> Any:
-    """Some of a list's records, or some rows of columns that `as_columns` gave."""
+    """Some records of a settled result."""
     if isinstance(result, list):
         return list(map(result.__getitem__, offsets.tolist()))
-    return jax.tree.map(lambda column: column[offsets], result)
+    # `take` is the faster, but would first copy the whole of an array that is not contiguous.
+    return jax.tree.map(
+        lambda x: x.take(offsets, axis=0) if x.flags.c_contiguous else x[offsets], result
+    )
 
 
 def join(results: Iterable[tuple[np.ndarray, Any]], count: int) -> Any:
-    """One result from several, each of which comes with the places of its records.
+    """One result from settled ones, each of which comes with the places of its records.
 
-    It is columns if all of them are columns of one form, and else a list of records.
+    It is columns if all of them are columns of one form, and else a list of records. So no
+    record's dtype depends on those that are read with it.
     """
-    parts = [(places, _settled(result, len(places))) for places, result in results]
-    if len(parts) == 1:
-        return parts[0][1]
-    if _have_one_form([result for _, result in parts]):
+    remaining, joined = iter(results), _JoinedColumns(count)
+    for places, result in remaining:
+        if len(places) == count:
+            return result
+        if not joined.add(places, result):
+            return _join_records([*joined.split(), (places, result), *remaining], count)
+    return joined.columns()
 
-        def join_column(*pieces: np.ndarray) -> np.ndarray:
-            column = buffers.empty((count, *pieces[0].shape[1:]), pieces[0].dtype)
-            for (places, _), piece in zip(parts, pieces, strict=True):
-                column[places] = piece
-            # A subclass may give its rows in a form of its own, as Hugging Face's columns do.
-            return column if type(pieces[0]) is np.ndarray else column.view(type(pieces[0]))
 
-        return jax.tree.map(join_column, *(result for _, result in parts))
+class _JoinedColumns:
+    """Takes the rows of one result at a time, so that the next result can reuse their memory."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._form: Any = None
+        self._columns: list[np.ndarray] = []
+        self._places: list[np.ndarray] = []
+
+    def add(self, places: np.ndarray, result: Any) -> bool:
+        """Returns False, and adds nothing, if the result does not fit those before it."""
+        if isinstance(result, list):
+            return False
+        columns, treedef = jax.tree.flatten(result)
+        form = treedef, [(type(x), x.shape[1:], x.dtype) for x in columns]
+        if self._form not in (None, form) or any(isinstance(x, MaskedArray) for x in columns):
+            return False
+        if self._form is None:
+            self._form = form
+            self._columns = [_empty_like(column, self._count) for column in columns]
+        for target, column in zip(self._columns, columns, strict=True):
+            target[places] = column
+        self._places.append(places)
+        return True
+
+    def columns(self) -> Any:
+        return self._form[0].unflatten(self._columns) if self._form else []
+
+    def split(self) -> list[tuple[np.ndarray, Any]]:
+        """The results that were added."""
+        return [(places, take(self.columns(), places)) for places in self._places]
+
+
+def _empty_like(column: np.ndarray, count: int) -> np.ndarray:
+    array = buffers.empty((count, *column.shape[1:]), column.dtype)
+    # A subclass may give its rows in a form of its own, as Hugging Face's columns do.
+    return array if type(column) is np.ndarray else array.view(type(column))
+
+
+def _join_records(results: list[tuple[np.ndarray, Any]], count: int) -> list[Any]:
     records: list[Any] = [None] * count
-    for places, result in parts:
+    for places, result in results:
         for place, record in zip(places.tolist(), as_records(result, len(places)), strict=True):
             records[place] = record
     return records
 
 
-def _settled(result: Any, count: int) -> Any:
-    columns = as_columns(result, count)
-    return list(as_records(result, count)) if columns is None else columns
+def _own_rows(column: np.ndarray) -> Iterable[Any]:
+    """The rows of a column, as `copy_record` would give each."""
+    if column.dtype == object or is_mapped(column):
+        return map(copy_record, column)
+    return _copy_column(column)
 
 
-def _have_one_form(results: Sequence[Any]) -> bool:
-    forms = set()
-    for result in results:
-        if isinstance(result, list):
-            return False
-        columns, treedef = jax.tree.flatten(result)
-        if any(map(np.ma.isMaskedArray, columns)):
-            return False
-        forms.add((treedef, *((type(x), x.shape[1:], x.dtype) for x in columns)))
-    return len(forms) == 1
+def _copy_column(column: np.ndarray) -> np.ndarray:
+    if column.dtype != object:
+        return column if buffers.is_new(column) else column.copy()
+    copied = column.copy()
+    copied.reshape(-1)[:] = np.fromiter(map(copy_record, column.flat), object, column.size)
+    return copied
 
 
 def _as_column(values: Any) -> np.ndarray:
     if isinstance(values, list):
         return np.fromiter(values, object, len(values))
-    return np.asanyarray(values)
+    if hasattr(values, "detach"):
+        return to_array(values, "a column")
+    return np.asarray(values) if isinstance(values, np.memmap) else np.asanyarray(values)
 
 
 def _exactly(records: Iterator[Any], count: int) -> Iterator[Any]:
@@ -108,11 +175,7 @@ def _exactly(records: Iterator[Any], count: int) -> Iterator[Any]:
     for given, record in enumerate(records, 1):
         # Looks before the last record goes out, since no caller asks for more than `count`.
         if given == count and any(True for _ in records):
-            raise _wrong_count("more records", count)
+            raise CountError("more records", count)
         yield record
     if given < count:
-        raise _wrong_count(f"{given} records", count)
-
-
-def _wrong_count(found: str, count: int) -> MismatchError:
-    return MismatchError(f"the source gave {found} where {count} were asked for.")
+        raise CountError(f"{given} records", count)

@@ -65,6 +65,11 @@ class Source(abc.ABC):
         """
         return None
 
+    def longest_chunk(self) -> int:
+        """The most records in a chunk, or 0. Override it if `chunk_edges` is costly."""
+        edges = self.chunk_edges()
+        return 0 if edges is None else int(np.diff(edges).max(initial=0))
+
     def inner_sources(self) -> Sequence["Source"]:
         """The sources that this one reads from, if it wraps others."""
         return ()

@@ -24,7 +24,7 @@ def test_nested_sources_give_the_records_that_numpy_would(kind):
     last = rows(11, 30) | {"id": DATA["id"][11:].astype(np.int64)}
     parts = [rows(0, 4), rows(0, 0), hl.concat([rows(4, 11)]), last]
     whole = hl.concat(parts if kind == "columns" else [*parts[:3], records(last)])
-    assert whole.can_gather == (kind == "columns")
+    assert isinstance(whole.read(np.arange(11)), dict)
     mask, picks = np.arange(30) % 3 > 0, [7, 0, 19, 7, 3, 12, 15, 1, 2]
     source = hl.subset(hl.subset(hl.subset(whole, mask), picks), slice(None, 0, -1))
     expected = {name: column[mask][picks][:0:-1] for name, column in DATA.items()}
@@ -91,7 +91,7 @@ def test_a_null_in_the_first_record_is_blamed_on_that_record_alone():
         loader = hl.Loader(source, 1, sampler=lambda rng, epoch: [[2], [1], [0]])
         batches = iter(loader)
         assert [next(batches)["a"].tolist() for _ in range(2)] == [[3], [2]]
-        with pytest.raises(hl.RecordError, match=r"record 0 .* holds a null integer"):
+        with pytest.raises(hl.RecordError, match=r"record 0 .* is None"):
             next(batches)
 
 

@@ -17,7 +17,7 @@ from hybrid_loader._sources.old import Source
 
 def gathers(source: Source, plan: ReadPlan) -> bool:
     """True if rows come in bulk, with no Python for each record."""
-    return source.can_gather and not (plan.transforms.by_record or plan.schemas.rows)
+    return plan.gives_columns and not (plan.transforms.by_record or plan.schemas.rows)
 
 
 class IndexedReader:
@@ -25,6 +25,7 @@ class IndexedReader:
 
     def __init__(self, source: Source, plan: ReadPlan, threads: int) -> None:
         self._source, self.plan = source, plan
+        source.schema = plan.schemas.stacked
         self._gathers = gathers(source, plan)
         self._only_copies = source.in_memory and not plan.transforms
         self._turns = Turns(threads)

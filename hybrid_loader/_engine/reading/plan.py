@@ -23,6 +23,7 @@ class ReadPlan:
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
     chunks: ChunkUse
+    gives_columns: bool
     buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
     @functools.cached_property

@@ -215,7 +215,7 @@ class RowWriter:
                 refuse_masked(value, leaf_name(path[1:]))
         # It may get these records again, and with "skip" that result is used.
         if self._plan.skip:
-            copies = [copy_record(record, np.inf) for record in records]
+            copies = [copy_record(record) for record in records]
         else:
             copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
         batch = self._plan.transforms.map_batch(collate(copies))

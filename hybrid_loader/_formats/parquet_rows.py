@@ -25,7 +25,7 @@ _LEAST_FOOTERS = 16
 class Parquet(ChunkedSource):
     """See `hl.parquet`."""
 
-    _hl_copies_chunks = False
+    _hl_copies_chunks = False  # Arrow decodes each row group into new memory.
 
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]

@@ -37,6 +37,24 @@ def from_polars(series: Any) -> Any:
         return objects(series.to_list())
 
 
+def holds_lists(series: Any) -> bool:
+    """True for a pandas column of Python's lists."""
+    return series.dtype == object and any(type(value) is list for value in series)
+
+
+def as_lists(rows: Any) -> Any:
+    """Arrays of numbers or objects as Python's lists again, at any depth.
+
+    Code that was written for such a column relies on that. For example, `record["ids"] + [eos]`
+    appends to a list, but would add to each item of an array.
+    """
+    if isinstance(rows, dict):
+        return {key: as_lists(value) for key, value in rows.items()}
+    if isinstance(rows, np.ndarray | np.generic) and rows.dtype.kind in "biuf":
+        return rows.tolist()
+    return list(map(as_lists, rows)) if isinstance(rows, np.ndarray | list) else rows
+
+
 def _keeps_values(values: list[Any]) -> bool:
     """True if Arrow would change none of these Python objects.
 

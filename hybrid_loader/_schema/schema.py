@@ -14,7 +14,6 @@ from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.values import (
     OBJECT,
     is_leaf,
-    is_null,
     is_python_number,
     leaf_name,
     to_array,
@@ -87,33 +86,29 @@ class Schema:
 
     def narrowed(self) -> "Schema":
         """The same schema in the dtypes that JAX would give."""
-        leaves = (dataclasses.replace(x, dtype=jax_dtype(x.dtype, x.x64)) for x in self.leaves)
-        return Schema(self.treedef, tuple(leaves))
-
-    @property
-    def has_nulls(self) -> bool:
-        """True if the first record has a None, whose type only `promoted` can find out."""
-        return any(leaf.was_none for leaf in self.leaves)
+        return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
 
     def promoted(self, records: Sequence[Any]) -> "Schema":
-        """The schema with what a source's records show and its first one cannot.
+        """The schema with what all of a source's records show, and its first one cannot.
 
-        A Python int is a float if any of them has a float there, and a NaN is text if any has
-        text. A None takes the form of the first value in its place.
+        A Python int is a float if any record has a float there. A NaN is text if any has text.
         """
-        leaves = list(self.leaves)
+        dtypes = [leaf.dtype for leaf in self.leaves]
         origin = self.flatten(records[self.leaves[0].origin])
-        unsettled = {
-            n for n, pair in enumerate(zip(leaves, origin, strict=True)) if _may_change(*pair)
-        }
-        for values in self._rows(records) if unsettled else ():
-            for number in list(unsettled):
-                if leaf := _settled(leaves[number], values[number]):
-                    leaves[number] = leaf
-                    unsettled.remove(number)
-            if not unsettled:
-                break
-        return Schema(self.treedef, tuple(leaves))
+        whole = [
+            number
+            for number, value in enumerate(origin)
+            if is_python_number(value) and dtypes[number].kind in "ib"
+        ]
+        null = [number for number, x in enumerate(origin) if type(x) is float and x != x]
+        for values in self._rows(records) if whole or null else ():
+            for number in whole:
+                if _holds_float(values[number]):
+                    dtypes[number] = np.dtype(float)
+            for number in null:
+                if isinstance(values[number], str | bytes):
+                    dtypes[number] = OBJECT
+        return self._with_dtypes(dtypes)
 
     def _rows(self, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
         """The leaves of those that have this structure. The others' own steps report them."""
@@ -126,6 +121,11 @@ class Schema:
                     yield self.treedef.flatten_up_to(records[start])
             except (ValueError, TypeError):
                 continue
+
+    def _with_dtypes(self, dtypes: Iterable[np.dtype]) -> "Schema":
+        pairs = zip(self.leaves, dtypes, strict=True)
+        leaves = (dataclasses.replace(leaf, dtype=dtype) for leaf, dtype in pairs)
+        return Schema(self.treedef, tuple(leaves))
 
     def stack(self, records: Sequence[Any]) -> list[np.ndarray]:
         """The leaves of `records`, stacked into new arrays."""
@@ -214,27 +214,6 @@ def _is_batch_leaf(node: Any) -> bool:
     """PyTorch collates strings into a tuple."""
     strings = type(node) is tuple and all(isinstance(item, str | bytes) for item in node)
     return (strings and bool(node)) or is_leaf(node)
-
-
-def _may_change(leaf: Leaf, value: Any) -> bool:
-    is_whole = is_python_number(value) and leaf.dtype.kind in "ib"
-    return is_whole or leaf.was_none or (type(value) is float and value != value)
-
-
-def _settled(leaf: Leaf, value: Any) -> Leaf | None:
-    """The leaf that `_may_change`, if another record's value for it settles its form."""
-    if leaf.dtype.kind in "ib":
-        return dataclasses.replace(leaf, dtype=np.dtype(float)) if _holds_float(value) else None
-    if not leaf.was_none:
-        return dataclasses.replace(leaf, dtype=OBJECT) if isinstance(value, str | bytes) else None
-    try:
-        array = to_array(value, leaf.name)
-    except MismatchError:
-        return None  # That record's own step reports it.
-    if all(map(is_null, array.flat)):
-        return None
-    dtype = jax_dtype(array.dtype, x64=True)
-    return dataclasses.replace(leaf, shape=array.shape, dtype=dtype, was_none=False)
 
 
 def _holds_float(value: Any) -> bool:

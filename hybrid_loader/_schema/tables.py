@@ -101,12 +101,16 @@ def _column(column: Any, name: str = "a column") -> Any:
         return np.asarray(column)  # It is from another library's frame.
     from hybrid_loader._schema import arrow_types, arrow_values, frames
 
+    is_pandas, array = _is_pandas(column), column
     if not _is_arrow_array(column):
-        column = frames.from_pandas(column) if _is_pandas(column) else frames.from_polars(column)
-    if isinstance(column, np.ndarray):  # Arrow cannot hold it.
-        return column
-    arrow_types.check_readable(column.type, name)
-    return arrow_values.to_columns(column)
+        array = frames.from_pandas(column) if is_pandas else frames.from_polars(column)
+    if isinstance(array, np.ndarray):  # Arrow cannot hold it.
+        return array
+    arrow_types.check_readable(array.type, name)
+    converted = arrow_values.to_columns(array)
+    if is_pandas and frames.holds_lists(column):
+        return arrow_values.objects(frames.as_lists(converted))
+    return converted
 
 
 def _rows_of(table: Any) -> np.ndarray:

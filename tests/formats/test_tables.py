@@ -225,6 +225,12 @@ def test_a_column_that_arrow_would_change_or_cannot_hold_stays_as_it_is():
     assert listed(first(frame, 2)) == {"z": [1j, 2], "image": [[[1, 0], [0, 1]], [[1, 1], [1, 1]]]}
 
 
+def test_a_transform_may_append_to_a_pandas_column_of_lists():
+    frame = pytest.importorskip("pandas").DataFrame({"ids": [[1, 2], [3, 4]]})
+    batch = first(frame, 2, transforms=[lambda record: record["ids"] + [9]])
+    assert batch.tolist() == [[1, 2, 9], [3, 4, 9]]
+
+
 def test_a_frames_names_must_be_distinct_and_sortable():
     pd = pytest.importorskip("pandas")
     assert listed(first(pd.DataFrame([[1, 2]]), 1)) == {0: [1], 1: [2]}

@@ -87,11 +87,9 @@ def test_narrower_floats_round_no_integer_either():
             epoch([dtype(0.5), limit + 1])
 
 
-def test_a_none_in_the_first_record_is_blamed_on_it_unless_it_is_text():
-    with pytest.raises(hl.RecordError, match=r"record 0: leaf \['n'\] is None"):
-        epoch([{"n": None}, {"n": None}, {"n": 1}])
+def test_a_none_in_the_first_record_is_named_unless_it_stands_for_text():
     with pytest.raises(hl.RecordError, match=r"record 2: leaf \['n'\].* is None in record 0"):
-        epoch([{"n": None}, {"n": None}, {"n": 1}], transforms=[dict])
+        epoch([{"n": None}, {"n": None}, {"n": 1}])
     assert epoch([{"n": None}, {"n": "a"}]) == {"n": [None, "a"]}
 
 

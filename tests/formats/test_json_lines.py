@@ -94,6 +94,9 @@ def test_a_float_leaves_the_integers_at_another_depth_of_its_list(tmp_path):
 def test_an_integer_that_a_float_would_round_stays_an_integer(tmp_path, big):
     source = source_of(tmp_path, b'{"x": 0.5}', b'{"x": 1073741824}\n{"x": %d}' % big)
     assert repr([row["x"] for row in source]) == repr([0.5, 2.0**30, big])
+    for made in source, hl.subset(source, [0, 2]):
+        with pytest.raises(hl.RecordError, match=rf"b\.jsonl, line 2.* {big}"):
+            list(hl.Loader(made, 1, on_error="skip"))
 
 
 def test_with_x64_the_integers_that_float64_holds_become_floats(tmp_path):

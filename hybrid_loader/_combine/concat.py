@@ -10,6 +10,7 @@ import numpy as np
 from hybrid_loader._combine.base import MadeOf, Selection, finite, is_listed, is_ordered, parts_of
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 
 
@@ -30,7 +31,7 @@ class Concat(Selection):
         if len(wanted) == 1 and not self._mixed:
             number, _, own = wanted[0]
             return self.sources[number].read(own)
-        return results.join(self._read_parts(wanted), len(indices))
+        return join(self._read_parts(wanted), len(indices))
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         found = np.empty(len(indices), np.int64)

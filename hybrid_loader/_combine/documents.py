@@ -80,6 +80,16 @@ def arrays_by_key(records: list[Any]) -> dict[Any, list[Any]]:
     return columns if all(set(map(type, x)) == {np.ndarray} for x in columns.values()) else {}
 
 
+def read_until_failure(source: Source, indices: list[int]) -> list[Any]:
+    """The records, up to and with the first `Raised`. After an outage, each read may be slow."""
+    records = []
+    for record in read_records(source, np.array(indices, np.int64)):
+        records.append(record)
+        if type(record) is Raised:
+            break
+    return records
+
+
 def one_pass(source: Source) -> Reading:
     """For reads in order outside a loader, which so hold only a few chunks."""
     return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
@@ -112,7 +122,7 @@ class DocumentForm:
         """For each key, the arrays of these records."""
         if not indices:
             return [()] * len(self.keys)
-        records = list(read_records(self._source, np.array(indices, np.int64)))
+        records = read_until_failure(self._source, indices)
         lengths = self._lengths[indices].tolist()
         found = arrays_by_key(records)
         if found.keys() == set(self.keys) and all(

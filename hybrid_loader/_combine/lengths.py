@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.documents import arrays_by_key, length_of, one_pass
+from hybrid_loader._combine.documents import arrays_by_key, length_of, one_pass, read_until_failure
 from hybrid_loader._core.errors import Failure
-from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -36,7 +35,7 @@ def measure(source: Source) -> np.ndarray:
 def _read_lengths(source: Source, indices: list[int], advance: Any) -> Iterator[list[int]]:
     start, size = 0, 1
     while run := indices[start : (start := start + size)]:
-        lengths = _lengths(source, run, list(read_records(source, np.array(run, np.int64))))
+        lengths = _lengths(source, run, read_until_failure(source, run))
         size = min(_RECORDS_HELD, 2 * size, max(1, _TOKENS_HELD // max(1, *lengths)))
         advance(len(run))
         yield lengths
@@ -48,7 +47,7 @@ def _lengths(source: Source, indices: list[int], records: list[Any]) -> list[int
         if found and found.count(found[0]) == len(found):
             return found[0]
     lengths = []
-    for index, record in zip(indices, records, strict=True):
+    for index, record in zip(indices, records, strict=False):
         try:
             lengths.append(length_of(record))
         except Exception as error:

@@ -12,6 +12,7 @@ from hybrid_loader._formats.bounded_reads import read_bounded
 from hybrid_loader._formats.file_index import FileIndex, Location
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.compression import open_contents
@@ -84,7 +85,7 @@ class IndexedFiles(Source):
             return self._fetch(indices)
         from_chunks = np.flatnonzero(whole), self._whole_chunks.read(indices[whole])
         fetched = np.flatnonzero(~whole), self._fetch(indices[~whole])
-        return results.join([from_chunks, fetched], len(indices))
+        return join([from_chunks, fetched], len(indices))
 
     def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
         reading = chunks.current_reading()

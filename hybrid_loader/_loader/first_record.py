@@ -21,6 +21,7 @@ from hybrid_loader._core.errors import FILTERED, Failure, MismatchError, Raised,
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.schemas import Schemas, learn_schemas
 from hybrid_loader._loader import inspection
+from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import holds_only_text
 from hybrid_loader._sources.chunk_cache import ChunkCache
@@ -58,10 +59,10 @@ class _Observed(Source):
         return result if self.columns is None else self.columns
 
     def dtypes(self) -> list[np.dtype] | None:
-        """The dtypes of the last read, if it gave columns of numbers or text."""
+        """The narrowed dtypes of the last read, if it gave columns of numbers or text."""
         columns = jax.tree.leaves(self.columns)
         are_plain = columns and all(x.dtype != object or holds_only_text(x) for x in columns)
-        return [column.dtype for column in columns] if are_plain else None
+        return [jax_dtype(x.dtype, x64=False) for x in columns] if are_plain else None
 
 
 @dataclasses.dataclass

@@ -60,21 +60,6 @@ def take_rows(column: Any, indices: np.ndarray) -> np.ndarray:
     return as_array(column[first : last + 1] if run else column[unique])[inverse]
 
 
-def new_array(_: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An `Empty` for a gather whose result has no place of its own to go."""
-    return np.empty(shape, dtype)
-
-
-def mapped_file(array: Any) -> np.memmap | None:
-    """The whole memmap of which `array` is a view, if it is one."""
-    while array is not None:
-        base = getattr(array, "base", None)
-        if isinstance(array, np.memmap) and not isinstance(base, np.ndarray):
-            return array if array.filename else None
-        array = base
-    return None
-
-
 def rows_at_once(row_bytes: int) -> int:
     """How many rows to hold in a form that a transform may yet shrink."""
     return max(1, 2**23 // max(1, row_bytes))

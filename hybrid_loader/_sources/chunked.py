@@ -14,6 +14,7 @@ import numpy as np
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._sources import results
 from hybrid_loader._sources.chunks import Chunks
+from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 
 _SAMPLED = 64
@@ -40,9 +41,7 @@ class ChunkedSource(Source):
 
     def read(self, indices: np.ndarray) -> Any:
         visits = self._hl_chunks.visit(indices, self._hl_decode)
-        return results.join(
-            ((x.places, results.take(x.chunk, x.offsets)) for x in visits), len(indices)
-        )
+        return join(((x.places, results.take(x.chunk, x.offsets)) for x in visits), len(indices))
 
     def chunk_edges(self) -> np.ndarray:
         return self._hl_chunks.edges

@@ -15,8 +15,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from hybrid_loader._sources.arrays import mapped_file
-
 _LARGE = 2**16
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]] | None
@@ -82,12 +80,22 @@ class _Mappings:
 def _reduce_memmap(array: Any, mappings: _Mappings) -> _Reduced:
     if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject:
         return None
-    root = mapped_file(array)
+    root = _whole_memmap(array)
     # In mode "c" the file lacks what this process has written.
     if root is None or root.mode == "c" or not (path := mappings.path_of(root)):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
     return _map_file, (path, os.stat(path).st_ino, offset, array.shape, array.strides, array.dtype)
+
+
+def _whole_memmap(array: Any) -> np.memmap | None:
+    """The whole memmap of which `array` is a view, if it is one."""
+    while array is not None:
+        base = getattr(array, "base", None)
+        if isinstance(array, np.memmap) and not isinstance(base, np.ndarray):
+            return array if array.filename else None
+        array = base
+    return None
 
 
 def _map_file(

@@ -1,11 +1,11 @@
 """What `Source.read` returns, as columns or as records."""
 
+import abc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.ma import MaskedArray
 
 from hybrid_loader._core import buffers
 from hybrid_loader._core.copies import copy_record, is_mapped
@@ -29,8 +29,17 @@ class CountError(MismatchError):
         )
 
 
+class RecordsOrColumns(Iterator[Any]):
+    """An iterator of records that can also give them as columns, in wider dtypes."""
+
+    @abc.abstractmethod
+    def columns(self) -> Any: ...
+
+
 def as_columns(result: Any, count: int) -> Any:
     """The result as a pytree of NumPy arrays with `count` rows, or None if it is records."""
+    if isinstance(result, RecordsOrColumns):
+        return result.columns()
     if isinstance(result, list | Iterator):
         return None
     tree = plain_columns(result) if isinstance(result, Mapping) else result
@@ -56,7 +65,7 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
         return map(copy_record, result) if copy else iter(result)
     if isinstance(result, Iterator):
         # Always copies, since a generator may fill one buffer again for its next record.
-        return map(copy_record, _exactly(result, count))
+        return _exactly(map(copy_record, result), count)
     treedef: Any
     columns, treedef = jax.tree.flatten(as_columns(result, count))
     if copy:
@@ -69,9 +78,9 @@ def settled(result: Any, count: int, *, copy: bool = False) -> Any:
 
     With `copy`, it stays as it is when the source next fills a buffer of its own.
     """
-    columns = as_columns(result, count)
-    if columns is None:
+    if isinstance(result, list | Iterator):
         return list(as_records(result, count, copy=copy))
+    columns = as_columns(result, count)
     return jax.tree.map(_copy_column, columns) if copy else columns
 
 
@@ -83,68 +92,6 @@ def take(result: Any, offsets: np.ndarray) -> Any:
     return jax.tree.map(
         lambda x: x.take(offsets, axis=0) if x.flags.c_contiguous else x[offsets], result
     )
-
-
-def join(results: Iterable[tuple[np.ndarray, Any]], count: int) -> Any:
-    """One result from settled ones, each of which comes with the places of its records.
-
-    It is columns if all of them are columns of one form, and else a list of records. So no
-    record's dtype depends on those that are read with it.
-    """
-    remaining, joined = iter(results), _JoinedColumns(count)
-    for places, result in remaining:
-        if len(places) == count:
-            return result
-        if not joined.add(places, result):
-            return _join_records([*joined.split(), (places, result), *remaining], count)
-    return joined.columns()
-
-
-class _JoinedColumns:
-    """Takes the rows of one result at a time, so that the next result can reuse their memory."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._form: Any = None
-        self._columns: list[np.ndarray] = []
-        self._places: list[np.ndarray] = []
-
-    def add(self, places: np.ndarray, result: Any) -> bool:
-        """Returns False, and adds nothing, if the result does not fit those before it."""
-        if isinstance(result, list):
-            return False
-        columns, treedef = jax.tree.flatten(result)
-        form = treedef, [(type(x), x.shape[1:], x.dtype) for x in columns]
-        if self._form not in (None, form) or any(isinstance(x, MaskedArray) for x in columns):
-            return False
-        if self._form is None:
-            self._form = form
-            self._columns = [_empty_like(column, self._count) for column in columns]
-        for target, column in zip(self._columns, columns, strict=True):
-            target[places] = column
-        self._places.append(places)
-        return True
-
-    def columns(self) -> Any:
-        return self._form[0].unflatten(self._columns) if self._form else []
-
-    def split(self) -> list[tuple[np.ndarray, Any]]:
-        """The results that were added."""
-        return [(places, take(self.columns(), places)) for places in self._places]
-
-
-def _empty_like(column: np.ndarray, count: int) -> np.ndarray:
-    array = buffers.empty((count, *column.shape[1:]), column.dtype)
-    # A subclass may give its rows in a form of its own, as Hugging Face's columns do.
-    return array if type(column) is np.ndarray else array.view(type(column))
-
-
-def _join_records(results: list[tuple[np.ndarray, Any]], count: int) -> list[Any]:
-    records: list[Any] = [None] * count
-    for places, result in results:
-        for place, record in zip(places.tolist(), as_records(result, len(places)), strict=True):
-            records[place] = record
-    return records
 
 
 def _own_rows(column: np.ndarray) -> Iterable[Any]:

@@ -9,6 +9,7 @@ import pytest
 import zarr
 
 import hybrid_loader as hl
+from hybrid_loader._sources.results import as_columns
 from tests import reference, views
 from tests.helpers import Numbers, columns, failing, records
 
@@ -31,6 +32,16 @@ def test_nested_sources_give_the_records_that_numpy_would(kind):
     found = views.iterator(hl.Loader(source, 3, shuffle=True), 6)
     views.assert_same(found, reference.batches(expected, 3, 6, shuffle=True))
     assert [x["id"] for x in grain.MapDataset.source(source)] == expected["id"].tolist()
+
+
+def test_parts_of_two_widths_are_joined_in_bulk_and_keep_their_dtypes_for_transforms():
+    source = hl.concat([np.arange(5, dtype=np.int32), np.arange(5, 10)])
+    assert as_columns(source.read(np.array([7, 0, 9])), 3).tolist() == [7, 0, 9]
+    expected = reference.batches(np.arange(10, dtype=np.int32), 4, 3, shuffle=True)
+    views.assert_same(views.iterator(hl.Loader(source, 4, shuffle=True), 3), expected)
+    for wrapped in source, hl.concat([source, []]), hl.concat(hl.split(source, [10, 0])):
+        (widths,) = hl.Loader(wrapped, 10, transforms=[lambda x: x.itemsize])
+        assert widths.tolist() == [4] * 5 + [8] * 5
 
 
 def test_mapped_gets_a_copy_and_its_error_is_its_records():

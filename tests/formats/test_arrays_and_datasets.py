@@ -118,6 +118,51 @@ def test_getitems_is_used_where_it_exists():
     assert source.reads == []
 
 
+@pytest.mark.parametrize("collated", [np.int32, lambda x: (np.int32(x),), lambda x: {"i": x}])
+def test_a_getitems_that_collates_is_passed_over(collated):
+    class Collating(Numbers):
+        def __getitems__(self, indices):
+            return collated(indices)
+
+    assert epoch(hl.Loader(Collating(9), 2)).tolist() == list(range(9))
+
+
+def test_getitems_gets_one_batch_or_one_index_through_the_wrappers():
+    calls = []
+
+    class Bulk(Numbers):
+        def __getitems__(self, indices):
+            calls.append(indices)
+            return list(map(np.int32, indices))
+
+    source = hl.mapped(hl.subset(Bulk(20), slice(8, None)), np.negative)
+    assert epoch(hl.Loader(source, 4, num_threads=0)).tolist() == list(range(-8, -20, -1))
+    batches = np.arange(8, 20).reshape(3, 4).tolist()
+    assert calls[:4] == [[8], *batches]
+
+
+def test_a_dataset_that_fills_one_buffer_gives_right_batches():
+    class Reusing(Numbers):
+        buffer = np.zeros(1, np.int32)
+
+        def __getitem__(self, index):
+            self.buffer[0] = index
+            return self.buffer
+
+    assert epoch(hl.Loader(Reusing(9), 4)).ravel().tolist() == list(range(9))
+
+
+def test_huge_rows_of_a_file_are_not_read_for_a_transform_that_cuts_them(tmp_path):
+    with open(tmp_path / "rows", "wb") as file:
+        file.truncate(2**32)
+    rows = np.memmap(tmp_path / "rows", np.uint8, "r", shape=(32, 2**27))
+    tracemalloc.start()
+    found = epoch(hl.Loader(rows, 16, transforms=[lambda row: row[:3]]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found.shape == (32, 3) and peak < 2**25
+
+
 def test_the_constructor_reads_one_record_and_init_state_none():
     source = Numbers(100)
     hl.Loader(source, 4).init_state()

@@ -104,6 +104,27 @@ def test_a_chunk_shuffle_decodes_once_and_holds_its_window(logged, memory, most)
     assert ["window of chunks takes 0.1 MiB" in x for x in messages] == [True] * (memory < 4)
 
 
+@pytest.mark.parametrize("transforms", [(), [np.copy]], ids=["in bulk", "by record"])
+def test_a_chunk_across_two_lanes_is_decoded_once_within_two_windows(logged, transforms):
+    rows, messages = one_epoch(logged, shuffle=hl.ChunkShuffle(6), transforms=transforms)
+    order = reference.by_chunks(0, 0, range(0, len(DATA) + 1, ROWS), 6, 20)
+    np.testing.assert_array_equal(rows, DATA[order])
+    assert logged.decodes() == dict.fromkeys(range(CHUNKS), 1)
+    assert logged.most_held <= 2 * 6 + 1 and not messages  # And one for the first record.
+
+
+def test_chunks_that_are_never_read_to_their_end_do_not_pile_up(logged):
+    with hl.Loader(
+        hl.subset(logged, slice(None, None, 2)),
+        10,
+        shuffle=hl.ChunkShuffle(3),
+        num_threads=0,
+        cache_size=1,
+    ) as loader:
+        views.iterator(loader, 2 * len(loader))
+    assert logged.most_held <= 3 * 3 + 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True, hl.ChunkShuffle(4)], ids=str)
 def test_workers_share_the_decoding(logged, shuffle):

@@ -27,66 +27,61 @@ class _PythonColumn(np.ndarray):
     """What it makes of a list of anything but numbers."""
 
     def __iter__(self) -> Iterator[Any]:
-        plain = np.asarray(self)
-        if plain.dtype.kind in "biuf" and plain.dtype != np.uint64:
-            return iter(self._rows_of_numbers(self.cast(plain)))
-        return map(self._value, plain)
+        return map(self._value, np.asarray(self))
 
     @classmethod
     def cast(cls, array: np.ndarray) -> np.ndarray:
         """The array in the format's dtype, unless that would change an integer."""
         if array.dtype.kind == "f":
-            with np.errstate(over="ignore"):
-                return array.astype(cls.floats, copy=False)
+            return array.astype(cls.floats, copy=False)
         if array.dtype.kind in "iu" and (array.dtype != np.uint64 or (array < 2**63).all()):
             return array.astype(np.int64, copy=False)
         return array
 
     @classmethod
     def _value(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: cls._value(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            return cls._numbers(value)
         if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
             return cls.sequence(list(map(cls._value, value)))
-        if not isinstance(value, np.ndarray | np.number | np.bool):
-            return value
-        if value.dtype.kind in "mM":
-            return value
-        return cls._rows_of_numbers(cls.cast(np.asarray(value)[None]))[0]
+        if isinstance(value, dict):
+            return {key: cls._value(item) for key, item in value.items()}
+        return value
 
-    @staticmethod
-    def _rows_of_numbers(array: np.ndarray) -> Any:
-        return array.tolist()
+    @classmethod
+    def _numbers(cls, value: Any) -> Any:
+        return value.tolist()
 
 
 class _NumpyColumn(_PythonColumn):
     floats = np.float32
     sequence = staticmethod(objects)
 
-    @staticmethod
-    def _rows_of_numbers(array: np.ndarray) -> Any:
-        return array
+    @classmethod
+    def _numbers(cls, value: Any) -> Any:
+        return cls.cast(value)
 
 
 class _TorchColumn(_PythonColumn):
     floats = np.float32
 
-    @staticmethod
-    def _rows_of_numbers(array: np.ndarray) -> Any:
+    @classmethod
+    def _numbers(cls, value: Any) -> Any:
         import torch
 
-        return torch.tensor(array)
+        return torch.tensor(np.asarray(cls.cast(value)))
 
 
 class _JaxColumn(_PythonColumn):
     floats = np.float32
 
-    @staticmethod
-    def _rows_of_numbers(array: np.ndarray) -> Any:
-        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    @classmethod
+    def _numbers(cls, value: Any) -> Any:
+        value = cls.cast(value)
+        narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
         # JAX would wrap an integer that does not fit. From NumPy, the batch refuses it by name.
-        fits = (narrow == array).all(axis=tuple(range(1, array.ndim))) | (array.dtype.kind == "f")
-        return [jax.numpy.asarray(x) if ok else x for x, ok in zip(array, fits, strict=True)]
+        wraps = value.dtype.kind in "iu" and (narrow != value).any()
+        return value if wraps else jax.numpy.asarray(narrow)
 
 
 _FORMATS = {None: _PythonColumn, "numpy": _NumpyColumn, "torch": _TorchColumn, "jax": _JaxColumn}
@@ -129,7 +124,8 @@ class ArrowDataset(Source):
         if 0 in column.shape:  # An empty list does not show how deeply it is nested.
             column = column.reshape(column.shape[: column.shape.index(0) + 1])
         x64 = self._x64 or jax.config.read("jax_enable_x64")
-        if x64 or column.dtype not in (np.int32, np.float32):  # The batch would only narrow these.
+        # Without x64, the batch makes 32 bits of these anyway, and warns if a float overflows.
+        if x64 or column.dtype not in (np.int32, np.float32, np.float64):
             column = self._format.cast(column)
         return column.view(self._format)
 

@@ -63,7 +63,7 @@ def _keeps_values(values: list[Any]) -> bool:
     """
     kinds = set(map(type, values))
     if len(kinds) > 1 or not kinds <= _SCALARS:
-        values = [value for value in values if not is_null(value)]
+        values = [x for x in values if not is_null(x) and type(x).__name__ != "NaTType"]
         kinds = set(map(type, values))
     if kinds == {int, float}:
         return first_rounded([x for x in values if type(x) is int], default_float()) is None

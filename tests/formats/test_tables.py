@@ -231,6 +231,12 @@ def test_a_transform_may_append_to_a_pandas_column_of_lists():
     assert batch.tolist() == [[1, 2, 9], [3, 4, 9]]
 
 
+def test_the_dates_that_pandas_makes_of_times_are_datetime64():
+    pd = pytest.importorskip("pandas")
+    dates = first(pd.Series([DAY, None]).dt.date, 2)
+    np.testing.assert_array_equal(dates, np.array([DAY.date(), None], "M8[D]"), strict=True)
+
+
 def test_a_frames_names_must_be_distinct_and_sortable():
     pd = pytest.importorskip("pandas")
     assert listed(first(pd.DataFrame([[1, 2]]), 1)) == {0: [1], 1: [2]}

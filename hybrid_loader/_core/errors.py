@@ -34,6 +34,13 @@ class StorageError(OSError):
     """
 
 
+class _StoredRecordError(RecordError, StorageError):
+    """A `StorageError` in the read of a record, which a caller may catch as either."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StoredRecordError, (self.args[0], self.index, self.file)
+
+
 class MismatchError(ValueError):
     """A record or batch has the wrong form. `on_error="skip"` never hides this."""
 
@@ -74,14 +81,14 @@ class Failure:
     inner_index: int | None = None
     """For a packed row, the record in it that is to blame."""
     kind: type[Exception] = RuntimeError
-    """Of its error, if no record is to blame."""
+    """Of its error. If a record is to blame, that is a `RecordError` too."""
 
     @classmethod
     def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
         if isinstance(error, _InnerError):
             inner = error.failure
             message, blamed = f"in packed row {index}, {inner.message}", error.index
-            return cls(message, index, inner.file, inner.cause, blamed)
+            return cls(message, index, inner.file, inner.cause, blamed, inner.kind)
         file = None if source is None else source.file_of(index)
         place = None if source is None else source.place_of(index)
         where = ", ".join(filter(None, [file, place]))
@@ -89,7 +96,8 @@ class Failure:
         if isinstance(error, MismatchError):
             return cls(f"{name}: {error}", index, file)
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error)
+        kind = StorageError if isinstance(error, StorageError) else RuntimeError
+        return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error, kind=kind)
 
     @classmethod
     def of_loader(cls, error: BaseException) -> "Failure":
@@ -104,7 +112,8 @@ class Failure:
             error = self.kind(self.message)
         else:
             index = self.index if self.inner_index is None else self.inner_index
-            error = RecordError(self.message, index, self.file)
+            kind = _StoredRecordError if self.kind is StorageError else RecordError
+            error = kind(self.message, index, self.file)
         error.__cause__ = self.cause
         return error
 
@@ -124,6 +133,12 @@ def inner_error(error: BaseException, index: int, source: Places) -> RecordError
     inner = kind(failure.message, index, failure.file)
     inner.failure, inner.__cause__ = failure, failure.cause
     return inner
+
+
+def is_skippable(error: BaseException) -> bool:
+    """True if the record itself is at fault, and not its form, the storage or the machine."""
+    cause = error.failure.cause if isinstance(error, _InnerError) else error
+    return not (isinstance(error, MismatchError) or isinstance(cause, StorageError | MemoryError))
 
 
 def pass_on_interrupt(error: BaseException) -> None:

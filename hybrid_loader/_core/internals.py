@@ -1,8 +1,9 @@
 """All that relies on what Grain, Hugging Face and Python do not promise. Each function has a
-test, and `pyproject.toml` holds Grain to the minor release that they pass on."""
+test, and `pyproject.toml` holds Grain to the releases that they have passed on."""
 
 import contextlib
 import ctypes
+import importlib.metadata
 import inspect
 import multiprocessing.process
 import multiprocessing.spawn
@@ -34,7 +35,7 @@ def has_filter(dataset: grain.MapDataset[Any]) -> bool:
     return any(type(node).__name__ == "FilterMapDataset" for node in _pipeline(dataset))
 
 
-def _pipeline(dataset: grain.MapDataset[Any]) -> list[Any]:
+def _pipeline(dataset: Any) -> list[Any]:
     nodes = [dataset]
     for node in nodes:
         nodes.extend(node.parents)
@@ -57,21 +58,30 @@ def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator
     """Has Grain run a dataset in a new process, which runs `script` in the place of `__main__`.
 
     It returns Grain's iterator and the process. The iterator raises once the process has ended
-    for any reason. To end it is the caller's job, since Grain's way waits 25 s for a stuck
-    read, and for good on a lock that a killed worker held.
+    for any reason. The caller ends the process and then calls `release_worker`, since Grain's
+    own way waits 25 s for a stuck read, and for good on a lock that a killed worker held.
     """
     options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
     # `mp_prefetch` hides the worker behind threads that Python would join at exit.
-    (single,) = dataset.mp_prefetch(options).parents[0]._datasets
+    nodes = _pipeline(dataset.mp_prefetch(options))
+    (single,) = _of_grain(next((x for x in nodes if not x.parents), None), "_datasets")
     iterator = iter(single)
-    iterator._stop_prefetch = lambda: None
+    _of_grain(iterator, "_prefetch_process")
+    pipe = _of_grain(_of_grain(iterator, "_buffer"), "_writer")
     with _spawning, _main_script(script):
         iterator.start_prefetch()
-    process = iterator._prefetch_process
-    _children.add(process)
-    iterator._buffer._writer.close()  # So that half a message ends in EOFError.
-    iterator._process_failed = lambda: process.exitcode is not None  # Even with code 0.
-    return iterator, process
+    _children.add(iterator._prefetch_process)
+    pipe.close()  # So that the end of the process, even in mid-message, is an EOFError.
+    return iterator, iterator._prefetch_process
+
+
+def _of_grain(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"workers rely on Grain's {name}, which grain {importlib.metadata.version('grain')} "
+            "lacks. Install the version of grain that hybrid-loader asks for, or use num_threads."
+        )
+    return getattr(owner, name)
 
 
 @contextlib.contextmanager
@@ -98,6 +108,7 @@ def release_worker(iterator: Any) -> None:
     for name, value in list(vars(iterator).items()):
         if type(value).__module__.startswith("multiprocessing.") or name == "_stats":
             del vars(iterator)[name]
+    iterator._prefetch_process = None  # So that Grain's `close` has nothing to wait for.
 
 
 def _disown_children() -> None:
@@ -108,12 +119,6 @@ def _disown_children() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_children)
-
-
-def unlink_now(array: Any) -> None:
-    """Removes the name of a segment that Grain has opened, which it would do on a thread, later."""
-    array._unlink_on_del = False
-    array.shm.unlink()
 
 
 def reserve(memory: SharedMemory) -> None:

@@ -1,15 +1,18 @@
-"""The forms of records and batches, as learnt from the first record."""
+"""The forms of records and of batches, as learnt from the first record."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import MismatchError
+from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.loose import loosen
-from hybrid_loader._schema.schema import Schema
+from hybrid_loader._schema.schema import Schema, plain
+from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
 from hybrid_loader._transforms.host import HostTransforms
 
 
@@ -18,14 +21,43 @@ class Schemas:
     """What the first record says about all the others."""
 
     stacked: Schema
-    """Stacked records, as the first `BatchMap` gets them. Else the same as `batch`."""
+    """Of stacked records, as the first `BatchMap` gets them. Else the same as `batch`."""
     batch: Schema
-    rows: int | None
+    x64: bool
+    rows: int | None = None
     """The rows of a batch, if the source's elements are batches already."""
+    rowless: frozenset[int] = frozenset()
+    """The leaves from `collate` that have no row for each record, as in a padded graph."""
     formless: str | None = None
-    """Why what `collate` returns has no form that all batches could share. Then the schemas are
-    only placeholders."""
-    x64: bool = False
+    """Why the batches from `collate` cannot all have one form. The schemas then mean nothing."""
+
+    @classmethod
+    def without_form(cls, why: str, x64: bool) -> "Schemas":
+        placeholder = Schema.learn(np.zeros((1, 0), np.uint8), batched=True, origin=0, x64=x64)
+        return cls(placeholder, placeholder, x64, formless=why)
+
+    def specs(self, rows: int) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of each leaf of a batch with so many rows, and then of its mask."""
+        leaves = [
+            (leaf.shape if number in self.rowless else (rows, *leaf.shape), leaf.dtype)
+            for number, leaf in enumerate(self.batch.leaves)
+        ]
+        return [*leaves, ((rows,), np.dtype(bool))]
+
+    def conform_collated(self, batch: Any, rows: int) -> list[np.ndarray]:
+        """The leaves of what `collate` has made of so many records."""
+        if not self.rowless:
+            return self.batch.conform(batch, rows)
+        arrays = []
+        pairs = zip(self.batch.leaves, self.batch.flatten(plain(batch)), strict=True)
+        for number, (leaf, value) in enumerate(pairs):
+            if number in self.rowless:
+                arrays.append(leaf.stack([value])[0, ...])
+            elif len(array := leaf.conform(value)) == rows:
+                arrays.append(array)
+            else:
+                raise MismatchError(f"{leaf.name} has {len(array)} rows for {rows} records.")
+        return arrays
 
 
 def learn_schemas(
@@ -36,51 +68,77 @@ def learn_schemas(
     x64: bool,
     listed: Sequence[Any] | None,
 ) -> Schemas:
-    prebatched = batch_size is None
-
-    def learn(tree: Any, batched: bool) -> Schema:
-        return Schema.learn(tree, batched=batched, origin=index, x64=x64)
-
+    """From a transformed record. `listed` is all the records, if they are at hand."""
     if transforms.collate:
-        return _learn_collated(transforms, record, learn, batch_size, x64)
+        return _learn_collated(record, index, transforms, batch_size or 1, x64)
 
-    stacked, rows = learn(record, prebatched), None
+    stacked, rows = Schema.learn(record, batched=batch_size is None, origin=index, x64=x64), None
     if listed:
         stacked = stacked.promoted(listed)
-    if prebatched:
+    if batch_size is None:
         rows = len(stacked.conform(record, None)[0])
         if not rows:
             raise MismatchError("it has no rows, but the first batch sets the batch size.")
     if not transforms.batch:
-        return Schemas(stacked.narrowed(), stacked.narrowed(), rows)
+        return Schemas(stacked.narrowed(), stacked.narrowed(), x64, rows)
 
-    leaves = stacked.conform(record, rows) if prebatched else stacked.stack([record])
+    leaves = stacked.conform(record, rows) if rows else stacked.stack([record])
     batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
-    schema = learn(batch, True)
+    schema = Schema.learn(batch, batched=True, origin=index, x64=x64)
     schema.conform(batch, rows or 1)
-    return Schemas(stacked, schema.narrowed(), rows)
+    return Schemas(stacked, schema.narrowed(), x64, rows)
 
 
 def _learn_collated(
-    transforms: Any, record: Any, learn: Any, batch_size: int | None, x64: bool
+    record: Any, index: int, transforms: HostTransforms, batch_size: int, x64: bool
 ) -> Schemas:
-    """From the record alone, or else from a batch of its copies: some need more than one."""
-    failure, formless = None, None
-    for rows in sorted({1, batch_size or 1}):
-        try:
-            batch = transforms.collate([copy_record(record) for _ in range(rows)])
-            batch = transforms.map_batch(batch)
-        except Exception as error:
-            failure = failure or error
-            continue
-        try:
-            schema = learn(batch, True)
-            schema.conform(batch, rows)
-            return Schemas(schema.narrowed(), schema.narrowed(), None, x64=x64)
-        except Exception as error:
-            loosen(batch, None, x64)
-            formless = formless or str(error)
-    if failure and not formless:
-        raise failure
-    placeholder = learn(np.zeros((1, 0), np.uint8), True)
-    return Schemas(placeholder, placeholder, None, formless, x64)
+    """Collates two numbers of copies of the record, to see which leaves have a row for each."""
+    assert transforms.collate
+    batches: dict[int, Any] = {}
+    errors = []
+    for rows in sorted({1, min(2, batch_size), batch_size}):
+        if len(batches) < 2:
+            try:
+                copies = [copy_record(record) for _ in range(rows)]
+                batches[rows] = transforms.map_batch(transforms.collate(copies))
+            except Exception as error:
+                errors.append(error)  # Some need more than one record, and some have a budget.
+    if not batches:
+        raise errors[0]
+    for batch in batches.values():
+        loosen(batch, None, x64)  # Raises for what no loop can take.
+    try:
+        return _common_form(batches, index, x64)
+    except (MismatchError, TypeError, ValueError) as error:
+        return Schemas.without_form(str(error), x64)
+
+
+def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
+    """`batches` are by their number of records."""
+    treedef: Any
+    pairs, treedef = jax.tree.flatten_with_path(plain(batches[max(batches)]), _is_collated_leaf)
+    if not pairs:
+        raise MismatchError("it has no arrays.")
+    values = {rows: treedef.flatten_up_to(plain(batch)) for rows, batch in batches.items()}
+    leaves, rowless = [], set()
+    for number, (path, value) in enumerate(pairs):
+        name = leaf_name(path)
+        shapes = {rows: to_array(x[number], name).shape for rows, x in values.items()}
+        shape = shapes[max(shapes)]
+        if all(found == (rows, *shape[1:]) for rows, found in shapes.items()):
+            shape = shape[1:]
+        elif len(set(shapes.values())) == 1:
+            rowless.add(number)
+        else:
+            found = " and ".join(f"{x} for {rows}" for rows, x in shapes.items())
+            raise MismatchError(f"{name} has the shape {found} copies of a record.")
+        leaves.append(Leaf(path, shape, jax_dtype(to_array(value, name).dtype, x64), index, x64))
+    schema = Schema(treedef, tuple(leaves))
+    return Schemas(schema, schema, x64, rowless=frozenset(rowless))
+
+
+def _is_collated_leaf(node: Any) -> bool:
+    """PyTorch collates strings into a tuple. None is no leaf here, as in any pytree."""
+    if type(node) is tuple:
+        return bool(node) and all(isinstance(item, str | bytes) for item in node)
+    return node is not None and is_leaf(node)

@@ -5,7 +5,7 @@ import warnings
 
 from hybrid_loader._core.errors import Failure
 from hybrid_loader._core.limits import SEARCH_LIMIT
-from hybrid_loader._engine.prefetch.span import Piece, Span
+from hybrid_loader._engine.results import Result
 from hybrid_loader._engine.stats import Counters
 from hybrid_loader._order.base import Order
 
@@ -31,25 +31,22 @@ class Skips:
         self._records: set[int | None] = set()
         self._rows = 0
 
-    def cache_stop(self, pieces: list[Piece], needed: int) -> int:
+    def cache_stop(self, results: list[Result], stop: int, needed: int) -> int:
         """Where a block must end, so that a later epoch's skipped records do not count yet."""
-        length, start, stop = self._steps_per_epoch, pieces[0].start, pieces[-1].stop
-        if not length or not any(piece.span.skipped for piece in pieces):
+        if not (length := self._steps_per_epoch) or not results:
             return stop
-        end = -(-(start + needed) // length) * length
-        later = (
-            x for span, first, last in pieces for x in span.skipped if max(end, first) <= x < last
-        )
+        end = -(-(results[0].steps.start + needed) // length) * length
+        later = (step for result in results for step, _ in result.skipped if step >= end)
         return min((step // length * length for step in later), default=stop)
 
-    def note(self, span: Span, start: int, stop: int) -> Failure | None:
-        """Notes that these steps were delivered. A failure means that all records fail."""
-        if not span.skipped and not self._rows:
+    def note(self, result: Result) -> Failure | None:
+        """Notes that these steps were handed out. A failure means that all records fail."""
+        if not result.skipped and not self._rows:
             return None
-        failures = [x for step in range(start, stop) for x in span.skipped.get(step, ())]
+        failures = [failure for _, failure in result.skipped]
         if failures and not self._counters.add_skipped(len(failures)):
             warnings.warn(skip_warning(failures[0]), stacklevel=2)
-        if span.arrays[-1][start - span.start : stop - span.start].any():
+        if result.has_records():
             self._records, self._rows = set(), 0
             return None
         self._records.update(failure.index for failure in failures)

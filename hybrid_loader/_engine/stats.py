@@ -3,8 +3,7 @@
 import dataclasses
 import threading
 import time
-
-from hybrid_loader._engine.reading.task import Part
+from typing import NamedTuple
 
 _BOTTLENECK = 0.1
 _NEGLIGIBLE_SECONDS = 0.05
@@ -18,7 +17,7 @@ class Stats:
         records_read: Records read from the source, those read ahead included.
         records_skipped: Rows that `on_error="skip"` has masked in the batches that iterators
             gave, and in the blocks that went to caches. A whole epoch counts the same in both.
-        blocks: Refills of one chain's cache, and runs of batches that an iterator began.
+        blocks: How often a loop has fetched more: a chain's block, or an iterator's batches.
         read_seconds: Time spent reading, summed over threads and workers.
         wait_seconds: Time that the program spent waiting for batches.
         wait_share: The share of the time since the first block that was spent waiting.
@@ -52,6 +51,14 @@ class Stats:
         )
 
 
+class Cost(NamedTuple):
+    """What it took to read one result."""
+
+    records: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
 class Counters:
     """The running totals behind `Stats`. Any thread may add to them."""
 
@@ -63,19 +70,19 @@ class Counters:
         self._read_seconds = self._cpu_seconds = self._wait_seconds = 0.0
         self._first_wait = self._first_time = self._last_time = 0.0
 
-    def add_part(self, part: Part) -> None:
+    def add_cost(self, cost: Cost) -> None:
         with self._lock:
-            self._read += part.records_read
-            self._read_seconds += part.seconds
-            self._cpu_seconds += part.cpu_seconds
+            self._read += cost.records
+            self._read_seconds += cost.seconds
+            self._cpu_seconds += cost.cpu_seconds
 
-    def add_wait(self, since: float, *, new_block: bool) -> None:
+    def add_wait(self, since: float) -> None:
         with self._lock:
             self._last_time = time.perf_counter()
             self._wait_seconds += self._last_time - since
             if not self._blocks:
                 self._first_wait, self._first_time = self._wait_seconds, self._last_time
-            self._blocks += new_block
+            self._blocks += 1
 
     def add_skipped(self, count: int) -> int:
         """Returns the total before."""

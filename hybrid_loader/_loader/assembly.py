@@ -1,6 +1,7 @@
 """Joining the order, the host and the device into the components of one loader."""
 
 import contextlib
+import math
 from typing import Any
 
 import jax
@@ -17,31 +18,21 @@ from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import make_stages
-from hybrid_loader._engine.executors.base import Executor
-from hybrid_loader._engine.executors.caller import CallerExecutor
-from hybrid_loader._engine.executors.processes.executor import ProcessExecutor
-from hybrid_loader._engine.executors.processes.shared_pickles import Packed, SharedPickles
-from hybrid_loader._engine.executors.threads import ThreadExecutor
-from hybrid_loader._engine.reading.indexed import IndexedReader
-from hybrid_loader._engine.reading.plan import ReadPlan
-from hybrid_loader._engine.reading.stream import StreamReader
-from hybrid_loader._engine.reading.task import Reader
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._engine.schemas import Schemas
-from hybrid_loader._engine.server import BlockServer
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.detection import open_source
-from hybrid_loader._loader import chunking, inspection, sampling, sizing
-from hybrid_loader._loader.advice import make_counters
+from hybrid_loader._loader import chunking, engines, inspection, sampling, sizing
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
-from hybrid_loader._loader.components import Components, check_one_form
+from hybrid_loader._loader.components import Components, check_one_form, loops_are_loose
 from hybrid_loader._loader.first_record import Search
 from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
 from hybrid_loader._schema.padding import resolve_pad_values
-from hybrid_loader._schema.schema import Schema
 from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.old import Source
+from hybrid_loader._sources.source import Source, walk
 from hybrid_loader._streams.resuming import Resumer
 from hybrid_loader._streams.stream import Stream
 
@@ -53,8 +44,10 @@ def assemble(given: Any, options: Options) -> Components:
     given = mixture.source if mixture else given
     opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
     source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
-    old = None if source is None else Source(source, inspection)
-    sampling.check_length(options, old.num_records if old else None, stream is not None)
+    is_finite = source is not None and not inspection.is_endless(source)
+    sampling.check_length(
+        options, source.__len__() if source is not None and is_finite else None, stream is not None
+    )
     order = (
         sampling.make_mixed_order(options, mixture)
         if mixture
@@ -66,41 +59,29 @@ def assemble(given: Any, options: Options) -> Components:
 
     with contextlib.ExitStack() as on_error:
         on_error.callback(opened.close)
-        for_workers = None
+        user_code = None
         if options.num_workers and not columns:
             # At once, before the first read can open files in the source.
-            pickles = on_error.enter_context(contextlib.closing(SharedPickles()))
-            for_workers = pickles, pickles.pack((old, options.host), "the source or a transform")
-        cache = ChunkCache(options.chunk_memory)
-        search = _search(options, cache)
+            user_code = engines.pickle_user_code(source, options, on_error)
+        search = _search(options)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        if old:
-            old.can_gather = old.columnar = search.gives_columns
-        plan, placement, cache_size = _plan(schemas, old, order, description, options, cache)
-        schema, errors = schemas.batch, CallbackErrors()
-        specs = _array_specs(schema, placement.batch_size)
+        plan, placement, cache_size = _plan(search, schemas, source, order, description, options)
+        schemas = plan.schemas
+        specs = [jax.ShapeDtypeStruct(*spec) for spec in schemas.specs(placement.batch_size)]
+        errors, limit, engine = CallbackErrors(), ReadLimit(max(1, options.num_threads)), None
 
-        server, indexed = None, None
         supply: HostSupply | ResidentSupply
         if columns:
-            indexed = lambda: IndexedReader(  # noqa: E731
-                Source(Columns(jax.device_get(given)), inspection), plan, 1
-            )
             supply = ResidentSupply(
                 columns, order, plan.pad_values, placement, cache_size=cache_size, pure=options.pure
             )
         else:
-            reader: Reader
-            if stream:
-                reader = StreamReader(stream, plan, order.batch_size, options.remainder == "pad")
-            else:
-                assert old
-                reader = shared = IndexedReader(old, plan, max(1, options.num_threads))
-                indexed = lambda: shared  # noqa: E731
-            server = _server(reader, for_workers, old or opened, plan, order, cache_size, options)
-            on_error.callback(server.close)
+            engine = engines.start_engine(
+                opened, plan, order, cache_size, options, limit, user_code
+            )
+            on_error.callback(engine.close)
             supply = HostSupply(
-                server.fetch,
+                engine.fetch,
                 specs,
                 placement,
                 errors,
@@ -112,36 +93,31 @@ def assemble(given: Any, options: Options) -> Components:
             )
         transfer = Transfer(placement)
         stages = make_stages(options.device, placement, transfer, errors)
-        stepper = Stepper(supply, schema.treedef, specs, stages, placement, transfer)
+        stepper = Stepper(supply, schemas.batch.treedef, specs, stages, placement, transfer)
         compiled = Compiled(stepper, errors)
         on_error.pop_all()
 
+    def host_source() -> Source:
+        return open_source(jax.device_get(given)) if columns else source  # type: ignore[return-value]
+
     resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None
     checkpoints = Checkpoints(description, order, resumer)
-    ends_short = options.remainder == "pad" and plan.schemas.rows is None
-    has_holes = options.skip or options.host.filters or (ends_short if old is None else old.filters)
-    has_holes |= order.has_short_batches
+    has_holes = _has_holes(source, order, plan, options)
     return Components(
-        options,
-        order,
-        schema,
-        server,
-        indexed,
-        compiled,
-        checkpoints,
-        has_holes,
-        stream,
-        schemas.formless,
+        options, order, plan, engine, stream, host_source, limit, compiled, checkpoints, has_holes
     )
 
 
-def _array_specs(schema: Schema, batch_size: int) -> list[jax.ShapeDtypeStruct]:
-    """The leaves of a batch before the device transforms, and then its mask."""
-    leaves = [jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype) for x in schema.leaves]
-    return [*leaves, jax.ShapeDtypeStruct((batch_size,), np.dtype(bool))]
+def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Options) -> bool:
+    if options.skip or options.host.filters or order.has_short_batches:
+        return True
+    if source is None:
+        return options.remainder == "pad" and plan.schemas.rows is None
+    return inspection.may_filter(source)
 
 
-def _search(options: Options, cache: ChunkCache) -> Search:
+def _search(options: Options) -> Search:
+    cache = ChunkCache(options.chunk_memory)
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
     return Search(
         options.host, options.batch_size, options.seed, x64, options.skip, options.timeout, cache
@@ -149,82 +125,77 @@ def _search(options: Options, cache: ChunkCache) -> Search:
 
 
 def _plan(
+    search: Search,
     schemas: Schemas,
     source: Source | None,
     order: Order,
     description: dict[str, Any],
     options: Options,
-    cache: ChunkCache,
 ) -> tuple[ReadPlan, Placement, int]:
     """Settles this process's rows and the `cache_size`."""
-    schema, batch_size = schemas.batch, schemas.rows or order.batch_size
-    shapes = [(leaf.shape, leaf.dtype.name) for leaf in schema.leaves]
-    shared = {"seed": options.seed, "the shapes": (batch_size, shapes)}
+    batch_size, host = schemas.rows or order.batch_size, options.host
+    shared = {
+        "seed": options.seed,
+        "the shapes": [(x, y.name) for x, y in schemas.specs(batch_size)],
+    }
     agreement.require_agreement(options.sharding, with_all_keys(description) | shared)
     sampling.check_has_steps(order)
-
-    if options.device or options.sharding is not None:
-        check_one_form(schemas.formless)
     placement = place(options.sharding, batch_size)
-    for leaf in schema.leaves:
-        placement.check(leaf.name, (batch_size, *leaf.shape))
-    if options.device or options.sharding is not None:
-        schema.refuse_host_only("sharding or a device transform")
-    cost = sizing.cost_of(source, options)
-    if options.sampler:  # Or a block of a small source would run it for thousands of epochs.
-        cost = min(cost, sizing.Cost.BULK)
+    schemas = _checked_for_device(schemas, placement, options)
+
+    reads_columns = search.gives_columns and not host.by_record and schemas.rows is None
+    batch_bytes = sum(math.prod(x) * y.itemsize for x, y in schemas.specs(placement.most_rows))
     cache_size = sizing.cache_size(
-        options, placement.most_rows, schema.row_bytes, order.steps_per_epoch, cost
+        options, source, reads_columns, placement.most_rows, batch_bytes, order.steps_per_epoch
     )
     agreement.require_agreement(options.sharding, {"cache_size": cache_size})
     rows = np.concatenate(
         [np.arange(r.start, r.stop, dtype=np.uint32) for r in placement.row_ranges]
     )
-    pad_values = resolve_pad_values(0 if schemas.formless else options.pad_value, schema)
-    chunks = chunking.chunk_use(
-        cache, source.inner if source else None, order, options, len(rows) / batch_size
+    whole_batches = bool(host.collate or host.batch or schemas.rows) or (
+        source is not None and inspection.needs_whole_batches(source)
     )
     plan = ReadPlan(
-        options.host,
-        schemas,
-        pad_values,
-        rows,
-        options.skip,
-        chunks,
-        bool(source and source.can_gather),
+        transforms=host,
+        schemas=schemas,
+        pad_values=resolve_pad_values(0 if schemas.formless else options.pad_value, schemas.batch),
+        rows=rows,
+        skip=options.skip,
+        chunks=chunking.chunk_use(search.cache, source, order, options, len(rows) / batch_size),
+        reads_columns=reads_columns,
+        whole_batches=whole_batches,
+        has_arrays=source is not None and any(isinstance(x, Columns) for x in walk(source)),
     )
     return plan, placement, cache_size
 
 
-def _server(
-    reader: Reader,
-    for_workers: tuple[SharedPickles, Packed] | None,
-    opened: Any,
-    plan: ReadPlan,
-    order: Order,
-    cache_size: int,
-    options: Options,
-) -> BlockServer:
-    source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
-    reads_once = stream is not None and not stream.repeats
-    sizes = sizing.read_sizes(options, source, plan, cache_size, order.steps_per_epoch, reads_once)
-    counters = make_counters(source, options)
-    executor: Executor
-    if for_workers:
-        sharing, in_parent = None, reader if isinstance(reader, StreamReader) else None
-        if source is not None:
-            reader.close()
-            sharing = chunking.sharing(source.inner, order, options)
-        executor = ProcessExecutor(
-            *for_workers, plan, options.num_workers, sharing, sizes, counters, in_parent
-        )
-    elif options.num_threads:
-        executor = ThreadExecutor(reader, sizes, counters)
-    else:
-        executor = CallerExecutor(reader, sizes, counters)
-    return BlockServer(
-        executor, plan, order, sizes, counters, options.timeout, stream.epoch_of if stream else None
-    )
+def _checked_for_device(schemas: Schemas, placement: Placement, options: Options) -> Schemas:
+    """Refuses batches that cannot go to the devices, unless a `for` loop can still take them."""
+    if not options.device and options.sharding is None:
+        return schemas
+    is_loose = loops_are_loose(options, placement)
+    if not is_loose:
+        check_one_form(schemas.formless)
+    if schemas.formless:
+        return schemas
+    try:
+        schemas.batch.refuse_host_only("sharding or a device transform")
+        specs = schemas.specs(placement.batch_size)
+        for number, leaf in enumerate(schemas.batch.leaves):
+            has_rows = specs[number][0][:1] == (placement.batch_size,) and is_loose
+            if (
+                number in schemas.rowless
+                and placement.sharding
+                and placement.sharding.num_devices > 1
+                and not has_rows
+            ):
+                raise ValueError(f"{leaf.name} has no row for each record, to split among devices.")
+            placement.check(leaf.name, specs[number][0])
+    except (TypeError, ValueError) as error:
+        if not is_loose:
+            raise
+        return Schemas.without_form(str(error), schemas.x64)
+    return schemas
 
 
 def _resident_columns(source: Any, options: Options) -> list[jax.Array]:

@@ -1,11 +1,8 @@
-"""How a loader's order meets its source's chunks: which stay decoded, and in which worker."""
+"""How a loader's order meets its source's chunks: which stay decoded."""
 
 import math
 
-import numpy as np
-
 from hybrid_loader._combine.concat import Concat
-from hybrid_loader._engine.executors.processes.sharing import Sharing
 from hybrid_loader._loader import inspection
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
@@ -47,15 +44,3 @@ def chunk_use(
     has_windows = any(x.lifetime is not None for x in parts)
     whole = AccessPattern(in_order=order.in_order)
     return ChunkUse(cache, whole, whole, parts if has_windows else ())
-
-
-def sharing(source: Source, order: Order, options: Options) -> Sharing | None:
-    """None if any worker may take any task."""
-    if options.num_workers < 2 or options.host.collate or inspection.needs_whole_batches(source):
-        return None
-    if not (order.open_records or inspection.decodes_chunks(source)):
-        return None
-    # In order, one worker at a time would run the transforms.
-    by_chunk = inspection.decodes_chunks(source) and not options.host
-    edges: np.ndarray | None = source.chunk_edges() if by_chunk else None
-    return Sharing(options.num_workers, None if order.in_order else len(source), edges)

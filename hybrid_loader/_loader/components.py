@@ -7,13 +7,15 @@ from typing import Any
 from hybrid_loader._device import agreement
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import Placement
-from hybrid_loader._engine.reading.indexed import IndexedReader
-from hybrid_loader._engine.server import BlockServer, closed_error
+from hybrid_loader._engine.engine import Engine, closed_error
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
 from hybrid_loader._schema.loose import NEEDS_ONE_FORM
 from hybrid_loader._schema.schema import Schema
+from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.stream import Stream
 
 
@@ -22,23 +24,40 @@ def check_one_form(formless: str | None) -> None:
         raise ValueError(f"collate gives batches with no one form: {formless} {NEEDS_ONE_FORM}")
 
 
+def loops_are_loose(options: Options, placement: Placement) -> bool:
+    """True if a `for` loop gives each batch as `collate` has made it, in whatever form."""
+    has_all_rows = placement.most_rows == placement.batch_size
+    return bool(options.host.collate) and not options.device and has_all_rows
+
+
 @dataclasses.dataclass(eq=False)
 class Components:
     options: Options
     order: Order
-    schema: Schema
-    server: BlockServer | None
+    plan: ReadPlan
+    engine: Engine | None
     """None if the data is resident."""
-    indexed: Callable[[], IndexedReader] | None
-    """Gives a reader for this process. None for a stream."""
+    stream: Stream | None
+    host_source: Callable[[], Source]
+    """Gives the source, unless it is a stream. Resident data is copied to the host for it."""
+    read_limit: ReadLimit
     compiled: Compiled
     checkpoints: Checkpoints
     has_holes: bool
     """Rows other than those after an epoch's last record are known to get masked."""
-    stream: Stream | None
-    formless: str | None
-    """See `Schemas.formless`."""
     _closed: bool = False
+
+    @property
+    def schema(self) -> Schema:
+        return self.plan.schemas.batch
+
+    @property
+    def formless(self) -> str | None:
+        return self.plan.schemas.formless
+
+    @property
+    def loops_are_loose(self) -> bool:
+        return loops_are_loose(self.options, self.placement)
 
     @property
     def placement(self) -> Placement:
@@ -47,7 +66,7 @@ class Components:
     @property
     def on_device(self) -> bool:
         """True if the iterators give `jax.Array`s."""
-        return bool(not self.server or self.options.device or self.options.sharding is not None)
+        return bool(not self.engine or self.options.device or self.options.sharding is not None)
 
     def agree_on_position(self, seed: Any, step: Any) -> None:
         """Raises in every process if they are about to take different batches."""
@@ -58,13 +77,13 @@ class Components:
         self.schema.refuse_host_only("the in-jit view")
 
     def check_open(self) -> None:
-        if self.server:
-            self.server.check_open()
+        if self.engine:
+            self.engine.check_open()
         elif self._closed:
             raise closed_error()
 
     def close(self) -> None:
         self._closed = True
         self.compiled.transfer.close()
-        if self.server:
-            self.server.close()
+        if self.engine:
+            self.engine.close()

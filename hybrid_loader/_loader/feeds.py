@@ -1,154 +1,179 @@
-"""Where an iterator gets the arrays of a step: from the host's spans, or a gather."""
+"""What an iterator gives for each step: from the host, sent ahead to a device, or resident.
 
+These are generators. An iterator drops its own after an error or a seek, and makes a new one.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_loader._core.requests import Series
-from hybrid_loader._engine.prefetch.span import Piece, Span
-from hybrid_loader._engine.server import BlockServer
+from hybrid_loader._engine.results import Result
 from hybrid_loader._loader.components import Components
 
-_BUILT_STEPS = 128
-_SENT_STEPS = 2
+_SENT_AHEAD = 2
 """How many batches are kept on their way to the device, if they have been read."""
 
 
-class Taken(NamedTuple):
-    """The arrays of a step, which are the user's to keep."""
+class Steps(NamedTuple):
+    """What an iterator still has to give."""
 
+    components: Components
+    series: Series
+    start: int
+    stop: int
+    owner: object
+    """Stands for the iterator in the engine. The iterator itself would be a reference cycle."""
+
+
+def masked_batches(steps: Steps) -> Iterator[tuple[Any, Any]]:
+    """`(batch, mask)` for each step."""
+    components = steps.components
+    if not components.on_device:
+        for *leaves, masks in (result.arrays for result in _host_results(steps)):
+            yield from zip(_batches(components, leaves), masks, strict=True)
+        return
+    for step, (arrays, _) in enumerate(_on_device(steps), steps.start):
+        taken = components.compiled.finish(arrays, steps.series.seed, step)
+        yield components.placement.deliver(taken)
+
+
+def plain_batches(steps: Steps) -> Iterator[Any]:
+    """Each step's batch without its masked rows, or None if it has no others."""
+    components = steps.components
+    if components.on_device:
+        for step, (arrays, mask) in enumerate(_on_device(steps), steps.start):
+            yield arrays if steps.series.loose else _without_padding(steps, step, arrays, mask)
+        return
+    for result in _host_results(steps):
+        if steps.series.loose:
+            yield from result.loose
+            continue
+        *leaves, masks = result.arrays
+        start = 0
+        for short in np.flatnonzero(~masks.all(1)).tolist() if 0 in masks.tobytes() else ():
+            yield from _batches(components, [x[start:short] for x in leaves])
+            mask, start = masks[short], short + 1
+            batch = [x[short][mask] for x in leaves]
+            yield components.schema.treedef.unflatten(batch) if mask.any() else None
+        yield from _batches(components, [x[start:] for x in leaves] if start else leaves)
+
+
+def stacks(steps: Steps, size: int) -> Iterator[tuple[Any, Any]]:
+    """`(batches, masks)` of `size` steps, or of fewer at the end."""
+    components, seed = steps.components, steps.series.seed
+    compiled = components.compiled
     arrays: list[Any]
-    """The leaves, and then the mask."""
-    holes: np.ndarray | None
-    """This process's rows of the mask, on the host, unless they are all true."""
-    loose: Any = None
-    """The batch, if `collate` gave it a form of its own."""
+    for start in range(steps.start, steps.stop, size):
+        stop = min(start + size, steps.stop)
+        if not components.engine:
+            arrays = compiled.gather(seed, start, stop - start)
+        elif results := components.engine.lend(steps.series, start, stop, stop, steps.owner):
+            for result in results:
+                components.engine.report(result)
+            arrays = [np.concatenate(x) for x in zip(*(x.arrays for x in results), strict=True)]
+            arrays = compiled.transfer.send(arrays, 1) if components.on_device else arrays
+        else:
+            return
+        yield components.placement.deliver(compiled.finish_stack(arrays, seed, start), 1)
+        if len(arrays[-1]) < stop - start:
+            return
 
 
-class HostFeed:
-    """Takes steps out of spans: as views, or as copies if a device reads the span too."""
-
-    def __init__(self, components: Components, server: BlockServer) -> None:
-        self._server, self._transfer = server, components.compiled.transfer
-        self._on_device = components.on_device
-        self._treedef = components.schema.treedef
-        self._builds = not self._on_device and _is_built_in(self._treedef)
-        self._span: Span | None = None
-        self._sent: dict[tuple[Series, int], tuple[Span, Taken]] = {}
-
-    def one(self, series: Series, step: int, stop: int) -> Taken | None:
-        """None past the end of a stream. The transfers of the next steps before `stop` start."""
-        sent = self._sent
-        if not (found := sent.pop((series, step), None)):
-            sent.clear()
-            if not (found := self._take(series, step)):
-                return None
-        span, taken = found
-        self._server.delivered(span, step, step + 1)
-        if step + 1 >= stop:
-            self._span = None
-        elif self._on_device:
-            for later in range(step + 1 + len(sent), min(step + 1 + _SENT_STEPS, stop)):
-                if not self._server.is_ready(series, later) or not (
-                    found := self._take(series, later)
-                ):
-                    break
-                sent[series, later] = found
-        return taken
-
-    def build(self, step: int, stop: int, masks: bool) -> tuple[Span, dict[int, Any]] | None:
-        """The results of the full steps after `step`, which need only `Span.hand_over`.
-
-        Between two training steps the CPU's caches are cold, so to build each by itself makes
-        a loop of short steps take 1.2 times as long. `step`, which was just taken, must be
-        full too, for the host to know that not all records fail.
-        """
-        span = self._span
-        if span is None or span.lent or span.notices or span.series.loose or not self._builds:
-            return None
-        stop = min(stop, span.ready, step + _BUILT_STEPS)
-        if stop <= step + 2:
-            return None
-        *leaves, mask = Piece(span, step, stop).arrays
-        hole = mask.tobytes().find(0)
-        count = len(mask) if hole < 0 else hole // mask.shape[1]
-        batches = map(self._treedef.unflatten, zip(*[x[1:count] for x in leaves], strict=True))
-        results = zip(batches, mask[1:count], strict=True) if masks else batches
-        return span, dict(enumerate(results, step + 1))
-
-    def stack(self, series: Series, step: int, count: int) -> list[Any] | None:
-        """The arrays of `count` steps, or of fewer at the end of a stream."""
-        pieces, stop = [], step + count
-        while step < stop and (span := self._load(series, step)):
-            with self._server.lock:
-                if step >= span.given:
-                    span.lent = True
-                    pieces.append(Piece(span, step, min(stop, span.ready, span.end or stop)))
-                    step = pieces[-1].stop
-        for piece in pieces:
-            self._server.delivered(*piece)
-        arrays = [np.concatenate(x) for x in zip(*(x.arrays for x in pieces), strict=True)]
-        return (self._transfer.send(arrays, 1) if self._on_device else arrays) if pieces else None
-
-    def seek(self, series: Series, step: int) -> None:
-        span = self._span
-        if span and not (span.series == series and span.given <= step <= span.stop):
-            self.close()
-
-    def close(self) -> None:
-        span, self._span, self._sent = self._span, None, {}
-        if span:
-            self._server.abandon(span)
-
-    def _take(self, series: Series, step: int) -> tuple[Span, Taken] | None:
-        while span := self._load(series, step):
-            with self._server.lock:
-                if step < span.given:
-                    continue  # Another iterator was quicker.
-                span.lent |= self._on_device
-                is_own = span.hand_over(step)
-            arrays = [array[step - span.start] for array in span.arrays]
-            mask = arrays[-1]
-            holes = mask if 0 in mask.tobytes() else None
-            if self._on_device:
-                return span, Taken(self._transfer.send(arrays), holes)
-            arrays = arrays if is_own else [array.copy() for array in arrays]
-            return span, Taken(arrays, holes, span.loose.pop(step, None))
-        return None
-
-    def _load(self, series: Series, step: int) -> Span | None:
-        span = self._span
-        if not (span and span.given <= step < span.ready and span.series == series):
-            if span and step >= span.stop:
-                span = self._span = None  # Its memory may serve for what is read next.
-            span = self._span = self._server.span(series, step, span)
-        return None if span.end is not None and step >= span.end else span
-
-
-def _is_built_in(treedef: Any) -> bool:
-    """False if to build a batch runs the user's code, which must wait for its step."""
-    node = treedef.node_data()
-    return not node or (
-        node[0] in (dict, list, tuple) and all(map(_is_built_in, treedef.children()))
+def unshardable(components: Components, how: str) -> ValueError:
+    return ValueError(
+        f"`for batch in loader` has no mask, so its batch {how}, which cannot be split into "
+        f"{components.placement.row_shards} shards. Use loader.iterate(), which pads and "
+        "gives a mask; or remainder='drop' or 'wrap', with no filter and no on_error='skip'."
     )
 
 
-class ResidentFeed:
-    """Gathers each step on the device."""
+def _host_results(steps: Steps) -> Iterator[Result]:
+    engine, step = steps.components.engine, steps.start
+    assert engine
+    while step < steps.stop and (
+        result := engine.take(steps.series, step, steps.stop, steps.owner)
+    ):
+        # Skipped records count when their own batch is handed out.
+        parts = [result.cut(x, x + 1) for x in result.steps] if result.skipped else [result]
+        for part in parts:
+            engine.report(part)
+            yield part
+        step = result.steps.stop
 
-    def __init__(self, components: Components) -> None:
-        self._compiled, self._order = components.compiled, components.order
 
-    def one(self, series: Series, step: int, stop: int) -> Taken:
-        real, size = self._order.real_rows(step), self._order.batch_size
-        holes = None if real == size else np.arange(size) < real
-        return Taken(self._compiled.gather(series.seed, step), holes)
+def _batches(components: Components, leaves: list[np.ndarray]) -> Iterator[Any]:
+    return map(components.schema.treedef.unflatten, zip(*leaves, strict=True))
 
-    def stack(self, series: Series, step: int, count: int) -> list[Any]:
-        return self._compiled.gather(series.seed, step, count)
 
-    def seek(self, series: Series, step: int) -> None:
-        pass
+def _on_device(steps: Steps) -> Iterator[tuple[Any, np.ndarray | None]]:
+    """Each step's arrays on the device, and this process's rows of its mask on the host."""
+    components, (_, series, start, stop, owner) = steps.components, steps
+    if not (engine := components.engine):
+        rows = np.arange(components.order.batch_size)
+        for step in range(start, stop):
+            yield (
+                components.compiled.gather(series.seed, step),
+                rows < components.order.real_rows(step),
+            )
+        return
 
-    def close(self) -> None:
-        pass
+    sent: collections.deque[tuple[Result, Any]] = collections.deque()
+    for step in range(start, stop):
+        results = engine.lend(series, step, step + 1, min(stop, step + 1 + _SENT_AHEAD), owner)
+        ready = [x.cut(later, later + 1) for x in results for later in x.steps]
+        if not ready:
+            return
+        if not sent:
+            sent.append(_send(components, ready[0]))
+        with contextlib.suppress(ValueError):  # It comes again at that batch's own step.
+            for result in ready[len(sent) :]:
+                sent.append(_send(components, result))
+        result, arrays = sent.popleft()
+        engine.report(result)
+        yield arrays, None if series.loose else result.arrays[-1][0]
+
+
+def _send(components: Components, result: Result) -> tuple[Result, Any]:
+    transfer = components.compiled.transfer
+    if result.loose:
+        return result, transfer.send_tree(result.loose[0])
+    return result, transfer.send([array[0, ...] for array in result.arrays])
+
+
+def _without_padding(steps: Steps, step: int, arrays: list[Any], mask: Any) -> Any:
+    components = steps.components
+    rows = _real_rows(components, step, mask)
+    if rows is not None and not len(rows):
+        return None
+    batch, _ = components.compiled.finish(arrays, steps.series.seed, step)
+    rowless = len(components.plan.schemas.rowless)
+    if rows is not None and not rowless:
+        batch = components.compiled.pick(batch, rows)
+    elif rows is not None and rowless < len(arrays) - 1:
+        raise ValueError(
+            f"the batch of step {step} is short, but only some leaves from collate have rows, so "
+            "its padding cannot be left out on the device. Use loader.iterate(), which has a mask."
+        )
+    return components.placement.deliver(batch)
+
+
+def _real_rows(components: Components, step: int, mask: np.ndarray) -> np.ndarray | None:
+    """The rows of the global batch that hold a record, or None for all."""
+    placement, order = components.placement, components.order
+    if placement.most_rows < placement.batch_size:
+        # This process sees only its own rows, so it must go by the order alone.
+        count = order.real_rows(step) if order.pads else placement.batch_size
+        held = sum(len(range(r.start, min(r.stop, count))) for r in placement.row_ranges)
+        if mask.sum() < held:
+            raise unshardable(components, f"is short at step {step}")
+        return None if count == placement.batch_size else np.arange(count)
+    if 0 not in mask.tobytes():
+        return None
+    rows = np.flatnonzero(mask)
+    if len(rows) % placement.row_shards:
+        raise unshardable(components, f"has {len(rows)} rows at step {step}")
+    return rows

@@ -157,8 +157,8 @@ class Loader:
 
     def stats(self) -> Stats:
         """Counts and times so far. Print it to see whether input is the bottleneck."""
-        server = self._components.server
-        return server.counters.snapshot() if server else Stats()
+        engine = self._components.engine
+        return engine.counters.snapshot() if engine else Stats()
 
     def close(self) -> None:
         """Stops the threads and workers, promptly. Batches already taken stay valid."""
@@ -207,7 +207,7 @@ class Loader:
         """
         components = self._open_masked()
         options, order = components.options, components.order
-        if components.indexed is None or order.num_records is None:
+        if order.num_records is None:
             raise ValueError(
                 "dataset() is one epoch, but a stream or an endless dataset has none. Use "
                 "loader.iterate(), or go on with the Grain pipeline itself."
@@ -217,7 +217,9 @@ class Loader:
                 "dataset() gives NumPy batches, so it refuses a sharding, a DeviceMap and a "
                 "HostCallback. Make a loader without them, and apply them after the pipeline."
             )
-        return StepDataset(components.indexed(), order, options.seed)
+        return StepDataset(
+            components.host_source(), components.plan, order, options.seed, components.read_limit
+        )
 
     def indices(self, step: Any, key: Any = None) -> np.ndarray:
         """The record in each row of a step's global batch, as int64, and -1 in padding.
@@ -225,7 +227,7 @@ class Loader:
         It reads nothing. `key` is the one that `init_state` got, if any.
         """
         components = self._components
-        if components.indexed is None:
+        if components.stream:
             raise ValueError("a stream's records have no indices. Count its elements instead.")
         seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
         steps = np.array([integer("step", step, 0, MAX_STEPS - 1)], np.uint32)
@@ -299,10 +301,10 @@ class Loader:
         Outside `jit`, it runs a stream to its end.
         """
         components = self._open_in_jit()
-        if components.stream and components.server and not is_tracing():
+        if components.stream and components.engine and not is_tracing():
             components.options.refuse_host_callback("reduce")
             series = Series(Purpose.REDUCE, components.options.seed, components.stream.new_pass(0))
-            steps_left = functools.partial(components.server.steps_left, series)
+            steps_left = functools.partial(components.engine.steps_left, series)
             start = Position(series.seed, 0, series.origin)
             return self._scans.reduce_stream(fn, init, start, steps_left)
         components, steps = self._open_pass("reduce")
@@ -347,7 +349,7 @@ class Loader:
                 "a loader with a sharding places its own batches, so it cannot run inside pmap or "
                 "shard_map. Take the batch outside, or leave out sharding to run chains."
             )
-        if components.server:
+        if components.engine:
             interrupts.listen()
         return components
 
@@ -355,7 +357,7 @@ class Loader:
         components = self._open_in_jit()
         states.check_state(state, self._cache_spec)
         # With no callback to raise, a resident loader can refuse only outside `jit`.
-        if not components.server and is_concrete(state.step):
+        if not components.engine and is_concrete(state.step):
             stop = int(jax.device_get(state.step)) + steps
             if stop > MAX_STEPS:
                 raise step_limit_error(stop - 1)

@@ -43,6 +43,11 @@ class Options:
     timeout: float | None
 
     @property
+    def readers(self) -> int:
+        """How many threads can read at once, in all workers together."""
+        return max(1, self.num_workers) * max(1, self.num_threads)
+
+    @property
     def has_random_transforms(self) -> bool:
         random = (x for x in self.host.record if isinstance(x, grain.transforms.RandomMap))
         keyed = (x for _, x in self.device if isinstance(x, DeviceMap))

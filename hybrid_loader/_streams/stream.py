@@ -1,9 +1,10 @@
 """A source that has no random access."""
 
 import collections
+import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from hybrid_loader._core import notices
 from hybrid_loader._core.copies import copy_record
@@ -15,6 +16,10 @@ from hybrid_loader._streams.openers import Opener
 _PEEKED = 256
 _RESTARTS, _FAR = 4, 1000
 """To read so many times from the start, up to a record so far in, draws a warning."""
+
+
+class Cancellable(Protocol):
+    cancelled: bool
 
 
 class Stream:
@@ -40,13 +45,8 @@ class Stream:
         self._trusts_states = True
         self._is_unclaimed = True
 
-    @property
-    def needs_copies(self) -> bool:
-        """True if what `take` gives may be the source's own."""
-        return self.repeats
-
     def peek(self, most: int, batch_size: int) -> Iterator[tuple[int, Any]]:
-        """Numbered elements from the start, which `take` then gives without a second read."""
+        """Numbered elements from the start, which `read` then gives without a second read."""
         self._iterator, self._batch_size = self._opener.open(0, 0, None), batch_size
         state = self._opener.state(self._iterator) if self.repeats else None
         self.bookmarks = Bookmarks(state, batch_size)
@@ -54,14 +54,14 @@ class Stream:
         for index in range(most):
             try:
                 element = next(self._iterator)
-                self._peeked.append(element if self.repeats else copy_record(element))
+                self._peeked.append(copy_record(element))
             except StopIteration:
                 return
             except Exception as error:
                 raise Failure.of_record(error, index, None).to_error() from error
             yield index, copy.deepcopy(self._peeked[-1])
             if len(self._peeked) == _PEEKED:
-                self.take()
+                self._take()
 
     def new_pass(self, epoch: int) -> int:
         """The origin for a loop over it."""
@@ -70,7 +70,26 @@ class Stream:
     def epoch_of(self, origin: int) -> int:
         return self.bookmarks.origin(origin).epoch
 
-    def approach(self, origin: int, position: int) -> None:
+    def seek(self, origin: int, position: int, job: Cancellable) -> bool:
+        """Moves the cursor to this position. False if the stream ends sooner, or on a cancel."""
+        is_there = (self._origin, self.position) == (origin, position)
+        if not is_there and not self.position % self._batch_size:
+            self.remember(left_off=True)
+        self._approach(origin, position)
+        with contextlib.suppress(StopIteration):
+            while self.position < position and not job.cancelled:
+                self._take()
+        return self.position == position
+
+    def read(self, count: int, job: Cancellable) -> list[Any]:
+        """Copies of the next elements. There are fewer at the end of the stream, or on a cancel."""
+        elements: list[Any] = []
+        with contextlib.suppress(StopIteration):
+            while len(elements) < count and not job.cancelled:
+                elements.append(self._take())
+        return elements
+
+    def _approach(self, origin: int, position: int) -> None:
         """Moves as near before `position` as it can without reading."""
         reading, self._target = self.bookmarks.origin(origin), position
         if self._is_unclaimed:
@@ -87,9 +106,6 @@ class Stream:
             self._open(bookmark)
             self._count_restart(position)
 
-    def is_at(self, origin: int, position: int) -> bool:
-        return (self._origin, self.position) == (origin, position)
-
     def remember(self, *, left_off: bool = False) -> None:
         """Bookmarks the cursor, if the iterator's state is that of the cursor."""
         is_exact = self._iterator is not None and not self._peeked and not self._ended
@@ -98,10 +114,10 @@ class Stream:
             bookmark = Bookmark(self.position, state, self._checksum)
             self.bookmarks.remember(self._origin, bookmark, left_off=left_off)
 
-    def take(self) -> Any:
+    def _take(self) -> Any:
         """The element at the cursor. Raises StopIteration at the end.
 
-        On the way to where `approach` was to go, it may go back to the start.
+        On the way to where `seek` was to go, it may go back to the start.
         """
         if self._ended or self._iterator is None:
             raise StopIteration
@@ -113,10 +129,8 @@ class Stream:
             self._ended = True
             raise
         position, checksum = self.position + 1, self._checksum or 0
-        if not self.repeats:  # A generator may fill one array again and again.
-            element, checksum = digests.copy_and_extend(checksum, element)
-        elif self._checksum is not None:
-            checksum = digests.extend(checksum, element)
+        # A copy, since a stream may fill one array again and again.
+        element, checksum = digests.copy_and_extend(checksum, element)
         if self._checksum is not None:
             self._checksum = checksum
             if not position % self._batch_size and not self._agrees(position, checksum):
@@ -125,7 +139,7 @@ class Stream:
         return element
 
     def close(self) -> None:
-        """Drops the iterator. The next `approach` makes a new one."""
+        """Drops the iterator. The next `seek` makes a new one."""
         iterator, has_ended = self._iterator, self._ended
         self._iterator, self._ended = None, False
         self._peeked.clear()

@@ -48,10 +48,9 @@ class RandomMap(grain.transforms.RandomMap):
 
 @dataclasses.dataclass(frozen=True)
 class BatchMap:
-    """A NumPy transform of many rows at once, run by the reader or the workers.
+    """A NumPy transform of a batch, run by the reading threads or the workers.
 
-    `fn(batch) -> batch` sees real rows only, and any number of them, so it must treat
-    each row by itself.
+    `fn(batch) -> batch` gets the real rows of one batch, and must keep their number.
 
     >>> scale = BatchMap(lambda batch: {**batch, "x": batch["x"] / 255})
     """

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import hybrid_loader as hl
+from tests.helpers import eventually
 
 TEXTS = [list(range(1, size + 1)) for size in np.random.default_rng(0).integers(1, 9, 23)]
 Graph = collections.namedtuple("Graph", "nodes sizes")
@@ -110,17 +111,70 @@ def test_a_batch_is_the_users_own_and_no_integer_changes():
         list(hl.Loader([1, 2, 3, 2**40], 2, collate=lambda records: np.array([records])))
 
 
-def test_the_views_with_a_mask_and_a_sharding_say_that_collate_broke_the_shape():
-    loader = hl.Loader(TEXTS, 4, collate=COLLATES["a scalar"])
-    calls = (
-        loader.iterate,
-        loader.init_state,
-        loader.zeros,
-        loader.dataset,
-        lambda: loader.stacks(2),
-    )
-    for call in *calls, lambda: hl.Loader(TEXTS, 4, collate=graph, sharding=jax.devices()[0]):
-        with pytest.raises((ValueError, hl.RecordError), match=r"collate .* form"):
-            list(call())
-    with pytest.raises(hl.RecordError, match="collate gave another form"):
-        list(hl.Loader(TEXTS, 4, collate=pad, sharding=jax.devices()[0]))
+def test_the_views_with_a_mask_say_that_collate_broke_the_shape():
+    loader = hl.Loader(TEXTS, 4, collate=COLLATES["any object"])
+    for call in loader.iterate, loader.init_state, loader.zeros, loader.dataset:
+        with pytest.raises(ValueError, match=r"collate .* form"):
+            call()
+    for name in "pad_sequence", "a scalar":
+        with pytest.raises(hl.RecordError, match="collate gave another form"):
+            list(hl.Loader(TEXTS, 4, collate=COLLATES[name]).iterate(steps=6))
+    with pytest.raises(ValueError, match=r"collate .* form"):
+        hl.Loader(
+            TEXTS, 4, collate=COLLATES["any object"], transforms=[hl.DeviceMap(lambda *x: x[0])]
+        )
+
+
+@pytest.mark.parametrize("name", ["pad_sequence", "a scalar", "a graph", "any object"])
+def test_batches_that_vary_go_to_the_device(name):
+    device = jax.devices()[1]
+    found = list(hl.Loader(TEXTS, 4, collate=COLLATES[name], sharding=device))
+    expected = torch.utils.data.DataLoader(TEXTS, 4, collate_fn=COLLATES[name])
+    assert list(map(plain, found)) == list(map(plain, expected))
+    arrays = [x for x in jax.tree.leaves(found) if hasattr(x, "dtype")]
+    assert all(x.devices() == {device} for x in arrays) and (arrays or name == "any object")
+
+
+def test_batches_that_vary_are_sent_ahead_and_split_over_a_mesh():
+    def collate(records):
+        return np.full((4, 300 + records[0]), records[0])
+
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    batches = iter(hl.Loader(range(2001), 4, collate=collate, sharding=sharding))
+
+    def is_ahead():
+        batch = next(batches)
+        assert batch.sharding.shard_shape(batch.shape) == (1, batch.shape[1])
+        return (4, batch.shape[1] + 8) in {x.shape for x in jax.live_arrays()}
+
+    eventually(is_ahead)
+
+
+def test_a_batch_that_cannot_be_split_fails_at_its_own_step():
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    batches = iter(hl.Loader(range(10), 4, collate=np.array, sharding=sharding))
+    assert [np.asarray(next(batches)).tolist() for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with pytest.raises(ValueError, match="cannot be split"):
+        next(batches)
+
+
+def padded_graph(records):
+    nodes = np.concatenate(records)
+    return {
+        "nodes": np.pad(nodes, (0, 40 - len(nodes))),
+        "count": len(nodes),
+        "edges": None,
+        "label": np.array([x[-1] for x in records]),
+    }
+
+
+@pytest.mark.parametrize("sharding", [None, jax.devices()[1]], ids=str)
+def test_what_collate_returns_needs_no_row_axis(view, sharding):
+    loader = hl.Loader(TEXTS, 4, collate=padded_graph, sharding=sharding, cache_size=4)
+    found, masks = view(loader, 6)
+    groups = [TEXTS[start : start + 4] for start in range(0, 23, 4)]
+    assert found["edges"] is None and masks.sum(1).tolist() == [4, 4, 4, 4, 4, 3]
+    assert found["count"].tolist() == [sum(map(len, group)) for group in groups]
+    assert found["nodes"][found["nodes"] > 0].tolist() == [x for text in TEXTS for x in text]
+    assert found["label"].ravel().tolist() == [*(x[-1] for x in TEXTS), 0]
+    assert loader.element_spec["nodes"].shape == (40,)

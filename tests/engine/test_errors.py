@@ -175,7 +175,7 @@ def test_an_error_while_a_part_is_delivered_is_raised(workers, monkeypatch):
 
     with hl.Loader(Numbers(8), 4, num_workers=workers) as loader:
         with monkeypatch.context() as patch:
-            patch.setattr(Counters, "add_part", broken)
+            patch.setattr(Counters, "add_cost", broken)
             with pytest.raises(RuntimeError, match="in delivery"):
                 list(loader)
         assert np.concatenate(list(loader)).tolist() == list(range(8))

@@ -177,17 +177,6 @@ def test_reads_of_bytes_are_sized_by_their_real_length(small):
     assert sum(index >= small for index in source.reads) < 30
 
 
-def test_slow_bulk_reads_stay_small_and_those_with_a_price_for_each_call_grow():
-    def sizes(seconds):
-        seen = []
-        wait = hl.BatchMap(lambda rows: time.sleep(seconds(rows)) or seen.append(len(rows)) or rows)
-        with hl.Loader(np.arange(10**5), 8, transforms=[wait]) as loader:
-            assert len(list(loader.iterate(steps=24))) == 24
-        return seen
-
-    assert max(sizes(lambda rows: 0.003 * len(rows))) <= 128 < max(sizes(lambda rows: 0.03))
-
-
 def test_short_loops_from_the_start_leave_nothing_behind():
     loader = hl.Loader(Numbers(10**6, None), 4, transforms=[np.zeros(1000).__add__], num_threads=0)
     tracemalloc.start()

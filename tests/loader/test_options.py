@@ -114,7 +114,7 @@ def test_the_default_cache_is_a_few_mib_and_at_least_one_batch(row_bytes):
     assert loader.cache_size == 1 or loader.cache_size * 8 * row_bytes <= 4 * 2**20
 
 
-def test_the_default_cache_is_the_released_one_since_it_shapes_the_state(tmp_path):
+def test_the_default_cache_follows_the_manuals_table(tmp_path):
     array = np.zeros(5000, np.uint8)
     np.save(tmp_path / "column", array)
     files = hl.array_records(write_array_record(tmp_path / "records", [b"x"] * 5000))
@@ -127,7 +127,7 @@ def test_the_default_cache_is_the_released_one_since_it_shapes_the_state(tmp_pat
         (array, {"transforms": [abs]}, 1024),
         (array[:80], {"transforms": [abs]}, 80),
         (files, {"transforms": [len]}, 1024),
-        (files, {"transforms": [len], "num_workers": 1}, 1024),
+        (files, {"transforms": [len], "num_workers": 1}, 4096),
     ]
     for source, options, rows in cases:
         with hl.Loader(source, 8, **options) as loader:

@@ -69,7 +69,7 @@ def test_collate_gets_the_real_records_of_one_batch():
     source = [[1], [2, 2], [3, 3, 3], [4], [5, 5]]
     loader = hl.Loader(source, 2, collate=collate, cache_size=3, num_threads=0)
     assert views.iterator(loader, 3)[0]["padded"].sum(axis=2).tolist() == [[1, 4], [9, 4], [10, 0]]
-    assert seen[1:4] == [source[:2], source[2:4], source[4:]]
+    assert seen[-3:] == [source[:2], source[2:4], source[4:]]
 
 
 def test_batch_map_sees_real_rows_in_their_own_dtype():

@@ -10,7 +10,7 @@ from hybrid_loader._sources import pickling
 _ALIGNMENT = 64
 
 
-class Packed(NamedTuple):
+class Pickled(NamedTuple):
     """Where a pickle, and then each of its buffers, lies in the file."""
 
     places: list[tuple[int, int]]
@@ -22,7 +22,7 @@ class SharedPickles:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def pack(self, value: Any, what: str) -> Packed:
+    def add(self, value: Any, what: str) -> Pickled:
         buffers: list[pickle.PickleBuffer] = []
         try:
             head = pickling.dumps(value, buffers.append)
@@ -37,7 +37,7 @@ class SharedPickles:
             places.append((self._file.tell(), data.nbytes))
             self._file.write(data)
         self._file.flush()
-        return Packed(places)
+        return Pickled(places)
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -46,8 +46,8 @@ class SharedPickles:
         self._file.close()
 
 
-def unpack(descriptor: int, packed: Packed) -> Any:
+def load(descriptor: int, pickled: Pickled) -> Any:
     """The value, whose arrays share their memory with all workers until written to."""
     view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    head, *buffers = (view[start : start + size] for start, size in packed.places)
+    head, *buffers = (view[start : start + size] for start, size in pickled.places)
     return pickle.loads(head, buffers=buffers)

@@ -1,46 +1,45 @@
-"""The parent's handle on one worker process."""
+"""The main process's handle on one worker process."""
 
 import contextlib
+import functools
+import itertools
 import os
+import queue
 import secrets
 import signal
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from hybrid_loader._core import internals
+from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._core.errors import describe
-from hybrid_loader._engine.executors.processes import messages
-from hybrid_loader._engine.executors.processes.child import Results
-from hybrid_loader._engine.executors.processes.messages import Result, Shorten, Start, WorkerConfig
+from hybrid_loader._engine.tasks import Assignment, Job
+from hybrid_loader._engine.workers import messages
+from hybrid_loader._engine.workers.child import Envelopes
+from hybrid_loader._engine.workers.messages import Command, Report, WorkerConfig
 
 _BOOT = str(Path(__file__).with_name("boot.py"))
-
-
-class Owner(Protocol):
-    """What a worker's threads call."""
-
-    def outgoing(self, worker: "Worker") -> Iterator[Start | Shorten]:
-        """What to send to a worker that is ready, until it is to stop."""
-
-    def on_result(self, worker: "Worker", result: Result) -> None: ...
-
-    def on_end(self, worker: "Worker", message: str) -> None: ...
 
 
 class Worker:
     """One Grain worker, with a thread that sends to it and one that receives from it."""
 
-    def __init__(self, owner: Owner, descriptor: int, config: WorkerConfig) -> None:
-        self._owner = owner
-        self._fault: str | None = None
-        self._is_ready = False
+    def __init__(self, descriptor: int, config: WorkerConfig, buffers: Buffers) -> None:
+        self.is_ready = False
+        self.fault: str | None = None
+        """Why it has ended."""
+        self._buffers = buffers
+        self._error: str | None = None
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._numbers, self._stopped = itertools.count(), False
+        self._jobs: dict[int, tuple[Job, Assignment]] = {}
         self._prefix = f"psm_hl{secrets.token_hex(5)}_"
         with contextlib.ExitStack() as cleanup:
             folder = tempfile.TemporaryDirectory(prefix="hl-", dir=_short_temp_dir())
@@ -57,10 +56,35 @@ class Worker:
             self._handshake = cleanup.pop_all()
             self._sender.start()
 
+    def load(self) -> int:
+        return len(self._jobs)
+
+    def send(self, job: Job, assignment: Assignment) -> None:
+        number, data = (
+            next(self._numbers),
+            messages.pickle_assignment(assignment._replace(stop=None)),
+        )
+        self._jobs[number] = job, assignment._replace(elements=None)
+        self._commands.put(Command(number, data))
+        job.on_cancel = functools.partial(self._commands.put, Command(number))
+        # Another thread may have done either of these a moment too early to see this job.
+        if job.cancelled:
+            job.on_cancel()
+        if self._stopped:
+            self.stop()
+
+    def stop(self) -> None:
+        """Tells the process to exit, and ends its jobs where they are."""
+        self._stopped = True
+        self._commands.put(None)
+        with contextlib.suppress(KeyError):
+            while True:
+                self._jobs.popitem()[1][0].finish()
+
     def join(self, deadline: float) -> None:
-        """Once `outgoing` has ended, waits for the process until `deadline`, or kills it."""
+        """After `stop`, waits for the process until `deadline`, or kills it."""
         threads = {self._sender, self._receiver} - {threading.current_thread()}
-        if self._is_ready and self._receiver in threads:
+        if self.is_ready and self._receiver in threads:
             self._receiver.join(max(0, deadline - time.monotonic()))
         self._process.kill()
         for thread in threads:
@@ -76,17 +100,17 @@ class Worker:
                     socket.send_fds(client, [b"."], [descriptor])
                     connection = cleanup.enter_context(Connection(client.detach()))
             connection.send(config)
-            self._fault = connection.recv()
-            if self._fault is None:
-                self._is_ready = True
-                for message in self._owner.outgoing(self):
-                    connection.send(message)
+            self._error = connection.recv()
+            if self._error is None:
+                self.is_ready = True
+                while command := self._commands.get():
+                    connection.send(command)
                 connection.send(None)  # A fork of this process may hold the socket open.
 
     def _receive(self, address: str, spawned: Future[Any]) -> None:
         """It spawns the process too, which Linux kills when the thread that spawned it ends."""
         try:
-            elements, process = internals.start_worker(Results(address, self._prefix), _BOOT)
+            envelopes, process = internals.start_worker(Envelopes(address, self._prefix), _BOOT)
         except BaseException as error:
             message = f"a worker could not be started. Try num_workers=0.\n\n{describe(error)}"
             return spawned.set_exception(RuntimeError(message))
@@ -94,12 +118,13 @@ class Worker:
         received = 0
         try:
             while True:
-                self._deliver(next(elements))
+                for report in next(envelopes).open(self._buffers):
+                    self._deliver(report)
                 received += 1
         except BaseException as error:
             process.join(0.5)
             if process.exitcode is None:
-                self._fault = describe(error)
+                self._error = describe(error)
         process.kill()
         for _ in range(100):  # Another thread may reap it, and tell its code a moment later.
             process.join()
@@ -107,21 +132,29 @@ class Worker:
                 break
             time.sleep(0.01)
         messages.remove_segments(self._prefix, received)
-        internals.release_worker(elements)
-        if not self._is_ready and self._sender.ident:
+        internals.release_worker(envelopes)
+        if not self.is_ready and self._sender.ident:
             self._sender.join(1.0)  # It may be about to learn why.
-        self._owner.on_end(self, self._explain(process.pid, process.exitcode or 0))
+        self.fault = self._explain(process.pid, process.exitcode or 0)
+        self.stop()
 
-    def _deliver(self, element: dict[str, Any]) -> None:
-        for result in messages.decode(element):
-            self._owner.on_result(self, result)
+    def _deliver(self, report: Report) -> None:
+        if not (sent := self._jobs.get(report.number)):
+            return
+        job, assignment = sent
+        if report.result is not None:
+            job.add(report.result, report.cost)
+        if report.is_done:
+            self._jobs.pop(report.number, None)
+            is_whole = job.reached == assignment.task.steps.stop
+            job.finish(report.stop or (assignment.stop if is_whole else None))
 
     def _explain(self, pid: int, code: int) -> str:
         name = f"worker process {pid}"
-        if self._fault:
+        if self._error:
             return (
                 f"{name} could not load or send the data. Define the source and transforms "
-                f"in an importable module, or use num_workers=0.\n\n{self._fault}"
+                f"in an importable module, or use num_workers=0.\n\n{self._error}"
             )
         if code >= 0:
             how = f"exited with code {code}"
@@ -129,7 +162,9 @@ class Worker:
             names = {number.value: number.name for number in signal.Signals}
             how = f"was killed by signal {-code} ({names.get(-code)}: {signal.strsignal(-code)})"
         hint = "It may have run out of memory" if code == -signal.SIGKILL else "Check the source"
-        return f"{name} {how}. {hint}; asking for the batch again starts new workers."
+        steps = sorted({job.reached for job, _ in list(self._jobs.values())})[:8]
+        held = f" Its tasks had come to the steps {steps}." if steps else ""
+        return f"{name} {how}. {hint}; asking for the batch again starts new workers.{held}"
 
 
 def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:

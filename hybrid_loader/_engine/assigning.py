@@ -1,0 +1,136 @@
+"""Working out which records a task has to read. This always runs in the main process."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.requests import Purpose, Series
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.tasks import Assignment, Stop, Task
+from hybrid_loader._order.base import Order, OrderError
+from hybrid_loader._order.epochs import order_for
+from hybrid_loader._order.words import split_seed
+
+_MOST_LOCATED = 2**16
+
+
+class _Located(NamedTuple):
+    """The order for some steps, with one entry for each position."""
+
+    series: Series
+    steps: range
+    indices: np.ndarray
+    mask: np.ndarray
+    counters: np.ndarray | None
+    shares: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkOwners:
+    """Says which worker reads each record, so that only one of them decodes a chunk."""
+
+    workers: int
+    shuffled_records: int | None
+    """The source's length, or None if the loader's steps are in order."""
+    edges: np.ndarray | None
+    """The chunks, if the workers take them in turn when records come in order."""
+
+    def of(
+        self, series: Series, indices: np.ndarray, shares: np.ndarray | None
+    ) -> np.ndarray | None:
+        """None if it makes no difference."""
+        if series.purpose is Purpose.STEPS and self.shuffled_records:
+            shares = indices / self.shuffled_records if shares is None else shares
+            return (shares * self.workers).astype(np.intp).clip(None, self.workers - 1)
+        if self.edges is None:
+            return None
+        return self.edges.searchsorted(indices, side="right") % self.workers
+
+
+class Assigner:
+    """Looks a task's records up in the order. Any thread may use it."""
+
+    def __init__(
+        self,
+        order: Order,
+        plan: ReadPlan,
+        owners: ChunkOwners | None = None,
+        epoch_of: Callable[[int], int] | None = None,
+    ) -> None:
+        """`epoch_of` gives the pass of a stream's origin."""
+        self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
+        self._last: _Located | None = None
+
+    def assign(self, task: Task) -> Assignment:
+        series, steps, width = task.series, task.steps, self._plan.width
+        try:
+            located = self._covering(series, steps)
+        except OrderError as error:
+            good = task._replace(steps=range(steps.start, max(steps.start, error.step)))
+            failure = Failure(str(error), cause=error.__cause__, kind=ValueError)
+            return self.assign(good)._replace(stop=Stop(failure))
+
+        start = (steps.start - located.steps.start) * width
+        own = slice(start, start + len(steps) * width)
+        wanted = located.mask[own]
+        if task.shares > 1:
+            wanted = wanted & (self._shares(task, located, own) == task.share)
+        places = np.flatnonzero(wanted)
+        which = own if len(places) == len(wanted) else start + places
+        counters = None if located.counters is None else located.counters[which]
+        # A copy, since the user's `read` may sort its indices in place.
+        indices = located.indices[which].copy()
+        return Assignment(task, steps.start * width + places, indices, counters)
+
+    def _shares(self, task: Task, located: _Located, own: slice) -> np.ndarray:
+        """The share that each position falls in. A worker's shares have consecutive numbers."""
+        width = self._plan.width
+        positions = np.arange(task.steps.start * width, task.steps.stop * width)
+        in_turn = positions // max(1, width // task.shares)
+        if self._owners:
+            shares = None if located.shares is None else located.shares[own]
+            workers = self._owners.of(task.series, located.indices[own], shares)
+            if workers is not None:
+                threads = task.shares // self._owners.workers
+                return workers * threads + in_turn % threads
+        return in_turn % task.shares
+
+    def _covering(self, series: Series, steps: range) -> _Located:
+        """The order for at least these steps: twice as many each time that reads go straight on.
+
+        However few the steps are, the order takes some hundred NumPy calls, and each of those
+        hands the GIL to the training loop and back.
+        """
+        last, most = self._last, _MOST_LOCATED // self._plan.width * self._order.is_cheap
+        if last and last.series == series and steps.start >= last.steps.start:
+            if steps.stop <= last.steps.stop:
+                return last
+            if steps.start <= last.steps.stop:
+                length = max(len(steps), min(2 * len(last.steps), most))
+                steps = range(steps.start, steps.start + length)
+        located = self._locate(series, steps)
+        self._last = located if len(steps) <= most else None
+        return located
+
+    def _locate(self, series: Series, steps: range) -> _Located:
+        order, rows = order_for(series.purpose, self._order), self._plan.order_rows
+        numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
+        index, mask, counter, share = order.locate(split_seed(series.seed), numbers, rows)
+        if series.purpose is Purpose.MAP:
+            mask = (numbers < order.end)[:, None]  # Masked rows get copies of the last record.
+
+        def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
+            whole: np.ndarray = np.empty((len(steps), len(rows)), dtype)
+            whole[...] = grid
+            return whole.reshape(-1)
+
+        counters = None
+        if self._plan.transforms.is_random:
+            counters = np.stack([flat(x, np.int64) for x in counter], 1)
+            if self._epoch_of:
+                counters[:, 0] = self._epoch_of(series.origin)
+        shares = None if share is None else flat(share, float)
+        return _Located(series, steps, flat(index, np.int64), flat(mask, bool), counters, shares)

@@ -1,0 +1,110 @@
+"""Making one batch of some records, and finding those that keep it from being made."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._core.copies import copy_record
+from hybrid_loader._core.errors import MismatchError, ShapeError, pass_on_interrupt
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._schema.loose import NEEDS_ONE_FORM, loosen
+from hybrid_loader._schema.values import leaf_name, refuse_masked
+
+
+class _CollateError(MismatchError):
+    """The batch as a whole is wrong, so there is no record to search for."""
+
+
+def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
+    """The leaves of the records' rows. If it is to be `loose`, a batch and its size in bytes."""
+    schemas = plan.schemas
+    if plan.transforms.collate:
+        return _collate(plan, plan.transforms.collate, records, loose)
+    if schemas.rows is None:
+        return map_batch(plan, schemas.stacked.stack(records))
+
+    leaves = schemas.stacked.conform(records[0], None)
+    if len(leaves[0]) > schemas.rows:
+        raise MismatchError(
+            f"it has {len(leaves[0])} rows, but the first batch has {schemas.rows}. With "
+            "batch_size=None, no batch may be longer than the first."
+        )
+    rows = plan.rows[plan.rows < len(leaves[0])]
+    return map_batch(plan, [leaf[rows] for leaf in leaves]) if len(rows) else None
+
+
+def map_batch(plan: ReadPlan, leaves: list[np.ndarray]) -> list[np.ndarray]:
+    """Runs the `BatchMap`s on stacked records."""
+    if not plan.transforms.batch:
+        return leaves
+    batch = plan.transforms.map_batch(plan.schemas.stacked.treedef.unflatten(leaves))
+    return plan.schemas.batch.conform(batch, len(leaves[0]))
+
+
+def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) -> list[np.ndarray]:
+    """The arrays of one step, with the leaves' rows at `rows`, or with no record at all.
+
+    They are always new, since the user's code may return an array that it keeps.
+    """
+    *targets, mask = arrays = plan.empty(1)
+    if leaves is None:
+        plan.pad(targets, 0)
+        return arrays
+    if plan.schemas.rows is not None:
+        rows = np.arange(len(leaves[0]))
+    mask[0, rows] = True
+    is_full = len(rows) == mask.size
+    for number, (target, leaf) in enumerate(zip(targets, leaves, strict=True)):
+        if is_full or number in plan.schemas.rowless:
+            target[0, ...] = leaf
+        else:
+            target[0, rows], target[~mask] = leaf, plan.pad_values[number]
+    return arrays
+
+
+def culprits(
+    items: list[Any], build: Callable[[Any], Any], error: BaseException, offset: int = 0
+) -> Iterator[tuple[int, BaseException]]:
+    """Bisects items that raise together, for the place and error of each that raises alone."""
+    if isinstance(error, _CollateError):
+        return
+    if len(items) == 1:
+        yield offset, error
+        return
+    middle = len(items) // 2
+    for start, half in (0, items[:middle]), (middle, items[middle:]):
+        try:
+            build(half)
+            continue
+        except BaseException as raised:
+            pass_on_interrupt(raised)
+            error = raised
+        yield from culprits(half, build, error, offset + start)
+
+
+def _collate(
+    plan: ReadPlan, collate: Callable[[list[Any]], Any], records: Sequence[Any], loose: bool
+) -> Any:
+    if plan.has_arrays:  # `np.stack` in `collate` would drop a mask without a word.
+        for record in records:
+            for path, value in jax.tree.leaves_with_path(record, lambda x: type(x) is list):
+                if isinstance(value, np.ma.MaskedArray):
+                    refuse_masked(value, leaf_name(path))
+    # `collate` may change its records, and is called again after an error. With "skip" that
+    # second result is used, so it needs whole copies. Else only the search for a culprit does.
+    if plan.skip:
+        copies = list(map(copy_record, records))
+    else:
+        copies = [x.copy() if type(x) in (dict, list) else x for x in records]
+    schemas, batch = plan.schemas, plan.transforms.map_batch(collate(copies))
+    if loose:
+        return loosen(batch, None if schemas.formless else schemas.batch, schemas.x64)
+    try:
+        return schemas.conform_collated(batch, len(records))
+    except ShapeError as error:
+        raise _CollateError(
+            f"collate gave another form to the batch that starts with it: {error.finding} "
+            f"when collated alone. {NEEDS_ONE_FORM}"
+        ) from None

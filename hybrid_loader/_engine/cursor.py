@@ -1,0 +1,123 @@
+"""Reading ahead for one loop."""
+
+import collections
+from collections.abc import Callable
+
+from hybrid_loader._core.requests import Series
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.results import Result, from_shares
+from hybrid_loader._engine.sizes import Request, TaskSizes
+from hybrid_loader._engine.tasks import Job, Stop, Task
+
+
+class Cursor:
+    """Consecutive steps of a series: first the results that are ready, and then the jobs.
+
+    It has no lock, since only the thread that has taken it from `Cursors` uses it.
+    """
+
+    def __init__(
+        self,
+        series: Series,
+        step: int,
+        plan: ReadPlan,
+        sizes: TaskSizes,
+        submit: Callable[[Task], Job],
+    ) -> None:
+        self.series, self._plan, self._sizes, self._submit = series, plan, sizes, submit
+        self._first = self.start = step
+        self.ready = step
+        """The steps from `start` up to this one have results."""
+        self.planned = step
+        """The steps from `ready` up to this one have jobs."""
+        self.stop: Stop | None = None
+        """Why the step `ready` will never have a batch."""
+        self.expected = step
+        """The step that its loop will probably ask for next."""
+        self.owner: object = None
+        """The iterator that has used it last."""
+        self._results: collections.deque[Result] = collections.deque()
+        self._jobs: collections.deque[list[Job]] = collections.deque()
+        """The jobs in each list share the same steps."""
+
+    def plan(self, request: Request, stop: int) -> None:
+        """Submits tasks for the steps up to `stop`."""
+        shares, waited = self._sizes.shares, self._sizes.cache_size if request.run else 1
+        while self.planned < min(stop, request.end) and not self.stop:
+            steps = self._sizes.task_steps(request, self.planned, self.planned - self._first)
+            tasks = (Task(self.series, steps, waited, share, shares) for share in range(shares))
+            self._jobs.append(list(map(self._submit, tasks)))
+            self.planned = steps.stop
+            if self._sizes.only_needed:
+                return  # The caller has just read it, and it may have failed.
+
+    def collect(self) -> Job | None:
+        """Takes in what the jobs have read. Returns the job that the next step waits for."""
+        while self._jobs:
+            jobs = self._jobs[0]
+            # In this order, so that a job which counts as done has all its results.
+            progress = [(job.done.is_set(), job.reached) for job in jobs]
+            reached = min(step for _, step in progress)
+            if reached > self.ready:
+                self._take_results(jobs, reached)
+            last = [(job, x[0]) for job, x in zip(jobs, progress, strict=True) if x[1] == reached]
+            for job, is_done in last:
+                if not is_done:
+                    return job
+            stops = [job.stop for job, _ in last if job.stop]
+            if stops or reached < jobs[0].task.steps.stop:
+                self.stop = min(stops, key=lambda stop: stop.position, default=None)
+                self.cancel()
+            else:
+                self._jobs.popleft()
+        return None
+
+    def drop_before(self, step: int) -> None:
+        while self._results and self._results[0].steps.stop <= step:
+            self._results.popleft()
+        self.start = self._results[0].steps.start if self._results else self.ready
+
+    def take(self, start: int, stop: int) -> Result:
+        """The first result from `start` on, as far as `stop`. It is the caller's to change."""
+        self.drop_before(start)
+        first = self._results.popleft()
+        if stop < first.steps.stop:
+            self._results.appendleft(first.cut(stop, first.steps.stop))
+        result = first.cut(start, stop)
+        self.start = self.expected = result.steps.stop
+        if result.arrays and not result.arrays[-1].flags.writeable:
+            return result._replace(arrays=[array.copy() for array in result.arrays])
+        return result
+
+    def lend(self, start: int, stop: int) -> list[Result]:
+        """The results that are ready for these steps. They stay here, and become read-only.
+
+        A device may read them at any time, and its loop may come back for some of the steps.
+        """
+        results = [x for x in self._results if x.steps.stop > start and x.steps.start < stop]
+        for result in results:
+            for array in result.arrays:
+                array.flags.writeable = False
+        self.expected = min(stop, self.ready)
+        return [result.cut(start, stop) for result in results]
+
+    def cancel(self) -> None:
+        """Stops the jobs at their next record. The results stay."""
+        while self._jobs:
+            for job in self._jobs.pop():
+                job.cancel()
+        self.planned = self.ready
+
+    def _take_results(self, jobs: list[Job], reached: int) -> None:
+        found = []
+        for job in jobs:
+            while job.results and job.results[0].steps.stop <= reached:
+                found.append(job.results.popleft())
+            if job.results and job.results[0].steps.start < reached:
+                found.append(job.results[0])  # This share is ahead of the others.
+        if len(jobs) > 1:
+            found = [from_shares(self._plan, found, range(self.ready, reached))]
+        for result in found:
+            self._sizes.observe(result)
+        self._results.extend(found)
+        self.ready = reached

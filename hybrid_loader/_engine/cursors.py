@@ -1,0 +1,67 @@
+"""Keeping the cursors of the loops that are likely to come back."""
+
+import collections
+import threading
+
+from hybrid_loader._core.requests import Series
+from hybrid_loader._engine.cursor import Cursor
+
+_DROPS_REMEMBERED = 4096
+
+
+class Cursors:
+    """The cursors that nobody is using. A thread takes one out, and puts it back afterwards.
+
+    A request for a step elsewhere may be a seek, or a second state. It counts as a seek, which
+    cancels the oldest cursor. Each time that a loop comes back for one that was cancelled, one
+    more is kept from then on.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._wanted = most, 1
+        # Reentrant, since the garbage collector may close a loader at any point.
+        self._lock = threading.RLock()
+        self._by_age: dict[Cursor, None] = {}
+        self._by_series: dict[Series, list[Cursor]] = collections.defaultdict(list)
+        self._dropped: dict[tuple[Series, int], None] = {}
+
+    def take(self, series: Series, step: int, chains: int) -> Cursor | None:
+        """The cursor that has this step, or has planned it."""
+        with self._lock:
+            self._wanted = max(self._wanted, chains)
+            own = [x for x in self._by_series.get(series, ()) if x.start <= step <= x.planned]
+            if own:
+                return self._remove(min(own, key=lambda cursor: abs(cursor.expected - step)))
+            if (series, step) in self._dropped:
+                del self._dropped[series, step]
+                self._wanted += 1
+            # Now, so that its tasks do not hold up those of the new one.
+            self._keep(min(self._wanted, self._most) - 1)
+            return None
+
+    def put(self, cursor: Cursor) -> None:
+        with self._lock:
+            self._by_age[cursor] = None
+            self._by_series[cursor.series].append(cursor)
+            self._keep(min(self._wanted, self._most))
+
+    def cancel(self, owner: object = None) -> None:
+        """Cancels those that this iterator has used last, or all."""
+        with self._lock:
+            for cursor in [x for x in self._by_age if owner in (None, x.owner)]:
+                self._remove(cursor).cancel()
+
+    def _keep(self, count: int) -> None:
+        while len(self._by_age) > count:
+            cursor = self._remove(next(iter(self._by_age)))
+            cursor.cancel()
+            self._dropped[cursor.series, cursor.expected] = None
+            if len(self._dropped) > _DROPS_REMEMBERED:
+                del self._dropped[next(iter(self._dropped))]
+
+    def _remove(self, cursor: Cursor) -> Cursor:
+        del self._by_age[cursor]
+        self._by_series[cursor.series].remove(cursor)
+        if not self._by_series[cursor.series]:
+            del self._by_series[cursor.series]
+        return cursor

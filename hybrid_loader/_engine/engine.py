@@ -1,0 +1,239 @@
+"""The one door to the engine: ask for the batches at a seed and a step."""
+
+import contextlib
+import functools
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hybrid_loader._core import internals
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.requests import BlockRequest, Position, Series
+from hybrid_loader._engine import interrupts
+from hybrid_loader._engine.cursor import Cursor
+from hybrid_loader._engine.cursors import Cursors
+from hybrid_loader._engine.executors import Executor
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.results import Result, as_blocks
+from hybrid_loader._engine.sizes import Request, TaskSizes
+from hybrid_loader._engine.skips import Skips
+from hybrid_loader._engine.stats import Counters
+from hybrid_loader._engine.tasks import Job, Task
+from hybrid_loader._order.base import Order
+from hybrid_loader._order.epochs import order_for
+
+_POLL_SECONDS = 0.005
+"""A waiting thread wakes when a job is done, and this often to look at its results so far.
+
+To wake it for each batch would hand the GIL to and fro, which costs more than a quick read.
+"""
+_STARTUP_SECONDS = 120.0
+_engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
+
+
+def closed_error() -> ValueError:
+    return ValueError("the loader is closed. Make a new one, or call close() later.")
+
+
+class Engine:
+    """Gives batches to iterators and blocks to compiled loops, from any thread.
+
+    Threads and workers live for as long as this object does, which they never refer to.
+    Compiled functions do refer to it, and so keep them going.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        plan: ReadPlan,
+        order: Order,
+        sizes: TaskSizes,
+        counters: Counters,
+        timeout: float | None,
+    ) -> None:
+        self.counters = counters
+        self.closed = False
+        self._forked = False
+        """True in a child's copy, whose locks may be held for good."""
+        self._executor, self._plan, self._order = executor, plan, order
+        self._sizes, self._timeout = sizes, timeout
+        self._submit = functools.partial(_submit, executor, counters)
+        self._cursors = Cursors(sizes.most_cursors())
+        self._skips = Skips(order, counters)
+        self._warned: set[str] = set()
+        self._finalize = internals.finalizer(self, executor.close)
+        _engines.add(self)
+
+    def check_open(self) -> None:
+        if self._forked:
+            raise RuntimeError("the loader was made before a fork. Make one in each process.")
+        if self.closed or self._executor.closed:
+            raise closed_error()
+
+    def close(self) -> None:
+        self.closed = True
+        if not self._forked:
+            self._finalize()
+            self._cursors.cancel()
+            self._plan.buffers.clear()
+
+    def take(self, series: Series, step: int, stop: int, owner: object) -> Result | None:
+        """For an iterator, one or more steps from `step` on, which are its own to hand out.
+
+        None past the end of a stream. The iterator passes what it hands out to `report`.
+        """
+        request = Request(series, step, step + 1, MAX_STEPS)
+        with self._cursor(request, owner) as cursor:
+            self._wait(cursor, request, step + 1)
+            return cursor.take(step, stop) if step < cursor.ready else None
+
+    def lend(
+        self, series: Series, step: int, needed: int, stop: int, owner: object
+    ) -> list[Result]:
+        """Like `take`, but read-only: the steps up to `needed`, and to `stop` if they are ready."""
+        request = Request(series, step, needed, MAX_STEPS)
+        with self._cursor(request, owner) as cursor:
+            self._wait(cursor, request, needed)
+            cursor.collect()
+            results = cursor.lend(step, stop)
+            cursor.expected = needed
+            return results
+
+    def release(self, owner: object) -> None:
+        """Stops what is being read ahead for an iterator that has gone elsewhere."""
+        if not self._forked:
+            self._cursors.cancel(owner)
+
+    def fetch(
+        self, block: BlockRequest, positions: Sequence[Position]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """The block at each position: the leaves and masks on a new first axis, and its stop.
+
+        A block ends early at a step that fails, unless that step is needed.
+        """
+        interrupts.check()
+        end = order_for(block.purpose, self._order).end
+        requests = []
+        for seed, step, origin, taken in positions:
+            stop = min(step + block.steps // block.needed * block.needed, end)
+            run = range(step - taken, step - taken + block.run)
+            requests.append(
+                Request(Series(block.purpose, seed, origin), step, stop, end, run, block.chains)
+            )
+
+        with contextlib.ExitStack() as stack:
+            # Every chain's block is asked for before any reads ahead, and in the order of their
+            # steps, so that a stream passes each place once.
+            in_order = sorted(dict.fromkeys(requests), key=lambda request: request.step)
+            cursors = {x: stack.enter_context(self._cursor(x)) for x in in_order}
+            blocks = {x: self._block(cursors[x], x, block) for x in in_order}
+        chains = [blocks[request][0] for request in requests]
+        for results in chains:
+            for result in results:
+                self.report(result)
+        return as_blocks(self._plan, chains, block.steps), [blocks[x][1] for x in requests]
+
+    def steps_left(self, series: Series, step: int, most: int) -> int:
+        """How many steps a stream has from this one on, as far as `most`."""
+        request = Request(series, step, step + most, MAX_STEPS, range(MAX_STEPS))
+        with self._cursor(request) as cursor:
+            self._wait(cursor, request, request.stop)
+            return max(0, min(most, cursor.ready - step))
+
+    def report(self, result: Result) -> None:
+        """Counts the skipped records of a result that is handed out, and gives its warnings."""
+        for message in sorted(result.notices - self._warned) if result.notices else ():
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+        if failure := self._skips.note(result):
+            self._cursors.cancel()
+            raise failure.to_error()
+
+    def _block(
+        self, cursor: Cursor, request: Request, block: BlockRequest
+    ) -> tuple[list[Result], int]:
+        self._wait(cursor, request, request.step + (1 if block.may_be_short else block.needed))
+        results = cursor.lend(request.step, request.stop)
+        has_ended = cursor.stop and not cursor.stop.failure  # The rest is padding.
+        stop = request.stop if has_ended else min(request.stop, cursor.ready)
+        cursor.expected = stop = self._skips.cache_stop(results, stop, block.needed)
+        return [x.cut(request.step, stop) for x in results if x.steps.start < stop], stop
+
+    @contextlib.contextmanager
+    def _cursor(self, request: Request, owner: object = None) -> Iterator[Cursor]:
+        """A cursor for this thread alone, which has planned the request's steps.
+
+        After an error it is not kept, so that to ask again is to read again.
+        """
+        self.check_open()
+        step = request.step
+        if not 0 <= step < MAX_STEPS:
+            raise step_limit_error(step)
+        cursor = self._cursors.take(request.series, step, request.chains)
+        if cursor and step > cursor.ready:
+            cursor.collect()
+        if not cursor or step > cursor.ready:
+            if cursor:
+                cursor.cancel()  # A seek does not wait for the steps before it.
+            cursor = Cursor(request.series, step, self._plan, self._sizes, self._submit)
+        try:
+            cursor.owner = owner
+            cursor.drop_before(step)
+            cursor.plan(request, request.stop)
+            yield cursor
+        except BaseException:
+            cursor.cancel()
+            raise
+        self._cursors.put(cursor)
+
+    def _wait(self, cursor: Cursor, request: Request, needed: int) -> None:
+        """Waits for the request's steps, or for as many as there will be.
+
+        Raises if one before `needed` has failed.
+        """
+        asked = started = time.perf_counter()
+        while True:
+            job = cursor.collect() if cursor.ready < request.stop else None
+            cursor.plan(request, request.stop + self._sizes.steps_ahead(request))
+            if cursor.ready >= request.stop or cursor.stop:
+                break
+            self.check_open()
+            self._executor.check()
+            if job is None or job.done.wait(_POLL_SECONDS):
+                continue
+            if request.run:
+                interrupts.check()
+            now = time.perf_counter()
+            if self._executor.starting and now - asked < _STARTUP_SECONDS:
+                started = now
+            if self._timeout is not None and now - started > self._timeout:
+                self._executor.restart()
+                raise _timeout_error(request, self._timeout)
+        self.counters.add_wait(asked)
+        if cursor.ready < needed and cursor.stop and cursor.stop.failure:
+            raise cursor.stop.failure.to_error()
+
+
+def _submit(executor: Executor, counters: Counters, task: Task) -> Job:
+    executor.submit(job := Job(task, counters.add_cost))
+    return job
+
+
+def _timeout_error(request: Request, timeout: float) -> TimeoutError:
+    what, remedy = ("block", ", or lower cache_size") if request.run else ("batch", "")
+    return TimeoutError(
+        f"the {what} for step {request.step} did not come within timeout={timeout:g} s. A read is "
+        f"stuck, or too slow: check the source, or raise timeout{remedy}."
+    )
+
+
+def _mark_forked() -> None:
+    for engine in _engines:
+        engine.closed = engine._forked = True
+
+
+os.register_at_fork(after_in_child=_mark_forked)

@@ -1,0 +1,119 @@
+"""Where tasks run in this process: on threads, or in the caller."""
+
+import abc
+import functools
+from collections.abc import Callable
+
+from hybrid_loader._core import notices
+from hybrid_loader._core.errors import Failure, pass_on_interrupt
+from hybrid_loader._engine.assigning import Assigner
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.read_limit import ReadLimit
+from hybrid_loader._engine.reading import run_task
+from hybrid_loader._engine.stream_steps import StreamSteps
+from hybrid_loader._engine.tasks import Assignment, Job, Stop
+from hybrid_loader._engine.threads import Threads
+from hybrid_loader._sources.source import Source
+from hybrid_loader._transforms.host import jax_on_cpu
+
+
+class Executor(abc.ABC):
+    """Runs jobs in the order in which they are submitted, and finishes each of them."""
+
+    @property
+    def starting(self) -> bool:
+        """True while it cannot read yet, which `timeout` does not count."""
+        return False
+
+    @property
+    @abc.abstractmethod
+    def closed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def submit(self, job: Job) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stops, and returns promptly even if a read is stuck."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises once if it has broken down, and then starts afresh."""
+
+    def restart(self) -> None:  # noqa: B027
+        """Gives up the reads that may be stuck, if it can."""
+
+
+class LocalExecutor(Executor):
+    """With no threads, `submit` itself reads."""
+
+    def __init__(
+        self,
+        assigner: Assigner,
+        source: Source | None,
+        stream: StreamSteps | None,
+        plan: ReadPlan,
+        threads: int,
+        limit: ReadLimit,
+    ) -> None:
+        self._assigner, self._source, self._stream, self._plan = assigner, source, stream, plan
+        self._size, self._limit = threads, limit
+        self._stream_thread, close = None, functools.partial(_close_source, source, plan)
+        if stream and threads > 1:  # One thread iterates, and the others share the transforms.
+            self._stream_thread = Threads(1, stream.close)
+        self._threads = Threads(threads, stream.close if stream and threads <= 1 else close)
+
+    @property
+    def closed(self) -> bool:
+        return self._threads.closed
+
+    def submit(self, job: Job) -> None:
+        if self._stream_thread:
+            take = functools.partial(hand_on, job, self._assigner, self._stream, self._read_later)
+            self._stream_thread.submit(job, take)
+        elif self._size:
+            self._threads.submit(
+                job, functools.partial(hand_on, job, self._assigner, None, self._read)
+            )
+        else:
+            hand_on(job, self._assigner, None, self._read)
+            if self.closed:  # Another thread has closed the loader during this read.
+                self.close()
+
+    def close(self) -> None:
+        self._threads.stop()
+        if self._stream_thread:
+            self._stream_thread.close()
+        if self._size or not self._limit.is_taken():
+            self._threads.close()
+
+    def _read_later(self, job: Job, assignment: Assignment) -> None:
+        self._threads.submit(job, functools.partial(self._read, job, assignment))
+
+    def _read(self, job: Job, assignment: Assignment) -> None:
+        if self._stream and assignment.elements is None:
+            assignment = assignment._replace(elements=self._stream.elements(job))
+        with self._limit.taken():
+            run_task(job, assignment, self._source, self._plan)
+
+
+def hand_on(
+    job: Job,
+    assigner: Assigner,
+    stream: StreamSteps | None,
+    read: Callable[[Job, Assignment], None],
+) -> None:
+    """Works out a job's records, takes them from the stream if one is given, and has them read."""
+    try:
+        with notices.collected() as messages, jax_on_cpu():
+            assignment = assigner.assign(job.task)
+            assignment = stream.filled(job, assignment) if stream else assignment
+        read(job, assignment._replace(notices=frozenset(messages)))
+    except BaseException as error:
+        pass_on_interrupt(error)
+        job.finish(Stop(Failure.of_loader(error)))
+
+
+def _close_source(source: Source | None, plan: ReadPlan) -> None:
+    if source is not None:
+        source.close()
+    plan.chunks.cache.clear()

@@ -1,1 +1,0 @@
-"""Where tasks run: on threads, in the caller, or in worker processes."""

@@ -1,1 +1,0 @@
-"""What is read ahead, in which sizes, and where it is kept."""

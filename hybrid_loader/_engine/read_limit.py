@@ -1,0 +1,39 @@
+"""Letting only so many threads read at once, be they the loader's, the user's or Grain's."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class ReadLimit:
+    """A semaphore. Unlike the standard one it serves in order, and a fork does not find it held."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._by_process: dict[int, tuple[threading.Condition, list[object]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadLimit, (self._size,)
+
+    def is_taken(self) -> bool:
+        return bool(self._queue()[1])
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        (changed, line), own = self._queue(), object()
+        try:
+            with changed:
+                line.append(own)
+                changed.wait_for(lambda: line.index(own) < self._size)
+            yield
+        finally:
+            with changed, contextlib.suppress(ValueError):
+                line.remove(own)
+                changed.notify_all()
+
+    def _queue(self) -> tuple[threading.Condition, list[object]]:
+        if (pid := os.getpid()) not in self._by_process:
+            self._by_process.setdefault(pid, (threading.Condition(), []))
+        return self._by_process[pid]

@@ -1,0 +1,315 @@
+"""Reading a task: from its records, through the transforms, to results."""
+
+import operator
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid_loader._core import buffers, notices
+from hybrid_loader._core.errors import (
+    FILTERED,
+    Failure,
+    MismatchError,
+    Raised,
+    is_skippable,
+    pass_on_interrupt,
+)
+from hybrid_loader._core.requests import Purpose
+from hybrid_loader._engine import batching
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.results import Result, from_shares
+from hybrid_loader._engine.stats import Cost
+from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
+from hybrid_loader._sources.reading import read_records
+from hybrid_loader._sources.results import as_columns
+from hybrid_loader._sources.source import Source
+from hybrid_loader._transforms.host import jax_on_cpu
+
+_RECORDS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**23
+"""Of rows that are not yet in the form of a batch."""
+_TEXT_LIMIT = 2**24
+"""A task whose text turns out larger than this ends early, and the rest is planned anew."""
+_MAP_NEEDS_ALL = (
+    "it was filtered out, but loader.map gives one result for every record. Use "
+    "loader.reduce, which has a mask."
+)
+
+
+def run_task(job: Job, assignment: Assignment, source: Source | None, plan: ReadPlan) -> None:
+    """Gives the job its results and finishes it, whatever goes wrong."""
+    stop = None
+    try:
+        with notices.collected() as messages, jax_on_cpu(), plan.buffers.serving():
+            messages.update(assignment.notices)
+            _TaskReading(job, assignment, source, plan, messages).run()
+    except StoppedError as stopped:
+        stop = stopped.stop
+    except BaseException as error:
+        pass_on_interrupt(error)
+        stop = Stop(Failure.of_loader(error))
+    finally:
+        job.finish(stop)
+
+
+class _TaskReading:
+    """One task as it is being read. A `number` counts its records from 0."""
+
+    def __init__(
+        self,
+        job: Job,
+        assignment: Assignment,
+        source: Source | None,
+        plan: ReadPlan,
+        messages: set[str],
+    ) -> None:
+        self._clock = time.perf_counter(), time.thread_time()
+        self._job, self._source, self._plan, self._messages = job, source, plan, messages
+        self._assignment = assignment
+        self._task, self._positions = assignment.task, assignment.positions
+        steps = self._task.steps
+        edges = np.arange(steps.start, steps.stop + 1) * plan.width
+        self._firsts: Any = self._positions.searchsorted(edges)
+        """The number of each step's first record."""
+        self._chunks = plan.chunks.reading(self._task.series)
+        self._skipped: list[tuple[int, Failure]] = []
+        self._stop: Stop | None = None
+        self._records_read = self._text_bytes = 0
+
+    def run(self) -> None:
+        plan, task, elements = self._plan, self._task, self._assignment.elements
+        if elements is not None:
+            for step, records in enumerate(elements, task.steps.start):
+                steps = range(step, step + 1)
+                self._from_records(steps, self._numbers(steps)[: len(records)], records)
+        elif plan.reads_columns:
+            most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else len(task.steps)
+            for steps in _groups(task.steps, most):
+                self._read_columns(steps)
+        else:
+            self._read_records(task.steps)
+        if self._assignment.stop:
+            raise StoppedError(self._assignment.stop)
+
+    def _read_columns(self, steps: range) -> None:
+        """Reads all the steps in one call, or else record by record."""
+        plan, numbers = self._plan, self._numbers(steps)
+        own = slice(numbers.start, numbers.stop)
+        indices, positions = self._assignment.indices[own], self._positions[own]
+        mask = None
+        if (
+            0 < len(numbers) < len(steps) * plan.width
+            and self._task.shares == 1
+            and not plan.transforms
+        ):
+            # To read a neighbour into each masked row is cheaper than to move the others apart.
+            mask = np.zeros(len(steps) * plan.width, bool)
+            mask[positions - steps.start * plan.width] = True
+            indices = indices[(mask.cumsum() - 1).clip(0)]
+        if (leaves := self._columns(indices)) is None:
+            return self._read_records(steps)
+        self._records_read += len(numbers)
+
+        if plan.transforms:
+
+            def map_rows(rows: Sequence[int]) -> list[np.ndarray]:
+                return batching.map_batch(plan, [leaf[rows] for leaf in leaves])
+
+            for step in _groups(steps, 1):
+                own_numbers = list(self._numbers(step))
+                self._build(step, own_numbers, [x - numbers.start for x in own_numbers], map_rows)
+        elif mask is None:
+            self._add_records(steps, [*leaves, positions])
+        else:
+            plan.pad(leaves, ~mask)
+            self._add(
+                steps, [x.reshape(len(steps), plan.width, *x.shape[1:]) for x in (*leaves, mask)]
+            )
+
+    def _columns(self, indices: np.ndarray) -> list[np.ndarray] | None:
+        """The leaves of these records, in arrays that nobody else has. None if that fails."""
+        assert self._source is not None
+        if self._job.cancelled:
+            raise StoppedError
+        try:
+            with self._chunks.of(len(indices)):
+                columns = (
+                    as_columns(self._source.read(indices.copy()), len(indices))
+                    if len(indices)
+                    else None
+                )
+            if columns is None:
+                return None
+            return self._plan.schemas.stacked.conform(jax.tree.map(_own, columns), len(indices))
+        except BaseException as error:
+            pass_on_interrupt(error)
+            return None
+
+    def _read_records(self, steps: range) -> None:
+        assert self._source is not None
+        plan, task = self._plan, self._task
+        most = min(
+            1 if plan.whole_batches else task.result_steps,
+            _RECORDS_AT_ONCE * task.shares // plan.width,
+            self._steps_within(_BYTES_AT_ONCE),
+        )
+        copy = bool(plan.transforms)
+        for group in _groups(steps, most):
+            numbers = self._numbers(group)
+            indices = self._assignment.indices[numbers.start : numbers.stop].copy()
+            with self._chunks.of(len(numbers)):
+                records = read_records(self._source, indices, copy=copy) if numbers else ()
+                loaded = self._transform(numbers, records)
+            self._build(group, *loaded, self._batch)
+
+    def _from_records(self, steps: range, numbers: range, records: Iterable[Any]) -> None:
+        self._build(steps, *self._transform(numbers, records), self._batch)
+
+    def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[list[int], list[Any]]:
+        """The numbers of the records that load and pass the filters, and what those become."""
+        job, transforms, series = self._job, self._plan.transforms, self._task.series
+        indices, counters = self._assignment.indices, self._assignment.counters
+        kept, results = [], []
+        if job.cancelled:
+            raise StoppedError
+        for number, record in zip(numbers, records, strict=False):
+            self._records_read += 1
+            if transforms.record and record is not FILTERED and type(record) is not Raised:
+                try:
+                    counter = () if counters is None else counters[number].tolist()
+                    record = transforms.apply(record, int(indices[number]), series.seed, counter)
+                except BaseException as error:
+                    record = Raised(error)
+            if type(record) is Raised:
+                self._blame(number, record.error)
+            elif record is not FILTERED:
+                kept.append(number)
+                results.append(record)
+            elif series.purpose is Purpose.MAP:
+                self._blame(number, MismatchError(_MAP_NEEDS_ALL))
+            if job.cancelled:
+                raise StoppedError
+            if self._stop:
+                break
+        return kept, results
+
+    def _batch(self, records: Sequence[Any]) -> Any:
+        return batching.from_records(self._plan, records, self._task.series.loose)
+
+    def _build(
+        self, steps: range, numbers: list[int], items: list[Any], build: Callable[[Any], Any]
+    ) -> None:
+        """Adds `build(items)` as a result, without the items that make it raise.
+
+        If one of those may not be skipped, it adds the steps before that one, and stops the task.
+        """
+        while True:
+            if self._stop:
+                steps = range(steps.start, self._stop.position // self._plan.width)
+                numbers = [x for x in numbers if x < self._numbers(steps).stop]
+                items = items[: len(numbers)]
+            try:
+                built = build(items) if items else None
+                break
+            except BaseException as error:
+                pass_on_interrupt(error)
+                bad = self._blame_culprits(numbers, items, build, error)
+            items = [item for number, item in zip(numbers, items, strict=True) if number not in bad]
+            numbers = [number for number in numbers if number not in bad]
+        if steps:
+            self._add_built(steps, numbers, built)
+        if self._stop:
+            raise StoppedError(self._stop)
+
+    def _blame_culprits(
+        self,
+        numbers: list[int],
+        items: list[Any],
+        build: Callable[[Any], Any],
+        error: BaseException,
+    ) -> set[int]:
+        bad, stop_before = set(), self._stop
+        for place, cause in batching.culprits(items, build, error):
+            bad.add(numbers[place])
+            self._blame(numbers[place], cause)
+            if self._stop is not stop_before:
+                break
+        if not bad:  # No record fails by itself, so there is none to skip.
+            self._blame(numbers[0], error, may_skip=False)
+        return bad
+
+    def _blame(self, number: int, error: BaseException, may_skip: bool = True) -> None:
+        pass_on_interrupt(error)
+        position = int(self._positions[number])
+        failure = Failure.of_record(error, int(self._assignment.indices[number]), self._source)
+        may_skip &= self._plan.skip and self._task.series.purpose is not Purpose.MAP
+        if may_skip and is_skippable(error):
+            self._skipped.append((position // self._plan.width, failure))
+        else:
+            self._stop = Stop(failure, position)
+
+    def _add_built(self, steps: range, numbers: list[int], built: Any) -> None:
+        plan = self._plan
+        if self._task.series.loose:
+            batch, nbytes = built or (None, 0)
+            self._add(steps, (), [batch], nbytes)
+        elif plan.transforms.collate or plan.transforms.batch or plan.schemas.rows:
+            rows = self._positions[numbers] - steps.start * plan.width
+            self._add(steps, batching.padded(plan, built, rows))
+        else:
+            leaves = built or [x[:0, 0] for x in plan.empty(0)[:-1]]
+            self._add_records(steps, [*leaves, self._positions[numbers]])
+
+    def _add_records(self, steps: range, arrays: list[np.ndarray]) -> None:
+        """`arrays` are the leaves of some records, and then their positions."""
+        if self._task.shares == 1:
+            arrays = list(from_shares(self._plan, [Result(steps, arrays)], steps).arrays)
+        self._add(steps, arrays)
+
+    def _add(
+        self,
+        steps: range,
+        arrays: Sequence[np.ndarray],
+        loose: Sequence[Any] = (),
+        text_bytes: int = 0,
+    ) -> None:
+        for array in arrays:
+            if array.dtype.hasobject:
+                text_bytes += sum(map(operator.length_hint, array.ravel().tolist()))
+        skipped = [entry for entry in self._skipped if entry[0] in steps]
+        result = Result(steps, arrays, loose, skipped, frozenset(self._messages), text_bytes)
+        before, self._clock = self._clock, (time.perf_counter(), time.thread_time())
+        cost = Cost(self._records_read, self._clock[0] - before[0], self._clock[1] - before[1])
+        self._skipped, self._records_read = [], 0
+        self._job.add(result, cost)
+
+        self._text_bytes += text_bytes
+        # What a stream has given cannot be given back, so its tasks go on.
+        if self._text_bytes > _TEXT_LIMIT and self._source is not None and not self._stop:
+            raise StoppedError
+
+    def _numbers(self, steps: range) -> range:
+        start = self._task.steps.start
+        return range(self._firsts[steps.start - start], self._firsts[steps.stop - start])
+
+    def _steps_within(self, nbytes: int) -> int:
+        return nbytes // (self._plan.schemas.stacked.row_bytes * self._plan.width)
+
+
+def _groups(steps: range, most: int) -> Iterable[range]:
+    size = max(1, most)
+    return (steps[start : start + size] for start in range(0, len(steps), size))
+
+
+def _own(column: np.ndarray) -> np.ndarray:
+    """A source may return a view of its own data, or a buffer that it fills again."""
+    if buffers.is_new(column):
+        return column
+    if type(column) is not np.ndarray or column.dtype.hasobject:
+        return column.copy()
+    copy = buffers.empty(column.shape, column.dtype)
+    copy[...] = column
+    return copy

@@ -1,1 +1,0 @@
-"""From a task, through the source and the transforms, to rows."""

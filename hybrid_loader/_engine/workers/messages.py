@@ -1,0 +1,153 @@
+"""What the main process and a worker send each other."""
+
+import contextlib
+import dataclasses
+import pickle
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, NamedTuple
+
+import cloudpickle
+import grain
+import numpy as np
+
+from hybrid_loader._core import internals
+from hybrid_loader._core.buffers import Buffers
+from hybrid_loader._core.errors import Failure
+from hybrid_loader._engine.results import Result
+from hybrid_loader._engine.stats import Cost
+from hybrid_loader._engine.tasks import Assignment, Stop
+from hybrid_loader._engine.workers.shared_pickles import Pickled
+from hybrid_loader._sources import pickling
+
+_SMALL = 2048
+"""So many bytes go through Grain's pipe, in one atomic write."""
+_IN_FLIGHT = 8
+"""More segments than a worker can have made that the main process has not received."""
+_ALIGNMENT = 64
+
+
+class WorkerConfig(NamedTuple):
+    """The first message to a worker. It answers None, or why it cannot start."""
+
+    user_code: Pickled
+    """The source and the host transforms."""
+    plan: Pickled
+    threads: int
+    jax_config: dict[str, Any]
+
+
+class Command(NamedTuple):
+    """Starts the job with this number or, without an assignment, cancels it."""
+
+    number: int
+    assignment: bytes | None = None
+
+
+class Report(NamedTuple):
+    """What a job has read since its last report."""
+
+    number: int
+    result: Result | None
+    cost: Cost
+    is_done: bool
+    stop: Stop | None
+
+
+class Envelope:
+    """One element of a worker's Grain dataset: some reports, in one segment of shared memory.
+
+    It is no pytree, or Grain would take a segment and two descriptors for each leaf.
+    """
+
+    def __init__(self, reports: list[Report], segment_name: str) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(list(map(_portable, reports)), 5, buffer_callback=buffers.append)
+        pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+        self._places, size = [], 0
+        for piece in pieces:
+            self._places.append(slice(size, size + len(piece)))
+            size += -(-len(piece) // _ALIGNMENT) * _ALIGNMENT
+        shared = _shared_array(segment_name, size) if size > _SMALL else None
+        self._data = np.zeros(size, np.uint8) if shared is None else shared
+        for place, piece in zip(self._places, pieces, strict=True):
+            self._data[place] = piece
+
+    def open(self, buffers: Buffers) -> list[Report]:
+        """The reports, copied out of the segment, which holds two descriptors while it lives."""
+        if isinstance(self._data, grain.multiprocessing.SharedMemoryArray):
+            self._data.shm.unlink()
+        size = len(self._data)
+        # Sizes are rounded up, so that the next envelope can use the same memory.
+        data = buffers.empty((2 ** size.bit_length() if size > 2**17 else size,), self._data.dtype)
+        data[:size] = self._data
+        head, *arrays = (data[place].data for place in self._places)
+        return list(map(_restored, pickle.loads(head, buffers=arrays)))
+
+
+def pickle_assignment(assignment: Assignment) -> bytes:
+    try:
+        return (pickle.dumps if assignment.elements is None else pickling.dumps)(assignment)
+    except Exception as error:
+        raise TypeError(
+            f"an element of the stream cannot be pickled, so it cannot be sent to workers: "
+            f"{error}. Use num_threads in the place of num_workers."
+        ) from error
+
+
+def remove_segments(prefix: str, received: int) -> None:
+    """Unlinks what a worker that has ended was about to send."""
+    for count in range(received, received + _IN_FLIGHT):
+        with contextlib.suppress(OSError, ValueError):
+            memory = SharedMemory(f"{prefix}{count}")
+            memory.close()
+            memory.unlink()
+
+
+def _portable(report: Report) -> Report:
+    """Pickles the user's objects apart, since any of them may fail to be pickled or loaded."""
+    result, stop = report.result, report.stop
+    if result is not None:
+        skipped = [(step, dataclasses.replace(x, cause=None)) for step, x in result.skipped]
+        try:
+            result = result._replace(loose=list(map(pickling.dumps, result.loose)), skipped=skipped)
+        except Exception as error:
+            message = (
+                f"what collate returned cannot be pickled, so a worker cannot send it: {error}. "
+                "Use num_threads in the place of num_workers."
+            )
+            return Report(
+                report.number, None, report.cost, True, Stop(Failure(message, kind=TypeError))
+            )
+    return report._replace(result=result, stop=_with_cause(stop, cloudpickle.dumps))
+
+
+def _restored(report: Report) -> Report:
+    result = report.result
+    if result is not None and result.loose:
+        result = result._replace(loose=list(map(pickle.loads, result.loose)))
+    return report._replace(result=result, stop=_with_cause(report.stop, pickle.loads))
+
+
+def _with_cause(stop: Stop | None, convert: Any) -> Stop | None:
+    """A cause that cannot be converted is left out. The failure's message has its text."""
+    if not (stop and stop.failure and stop.failure.cause is not None):
+        return stop
+    cause = None
+    with contextlib.suppress(Exception):
+        cause = convert(stop.failure.cause)
+    return stop._replace(failure=dataclasses.replace(stop.failure, cause=cause))
+
+
+def _shared_array(name: str, size: int) -> Any:
+    """None if `/dev/shm` is full, where Grain's own copy would end in a bus error."""
+    try:
+        memory = SharedMemory(name, create=True, size=size)
+    except OSError:
+        return None
+    try:
+        internals.reserve(memory)
+    except OSError:
+        memory.close()
+        memory.unlink()
+        return None
+    return grain.multiprocessing.SharedMemoryArray.from_shared_memory(memory, (size,), np.uint8)

@@ -1,0 +1,130 @@
+"""Choosing where and in what sizes a loader's engine reads."""
+
+import contextlib
+from typing import NamedTuple
+
+from hybrid_loader._engine.assigning import Assigner, ChunkOwners
+from hybrid_loader._engine.engine import Engine
+from hybrid_loader._engine.executors import Executor, LocalExecutor
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.read_limit import ReadLimit
+from hybrid_loader._engine.sizes import TaskSizes
+from hybrid_loader._engine.stats import Counters
+from hybrid_loader._engine.stream_steps import StreamSteps
+from hybrid_loader._engine.workers.executor import WorkerExecutor
+from hybrid_loader._engine.workers.shared_pickles import Pickled, SharedPickles
+from hybrid_loader._loader import inspection, sizing
+from hybrid_loader._loader.options import Options
+from hybrid_loader._order.base import Order
+from hybrid_loader._sources.source import Source
+from hybrid_loader._streams.stream import Stream
+
+
+class UserCode(NamedTuple):
+    """The source and the host transforms, pickled for workers."""
+
+    file: SharedPickles
+    place: Pickled
+
+
+def pickle_user_code(
+    source: Source | None, options: Options, on_error: contextlib.ExitStack
+) -> UserCode:
+    file = on_error.enter_context(contextlib.closing(SharedPickles()))
+    return UserCode(file, file.add((source, options.host), "the source or a transform"))
+
+
+def start_engine(
+    opened: Source | Stream,
+    plan: ReadPlan,
+    order: Order,
+    cache_size: int,
+    options: Options,
+    limit: ReadLimit,
+    user_code: UserCode | None,
+) -> Engine:
+    source, stream, epoch_of = None, None, None
+    if isinstance(opened, Stream):
+        pads, epoch_of = options.remainder == "pad", opened.epoch_of
+        stream = StreamSteps(opened, plan, order.batch_size, pads, cache_size)
+    else:
+        source = opened
+    owners = None if source is None else _chunk_owners(source, order, plan, options)
+    assigner = Assigner(order, plan, owners, epoch_of)
+
+    executor: Executor
+    if user_code is None:
+        executor = LocalExecutor(assigner, source, stream, plan, options.num_threads, limit)
+    else:
+        if source is not None:  # The search for the first record has opened it in this process.
+            source.close()
+            plan.chunks.cache.clear()
+        threads = max(1, options.num_threads)
+        executor = WorkerExecutor(assigner, stream, plan, *user_code, options.num_workers, threads)
+    sizes = _task_sizes(plan, order, cache_size, options, stream is not None, owners is not None)
+    return Engine(executor, plan, order, sizes, _counters(source, plan, options), options.timeout)
+
+
+def _chunk_owners(
+    source: Source, order: Order, plan: ReadPlan, options: Options
+) -> ChunkOwners | None:
+    """None if any worker may read any record."""
+    decodes = inspection.decodes_chunks(source)
+    if options.num_workers < 2 or plan.whole_batches or not (order.open_records or decodes):
+        return None
+    # With chunks in turn, one worker at a time would run the transforms.
+    edges = source.chunk_edges() if decodes and not options.host else None
+    return ChunkOwners(options.num_workers, None if order.in_order else len(source), edges)
+
+
+def _task_sizes(
+    plan: ReadPlan,
+    order: Order,
+    cache_size: int,
+    options: Options,
+    is_stream: bool,
+    has_owners: bool,
+) -> TaskSizes:
+    shares = min(options.readers, plan.width)
+    if has_owners:
+        shares = options.readers
+    elif is_stream or plan.whole_batches or plan.reads_columns:
+        shares = 1
+    worth_a_trip = 0
+    if options.num_workers and options.num_threads:
+        rows = sizing.CHEAP_ROWS
+        worth_a_trip = sizing.fitting(
+            rows // len(plan.rows), plan.step_bytes, order.steps_per_epoch
+        )
+    return TaskSizes(
+        cache_size=cache_size,
+        blocks=max(1, worth_a_trip // cache_size),
+        steps_per_epoch=order.steps_per_epoch,
+        step_bytes=plan.step_bytes,
+        readers=options.readers,
+        shares=shares,
+        reads_ahead=options.num_threads > 0,
+        only_needed=not (options.num_threads or options.num_workers or plan.reads_columns),
+        one_batch=is_stream and (options.readers > 1 or options.num_workers > 0),
+        holds_text=any(dtype.hasobject for _, dtype in plan.specs),
+    )
+
+
+def _counters(source: Source | None, plan: ReadPlan, options: Options) -> Counters:
+    """With the advice that `stats()` gives when input is the bottleneck."""
+    computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
+    waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
+    if not options.num_threads:
+        computing = waiting = "nothing is read ahead, so raise num_threads (now 0)"
+    elif source is None and not options.host:
+        computing = "the stream is slow, so move its work into transforms, or add mp_prefetch to it"
+        waiting = "the stream waits, so move that into transforms, or raise its own ReadOptions"
+    elif (
+        plan.reads_columns
+        and not options.host
+        and source is not None
+        and inspection.is_in_memory(source)
+    ):
+        computing = waiting = "steps are shorter than a copy of their batch, so use a smaller dtype"
+    processes = max(1, options.num_workers)
+    return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

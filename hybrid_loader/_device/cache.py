@@ -61,21 +61,21 @@ class HostSupply:
         cache = jax.tree.map(zeros, self.cache_spec(steps), self._leads)
         if origin is None:
             return cache
-        span = jnp.pad((self._identities().start + origin)[None], (0, 2))
-        return cache._replace(span=self._placement.constrain(span, REPLICATED))
+        header = jnp.pad((self._identities().start + origin)[None], (0, 2))
+        return cache._replace(header=self._placement.constrain(header, REPLICATED))
 
-    def origin_of(self, span: Any) -> Any:
-        """The origin of a state, from its cache's span. 0 if that is another loader's."""
-        return self._offset(span) * self._is_own(span).astype(np.int32)
+    def origin_of(self, header: Any) -> Any:
+        """The origin of a state, from its cache's header. 0 if that is another loader's."""
+        return self._offset(header) * self._is_own(header).astype(np.int32)
 
     def take(self, operands: None, state: State, steps: int) -> tuple[list[jax.Array], Cache]:
         """The leaves and the mask of at most a block's steps, and the cache that holds them."""
         usable = self.cache_size // steps * steps
         request = BlockRequest(Purpose.STEPS, self.cache_size, steps, usable)
 
-        def is_stale(words: jax.Array, span: jax.Array) -> jax.Array:
+        def is_stale(words: jax.Array, header: jax.Array) -> jax.Array:
             step = refill.step_of(words)
-            return ~self._is_own(span) | (step < span[..., 1]) | (step > span[..., 2] - steps)
+            return ~self._is_own(header) | (step < header[..., 1]) | (step > header[..., 2] - steps)
 
         def update(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
             words = refill.make_request(seed, step, device, np.uint32(0))
@@ -85,61 +85,65 @@ class HostSupply:
         cache = lax.stop_gradient(state.cache)
         cache = self._placement.on_each_device(update, leads, state.seed, state.step, cache)
         # Outside the `cond`, so that XLA passes the cache through it without a copy.
-        offset = (state.step - cache.span[1]).astype(jnp.uint32)
+        offset = (state.step - cache.header[1]).astype(jnp.uint32)
         return [lax.dynamic_slice_in_dim(x, offset, steps) for x in cache.arrays], cache
 
     def read(
-        self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, span: Any
+        self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, header: Any
     ) -> tuple[list[jax.Array], Any]:
-        """The leaves and the mask of a block that passes by the cache, and the cache's span.
+        """The leaves and the mask of a block that passes by the cache, and the cache's header.
 
-        That span notes a failure, and so comes from the callback. XLA thus cannot read a later
+        That header notes a failure, and so comes from the callback. XLA thus cannot read a later
         block first.
         """
         empty = self.empty_cache(request.steps)
         nbytes = sum(x.size * x.dtype.itemsize for x in empty.arrays)
 
-        def read(device: Any, seed: Any, step: Any, taken: Any, span: Any, _: Cache) -> Cache:
+        def read(device: Any, seed: Any, step: Any, taken: Any, header: Any, _: Cache) -> Cache:
             words = refill.make_request(seed, step, device, taken)
-            return refill.fresh(self._reader(request), nbytes, words, span)
+            return refill.fresh(self._reader(request), nbytes, words, header)
 
         leads = (*[REPLICATED] * 4, self._leads)
-        block = self._placement.on_each_device(read, leads, seed, step, taken, span, empty)
-        return list(block.arrays), jnp.where(has_failed(block.span), block.span, span)
+        block = self._placement.on_each_device(read, leads, seed, step, taken, header, empty)
+        return list(block.arrays), jnp.where(has_failed(block.header), block.header, header)
 
-    def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> Sequence[Any]:
-        return arrays
+    def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> list[jax.Array]:
+        """The leaves and the mask of one step of a block, in their own shapes."""
+        return [x.reshape(spec.shape) for x, spec in zip(arrays, self._specs, strict=True)]
 
-    def feed(self, request: BlockRequest, position: Position) -> list[list[Any]]:
-        """A block on the host. One that is short comes step by step."""
+    def blocks(self, request: BlockRequest, position: Position) -> list[list[np.ndarray]]:
+        """The block at a position, on the host.
+
+        If a bad record cuts it short, its good steps come as blocks of one step each, so that no
+        program is compiled for that length.
+        """
         arrays, (stop,) = self._fetch(request, [position])
         flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
         if stop - position.step == request.steps:
             return [flat]
-        steps = range(stop - position.step)
-        return [[x[step : step + 1] for x in flat] for step in steps]
+        return [[x[step : step + 1] for x in flat] for step in range(stop - position.step)]
 
     def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A batch's shape in a block. XLA copies one long axis faster than many short."""
         kept = self._placement.named_axes
         return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
 
-    def _offset(self, span: Any) -> Any:
-        return span[..., 0] - np.int32(self._identities().start)
+    def _offset(self, header: Any) -> Any:
+        return header[..., 0] - np.int32(self._identities().start)
 
-    def _is_own(self, span: Any) -> Any:
-        return self._offset(span).astype(np.uint32) < np.uint32(len(self._identities()))
+    def _is_own(self, header: Any) -> Any:
+        return self._offset(header).astype(np.uint32) < np.uint32(len(self._identities()))
 
     def _reader(self, request: BlockRequest) -> refill.Read:
         return functools.partial(self._read, request, self._placement.devices_in_step())
 
     def _read(
-        self, request: BlockRequest, devices: int, chains: int, words: Any, span: Any
+        self, request: BlockRequest, devices: int, chains: int, words: Any, header: Any
     ) -> Cache:
         """One callback, for one block or for those of the words' leading axes.
 
         If what comes back is not that block, the callback has raised and the runtime has
-        carried on. Then the mask is false, and the span says so from there on.
+        carried on. Then the mask is false, and the header says so from there on.
         """
 
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:
@@ -148,11 +152,11 @@ class HostSupply:
 
         result = jax.tree.map(shard, self.cache_spec(request.steps), self._leads)
         callback = functools.partial(self._on_host, request._replace(chains=chains), devices)
-        argument = jnp.concatenate([words, span.astype(jnp.uint32)], -1)
+        argument = jnp.concatenate([words, header.astype(jnp.uint32)], -1)
         pure = self._pure or request.purpose is not Purpose.STEPS
         found, (*leaves, mask) = call_host(callback, result, argument, pure=pure)
 
-        identity, step = self._identities().start + self.origin_of(span), refill.step_of(words)
+        identity, step = self._identities().start + self.origin_of(header), refill.step_of(words)
         is_block = (found[..., 0] == identity) & (found[..., 1] == step) & (found[..., 2] > step)
         failed = jnp.stack([identity, *[jnp.full_like(identity, -1)] * 2], -1)
         found = jnp.where(is_block[..., None], found, failed)
@@ -160,8 +164,8 @@ class HostSupply:
 
     def _on_host(self, request: BlockRequest, devices: int, argument: np.ndarray) -> Cache:
         words, chains = argument.reshape(-1, 8), argument.shape[:-1]
-        device, spans = int(words[0, 3]), words[:, 5:].astype(np.int32)
-        origins, starts = self.origin_of(spans), refill.step_of(words)
+        device, headers = int(words[0, 3]), words[:, 5:].astype(np.int32)
+        origins, starts = self.origin_of(headers), refill.step_of(words)
         columns = join_seed(words), starts, origins, words[:, 4]
         positions = tuple(map(Position, *(column.tolist() for column in columns)))
 
@@ -170,10 +174,10 @@ class HostSupply:
             own = self._placement.shard(flat, 2, device)
             return own.reshape(chains + own.shape[1:])
 
-        if has_failed(spans).any():
+        if has_failed(headers).any():
             raise self._errors.carried_on()
         with self._errors.reporting():
             fetch = functools.partial(self._fetch, request, positions)
             arrays, stops = self._shared((request, positions), device, devices, fetch)
-        spans = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
-        return Cache(spans.reshape(*chains, 3), tuple(map(shard, arrays)))
+        headers = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
+        return Cache(headers.reshape(*chains, 3), tuple(map(shard, arrays)))

@@ -55,7 +55,7 @@ def _call_in_words(fn: Callable[[Any], Any], result: Any, argument: Any, pure: b
 
     def on_host(words: Any) -> Any:
         values = fn(on_wide(lambda x, dtype: x.view(dtype)[..., 0], words, given))
-        return on_wide(lambda x, _: np.ascontiguousarray(x)[..., None].view("u4"), values, result)
+        return on_wide(lambda x, _: np.asarray(x, order="C")[..., None].view("u4"), values, result)
 
     cast = jax.lax.bitcast_convert_type
     shapes = on_wide(lambda x, _: jax.ShapeDtypeStruct((*x.shape, 2), np.uint32), result, result)

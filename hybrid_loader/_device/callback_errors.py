@@ -57,4 +57,4 @@ class CallbackErrors:
 
 def _holds_failure(state: Any) -> bool:
     cache = state.cache if isinstance(state, State) else None
-    return bool(cache and has_failed(jax.device_get(cache.span)).any())
+    return bool(cache and has_failed(jax.device_get(cache.header)).any())

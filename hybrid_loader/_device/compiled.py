@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.limits import MAX_ORIGINS
+from hybrid_loader._core.requests import Position
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
+from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
@@ -24,6 +26,7 @@ class Compiled:
         self.stepper, self.errors = stepper, errors
         self.placement = stepper.placement
         self.transfer = stepper.transfer
+        self.joiner = Joiner(stepper.placement)
         self._operands = stepper.supply.operands
         # A partial is this object's alone, so JAX drops the traces along with it.
         self._init = jax.jit(functools.partial(stepper.init))
@@ -47,19 +50,24 @@ class Compiled:
             seed, step = (self._put(x) if is_concrete(x) else x for x in (seed, step))
         return init(seed, step)
 
+    def state_at(self, position: Position, device: Any = None) -> State:
+        """A state for one chain. `device` is where it goes if the loader has no sharding."""
+        state = self.init(split_seed(position.seed), np.int32(position.step), position.origin)
+        return state if device is None else jax.device_put(state, device)
+
     def position(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The seeds, steps and origins of a state's chains, on the host."""
         if not is_concrete(state.seed, state.step):
             raise TypeError(
                 "checkpoints and iterators need a state's values. Call this outside jit."
             )
-        span = state.cache and state.cache.span
-        seed, step, span = jax.device_get((state.seed, state.step, span))
+        header = state.cache and state.cache.header
+        seed, step, header = jax.device_get((state.seed, state.step, header))
         supply, origin = self.stepper.supply, np.zeros(np.shape(step), np.int32)
         if isinstance(supply, HostSupply):
-            if has_failed(span).any():
+            if has_failed(header).any():
                 raise self.errors.carried_on()
-            origin = supply.origin_of(span)
+            origin = supply.origin_of(header)
         return join_seed(seed), np.asarray(step), np.asarray(origin)
 
     def batch_spec(self) -> Any:
@@ -98,7 +106,9 @@ class Compiled:
         return self._finish_stack(arrays, *self._position(seed, step))
 
     def pick(self, batch: Any, rows: np.ndarray) -> Any:
-        """These rows of a batch on the device."""
+        """These rows of a batch on the device. A batch that has no rows is left whole."""
+        if not self.stepper.has_rows:
+            return batch
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
     def _position(self, seed: int, step: int) -> list[jax.Array]:

@@ -1,113 +1,154 @@
-"""Loops outside any trace: Python feeds blocks to programs that hold no callback."""
+"""Loops outside any trace: Python sends blocks to programs that hold no callback."""
 
-import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hybrid_loader._core.requests import BlockRequest, Position, Purpose
+from hybrid_loader._device import donation, loops
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry
-from hybrid_loader._device.loops import Step, on_block, scan_block
+from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import REPLICATED
 from hybrid_loader._device.progress import open_bar
+from hybrid_loader._device.runner import Call, Outputs, Runner, one_ahead
+from hybrid_loader._device.state import State
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._order.words import split_seed
 
 StepsLeft = Callable[[int, int], int]
-"""How many steps a stream has from one on, as far as a number of them."""
+"""Given a step and a limit, how many steps a stream has from that step on, up to the limit."""
 
 _LENGTHS = 1024, 32, 1
-"""Any rest of a loop is made up of these, so that few programs serve every length."""
-_IN_FLIGHT = 3
-"""One block computes, and the next two have been sent."""
+"""Any rest of a loop is made up of blocks of these lengths, so that few programs are compiled."""
+
+
+class _Start(NamedTuple):
+    """Where a loop starts, on the host and on the device."""
+
+    position: Position
+    seed: jax.Array
+    step: jax.Array
+    device: Any
+    """Where the loop runs if the loader has no sharding, or None for JAX's default."""
 
 
 class FedLoop:
     """The programs of one step function, one for each length of block."""
 
-    def __init__(self, stepper: Stepper, purpose: Purpose, step: Step) -> None:
-        self._stepper, self._purpose = stepper, purpose
-        program = functools.partial(_run_block, stepper, purpose, step)
-        self._program = jax.jit(program, static_argnums=0, donate_argnums=1)
-        self._one_step = jax.jit(functools.partial(_run_on_zeros, stepper, step))
+    def __init__(
+        self, compiled: Compiled, purpose: Purpose, fn: loops.StepFn, step: loops.Step
+    ) -> None:
+        stepper = compiled.stepper
+        self._compiled, self._stepper, self._purpose = compiled, stepper, purpose
+        run_block = functools.partial(_run_block, stepper, purpose, step)
+        self._run_block = jax.jit(run_block, static_argnums=(0, 1), donate_argnames="carry")
+        self._run_step = jax.jit(functools.partial(_run_step, stepper, fn), donate_argnames="carry")
+        self._next = jax.jit(functools.partial(stepper.next), donate_argnames="state")
+        self._types_after = jax.jit(functools.partial(_one_step, stepper, step)).eval_shape
         self._first_rest: int | None = None
 
-    def run(
-        self,
-        carry: Carry,
-        start: Position,
-        steps: int,
-        *,
-        progress: bool,
-        place: Any = None,
-        steps_left: StepsLeft | None = None,
-    ) -> tuple[Carry, list[Any]]:
-        """The last carry, which may still be computing, and the `y`s of each block.
+    def scan(
+        self, carry: Carry, state: State, steps: int, options: loops.LoopOptions
+    ) -> tuple[Carry, Any, State]:
+        """The last carry, which may still be computing, the `y`s and the last state."""
+        position = Position(*map(int, self._compiled.position(state)))
+        is_placed = getattr(state.step, "committed", False) and not self._stepper.placement.sharding
+        start = self._start(position, state.step.sharding if is_placed else None)
 
-        `place` is where to run, for a loader with no sharding of its own. `steps_left` ends the
-        loop sooner.
-        """
-        results = []
-        running: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        def state_after(steps: int) -> State:
+            after = position._replace(step=position.step + steps)
+            return self._compiled.state_at(after, start.device)
 
-        def argument(value: np.ndarray) -> Any:
-            return self._stepper.transfer.send([value], REPLICATED, device=place)[0]
-
-        seed, number = argument(split_seed(start.seed)), argument(np.array(start.step, np.int32))
-        needs_number = self._stepper.stages or not isinstance(self._stepper.supply, HostSupply)
-
-        with open_bar(steps) if progress else contextlib.nullcontext() as bar:
-
-            def wait(left: int) -> None:
-                while len(running) > left:
-                    count, done = running.popleft()
-                    jax.block_until_ready(done)
-                    if bar is not None:
-                        bar.update(count)
-
-            carry = self._own(carry, seed, number)
+        calls: Iterable[Call]
+        if not steps:
+            calls = [self._call(start, 0, 0, None, 1)]
+        elif self._stepper.calls_user:
+            calls = self._single_steps(state_after(0), steps)
+        else:
+            calls = one_ahead(self._blocks(start, steps, options.unroll))
+        with open_bar(steps) if options.progress else contextlib.nullcontext() as bar:
+            runner = Runner(self._own(carry, start, options.donate, state), options.donate, bar)
             try:
-                for step, count, block in self._blocks(start, steps, steps_left):
-                    if needs_number:
-                        number = argument(np.array(step, np.int32))
-                    if isinstance(self._stepper.supply, HostSupply):
-                        block = self._stepper.transfer.send(block, 1, device=place)
-                    carry, ys, done = self._program(count, carry, block, seed, number)
-                    results.append(ys)
-                    running.append((count, done))
-                    wait(_IN_FLIGHT - 1)
-            except Exception:
-                wait(0)  # The steps before a bad record run to their end.
+                carry, ys = self._run(runner, calls, None)
+                return carry, ys, state_after(steps)
+            except BaseException as error:
+                if options.donate and not any(x.is_deleted() for x in runner.carry.traced):
+                    _attach(error, runner.carry.tree, state_after(runner.steps), runner.steps)
                 raise
-            if bar is not None:
-                wait(0)
-        return carry, results
+
+    def run_pass(
+        self,
+        position: Position,
+        steps: int,
+        carry: Carry,
+        *,
+        rows: int | None = None,
+        steps_left: StepsLeft | None = None,
+    ) -> tuple[Carry, Any]:
+        """For `map` and `reduce`. The `y`s are cut to `rows`. `steps_left` ends the loop sooner."""
+        start = self._start(position, None)
+        calls = one_ahead(self._blocks(start, steps, 1, steps_left))
+        return self._run(Runner(self._own(carry, start), False, None), calls, rows)
+
+    def _run(self, runner: Runner, calls: Iterable[Call], rows: int | None) -> Any:
+        try:
+            ys = runner.run(calls)
+            return runner.carry, self._compiled.joiner.join(ys, rows) if ys else None
+        finally:
+            self._stepper.transfer.release()
+
+    def _start(self, position: Position, device: Any) -> _Start:
+        arrays = split_seed(position.seed), np.array(position.step, np.int32)
+        seed, step = self._stepper.transfer.send(arrays, REPLICATED, device=device)
+        return _Start(position, seed, step, device)
+
+    def _own(self, carry: Carry, start: _Start, donate: bool = False, state: Any = None) -> Carry:
+        """A carry that the loop may donate: the user's own with `donate`, and else a copy."""
+        leaves = [x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in carry.traced]
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+            raise ValueError(
+                "the carry holds an array that has been donated or deleted. Go on with the carry "
+                "that scan returned, or after an error with error.carry."
+            )
+        placement, types = self._stepper.placement, [jax.typeof(leaf) for leaf in leaves]
+        # The trace tells what becomes of weak types. It also lets a step that cannot be traced
+        # fail, or start again, before any array is given up or any batch is taken.
+        must_trace = donate or carry.fixed_scalars or any(x.weak_type for x in types)
+        if must_trace and not jax.config.values["jax_disable_jit"]:
+            with placement.context():
+                types = self._types_after(carry, start.seed, start.step).traced
+        home = None if placement.spans_processes else placement.sharding_of(0, REPLICATED)
+        if donate:
+            needed = state, self._stepper.supply.operands()
+            leaves = donation.take_leaves(leaves, types, home or start.device, needed)
+        else:
+            leaves = donation.copy_leaves(leaves, types, home or start.device)
+        return dataclasses.replace(carry, traced=leaves)
 
     def _blocks(
-        self, start: Position, steps: int, steps_left: StepsLeft | None
-    ) -> Iterator[tuple[int, int, Any]]:
-        """Each block's first step, its length, and its arrays or the resident data."""
-        supply, taken = self._stepper.supply, 0
+        self, start: _Start, steps: int, unroll: int, steps_left: StepsLeft | None = None
+    ) -> Iterator[Call]:
+        """Reads and sends a block each time that it is advanced."""
+        stepper, supply, taken = self._stepper, self._stepper.supply, 0
         # Several processes must run the same programs, whichever of them has the bad record.
-        may_be_short = (
-            self._purpose is Purpose.STEPS and not self._stepper.placement.spans_processes
-        )
+        may_be_short = self._purpose is Purpose.STEPS and not stepper.placement.spans_processes
         while left := steps_left(taken, supply.cache_size) if steps_left else steps - taken:
             count = self._length(left)
             if not isinstance(supply, HostSupply):
-                yield start.step + taken, count, supply.operands()
+                yield self._call(start, taken, count, supply.operands(), unroll)
                 taken += count
                 continue
             request = BlockRequest(self._purpose, count, count, steps, may_be_short=may_be_short)
-            position = start._replace(step=start.step + taken, taken=taken)
-            for arrays in supply.feed(request, position):
-                yield start.step + taken, len(arrays[-1]), arrays
+            position = start.position._replace(step=start.position.step + taken, taken=taken)
+            for arrays in supply.blocks(request, position):
+                block = stepper.transfer.send(arrays, 1, device=start.device)
+                yield self._call(start, taken, len(arrays[-1]), block, unroll)
                 taken += len(arrays[-1])
 
     def _length(self, left: int) -> int:
@@ -118,51 +159,64 @@ class FedLoop:
         self._first_rest = self._first_rest or left
         return max(length for length in (self._first_rest, *_LENGTHS) if length <= left)
 
-    def _own(self, carry: Carry, seed: jax.Array, number: jax.Array) -> Carry:
-        """A copy to donate, with the types and places that a block gives it.
+    def _call(self, start: _Start, taken: int, count: int, data: Any, unroll: int) -> Call:
+        stepper, first = self._stepper, start.step
+        # Only a device transform and a resident gather use the step's number.
+        if taken and (stepper.stages or not isinstance(stepper.supply, HostSupply)):
+            number = np.array(start.position.step + taken, np.int32)
+            (first,) = stepper.transfer.send([number], REPLICATED, device=start.device)
+        program = functools.partial(self._run_block, count, unroll, data, start.seed, first)
+        return Call(count, program)
 
-        Else the second block would compile anew.
-        """
-        leaves, placement = carry.traced, self._stepper.placement
-        leaves = [x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in leaves]
-        compiles = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        if compiles and any(jax.typeof(leaf).weak_type for leaf in leaves):
-            with placement.context():
-                after, _ = jax.eval_shape(self._one_step, carry, seed, number)
-            leaves = list(map(_typed_like, leaves, after.traced))
-        return Carry(placement.copies(leaves), carry.treedef, carry.fixed)
-
-
-def _typed_like(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
-    before = jax.typeof(leaf)
-    if not before.weak_type or (spec.weak_type and spec.dtype == before.dtype):
-        return leaf
-    dtype = jnp.result_type(leaf, spec)  # As `lax.scan` promotes it.
-    return leaf.astype(dtype) if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
+    def _single_steps(self, state: State, steps: int) -> Iterator[Call]:
+        """Runs a `HostCallback` in a program of its own, so that its errors spare the carry."""
+        operands = self._stepper.supply.operands()
+        for _ in range(steps):
+            batch, mask, state = self._compiled.errors.call(self._next, operands, state, wait=True)
+            yield Call(1, functools.partial(self._run_step, batch, mask))
 
 
-def _run_on_zeros(stepper: Stepper, step: Step, carry: Carry, seed: Any, number: Any) -> Any:
-    zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in stepper.specs]
-    return step(carry, stepper.placement.constrain(zeros), seed, number)
+def _attach(error: Any, carry: Any, state: State, steps: int) -> None:
+    error.carry, error.state = carry, state
+    error.add_note(
+        f"scan ran {steps} steps on the carry that it was donated. To go on from there, use this "
+        "error's attributes `carry` and `state`."
+    )
+
+
+def _one_step(stepper: Stepper, step: loops.Step, carry: Carry, seed: Any, number: Any) -> Carry:
+    zeros = [jax.numpy.zeros(spec.shape, spec.dtype) for spec in stepper.specs]
+    return step(carry, stepper.placement.constrain(zeros), seed, number)[0]
 
 
 def _run_block(
     stepper: Stepper,
     purpose: Purpose,
-    step: Step,
+    step: loops.Step,
     count: int,
-    carry: Carry,
-    block: Any,
+    unroll: int,
+    data: Any,
     seed: Any,
     first: Any,
-) -> tuple[Carry, Any, jax.Array]:
-    """The last result is only there to be waited for, since the carry gets donated."""
+    carry: Carry,
+) -> Outputs:
+    """`data` is a block from the host, or all the data of a resident loader."""
+    if not count:
+        return *loops.scan_nothing(stepper, step, carry, seed, first), first + 1
     with stepper.placement.context():
+        operands, block = None, data
         if not isinstance(stepper.supply, HostSupply):
-            request = BlockRequest(purpose, count, count, count)
-            step = on_block(stepper, purpose, block, step)
-            block, _ = stepper.supply.read(block, request, seed, first, None, None)
-        carry, ys = scan_block(step, carry, block, seed, first)
+            operands, request = data, BlockRequest(purpose, count, count, count)
+            block, _ = stepper.supply.read(operands, request, seed, first, None, None)
+        carry, ys = loops.scan_block(
+            stepper, purpose, step, unroll, operands, carry, block, seed, first
+        )
         if purpose is Purpose.MAP:
             ys = jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2), ys)
         return carry, ys, first + 1
+
+
+def _run_step(stepper: Stepper, fn: loops.StepFn, batch: Any, mask: Any, carry: Carry) -> Outputs:
+    with stepper.placement.context():
+        carry, ys = jax.lax.scan(lambda c, _: loops.apply(fn, c, batch, mask), carry, length=1)
+        return carry, ys, mask.any()

@@ -24,25 +24,25 @@ class Joiner:
 
     def join(self, results: Sequence[Any], rows: int | None) -> Any:
         """The pytrees, concatenated leaf by leaf, and cut to `rows`."""
-        return jax.tree.map(lambda *pieces: self._join_leaf(pieces, rows), *results)
+        return jax.tree.map(lambda *arrays: self._join_leaf(arrays, rows), *results)
 
-    def _join_leaf(self, pieces: Sequence[jax.Array], rows: int | None) -> jax.Array:
-        first = pieces[0]
-        if len(pieces) == 1 and rows in (None, len(first)):
+    def _join_leaf(self, arrays: Sequence[jax.Array], rows: int | None) -> jax.Array:
+        first = arrays[0]
+        if len(arrays) == 1 and rows in (None, len(first)):
             return first
         if first.dtype == jax.dtypes.float0:  # JAX keeps these on the host.
-            return np.concatenate(pieces)[:rows]  # type: ignore[return-value]
+            return np.concatenate(arrays)[:rows]  # type: ignore[return-value]
         is_plain = isinstance(first.dtype, np.dtype) and not first.weak_type
-        if is_plain and first.is_fully_addressable and first.nbytes * len(pieces) <= _SMALL_BYTES:
-            joined = np.concatenate(jax.device_get(pieces))[:rows]
+        if is_plain and first.is_fully_addressable and first.nbytes * len(arrays) <= _SMALL_BYTES:
+            joined = np.concatenate(jax.device_get(arrays))[:rows]
             is_placed = first.committed or len(first.devices()) > 1
             return jax.device_put(joined, first.sharding if is_placed else None)
-        while len(pieces) > _AT_ONCE:
-            starts = range(0, len(pieces), _AT_ONCE)
-            pieces = [self._on_device(pieces[x : x + _AT_ONCE], None) for x in starts]
-        return self._on_device(pieces, rows)
+        while len(arrays) > _AT_ONCE:
+            starts = range(0, len(arrays), _AT_ONCE)
+            arrays = [self._on_device(arrays[x : x + _AT_ONCE], None) for x in starts]
+        return self._on_device(arrays, rows)
 
 
-def _concatenate(placement: Placement, pieces: Sequence[jax.Array], rows: int | None) -> jax.Array:
+def _concatenate(placement: Placement, arrays: Sequence[jax.Array], rows: int | None) -> jax.Array:
     with placement.context():
-        return jnp.concatenate(pieces)[:rows]
+        return jnp.concatenate(arrays)[:rows]

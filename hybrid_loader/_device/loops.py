@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +21,26 @@ Step = Callable[[Carry, Sequence[Any], Any, Any], tuple[Carry, Any]]
 """`(carry, y)` from a carry, a step's arrays, the seed and the step's number."""
 
 
+class LoopOptions(NamedTuple):
+    """The arguments of `Loader.scan` that do not change its result."""
+
+    progress: bool = False
+    donate: bool = False
+    unroll: int = 1
+
+
 def make_step(stepper: Stepper, fn: StepFn) -> Step:
     """Jitted, so that `fn` is traced once for all the loops and programs that hold it."""
 
     def step(carry: Carry, arrays: Sequence[Any], seed: Any, number: Any) -> tuple[Carry, Any]:
         with stepper.placement.context():
-            return _apply(fn, carry, *stepper.finish(arrays, seed, number)[:2])
+            return apply(fn, carry, *stepper.finish(arrays, seed, number)[:2])
 
     return jax.jit(step)
 
 
-def _apply(fn: StepFn, carry: Carry, batch: Any, mask: jax.Array) -> tuple[Carry, Any]:
+def apply(fn: StepFn, carry: Carry, batch: Any, mask: jax.Array) -> tuple[Carry, Any]:
+    """Calls the user's step, and checks what it returns."""
     try:
         result = fn(carry.tree, batch, mask)
     except (ArithmeticError, AttributeError, TypeError) as error:
@@ -43,44 +52,64 @@ def _apply(fn: StepFn, carry: Carry, batch: Any, mask: jax.Array) -> tuple[Carry
     return carry.followed_by(result[0]), result[1]
 
 
-def on_block(stepper: Stepper, purpose: Purpose, operands: Any, step: Step) -> Step:
-    """The step, taking its part of what the supply calls a block."""
-    rows = functools.partial(stepper.supply.rows, operands, purpose)
-    return lambda carry, arrays, seed, number: step(carry, rows(arrays), seed, number)
+def scan_block(
+    stepper: Stepper,
+    purpose: Purpose,
+    step: Step,
+    unroll: int,
+    operands: Any,
+    carry: Carry,
+    block: Sequence[Any],
+    seed: Any,
+    first: Any,
+) -> tuple[Carry, Any]:
+    """Runs the steps of one block from the supply. `first` is the number of its first step."""
 
-
-def scan_block(step: Step, carry: Carry, arrays: Sequence[Any], seed: Any, first: Any) -> Any:
     def body(carry: Carry, offset: jax.Array) -> tuple[Carry, Any]:
-        # Not as the scan's `xs`, which `vmap` would transpose in a copy of the whole block.
-        own = [lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in arrays]
-        return step(carry, own, seed, advanced(first, offset.astype(jnp.int32)))
+        # The block is not the scan's `xs`, which `vmap` would transpose in a copy of all of it.
+        own = [lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in block]
+        arrays = stepper.supply.rows(operands, purpose, own)
+        return step(carry, arrays, seed, advanced(first, offset.astype(jnp.int32)))
 
-    return lax.scan(body, carry, lax.iota(jnp.uint32, len(arrays[-1])))
+    count = len(block[-1])
+    return lax.scan(body, carry, lax.iota(jnp.uint32, count), unroll=min(unroll, count))
+
+
+def scan_nothing(stepper: Stepper, step: Step, carry: Carry, seed: Any, first: Any) -> Any:
+    """A loop of no steps, which still gives the carry and the empty `y`s their types."""
+
+    def body(carry: Carry, _: None) -> tuple[Carry, Any]:
+        zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in stepper.specs]
+        return step(carry, stepper.placement.constrain(zeros), seed, first)
+
+    with stepper.placement.context():
+        return lax.scan(body, carry, length=0)
 
 
 def scan_steps(
     stepper: Stepper,
     step: Step,
     steps: int,
-    progress: bool,
+    options: LoopOptions,
     operands: Any,
     carry: Carry,
     state: State,
 ) -> tuple[Carry, Any, State]:
-    bar, supply, cache = Progress(steps) if progress else None, stepper.supply, state.cache
+    bar, supply, cache = Progress(steps) if options.progress else None, stepper.supply, state.cache
+    run_block = functools.partial(
+        scan_block, stepper, Purpose.STEPS, step, options.unroll, operands
+    )
     with stepper.placement.context():
         if not steps:
-            none = [jnp.zeros((0, *x.shape), x.dtype) for x in stepper.specs]
-            carry, ys = lax.scan(lambda c, x: step(c, x, state.seed, state.step), carry, none)
+            carry, ys = scan_nothing(stepper, step, carry, state.seed, state.step)
         elif steps < supply.cache_size and not bar:
             # Through the cache, or a caller's loop over short scans would call the host in each.
-            arrays, cache = supply.take(operands, state, steps)
-            step = on_block(stepper, Purpose.STEPS, operands, step)
-            carry, ys = scan_block(step, carry, arrays, state.seed, state.step)
+            block, cache = supply.take(operands, state, steps)
+            carry, ys = run_block(carry, block, state.seed, state.step)
         else:
-            blocks = _Blocks(stepper, Purpose.STEPS, step, steps, operands, state, bar)
-            carry, ys, span = blocks.scan(carry, cache and cache.span)
-            cache = cache and cache._replace(span=span)
+            loop = _LoopOverBlocks(stepper, Purpose.STEPS, run_block, steps, operands, state, bar)
+            carry, ys, header = loop.scan(carry, cache and cache.header)
+            cache = cache and cache._replace(header=header)
         return carry, ys, State(advanced(state.step, np.int32(steps)), state.seed, cache)
 
 
@@ -88,22 +117,23 @@ def scan_one_by_one(
     stepper: Stepper,
     fn: StepFn,
     steps: int,
-    progress: bool,
+    options: LoopOptions,
     operands: Any,
     carry: Carry,
     state: State,
 ) -> tuple[Carry, Any, State]:
     """For a `HostCallback`, which must see each batch before the one that fails."""
-    bar = Progress(steps) if progress else None
+    bar = Progress(steps) if options.progress else None
 
     def body(carried: Any, _: None) -> tuple[Any, Any]:
         carry, state, shown = carried
         batch, mask, state = stepper.next(operands, state)
-        carry, y = _apply(fn, carry, batch, mask)
+        carry, y = apply(fn, carry, batch, mask)
         return (carry, state, bar and bar.advance(shown, 1)), y
 
     with stepper.placement.context():
-        (carry, state, _), ys = lax.scan(body, (carry, state, bar and bar.start()), length=steps)
+        carried, unroll = (carry, state, bar and bar.start()), min(options.unroll, steps or 1)
+        (carry, state, _), ys = lax.scan(body, carried, length=steps, unroll=unroll)
     return carry, ys, state
 
 
@@ -119,39 +149,40 @@ def scan_pass(
     """Goes over all the records once. A gradient keeps one carry for each block."""
     with stepper.placement.context():
         start = State(jnp.int32(0), jnp.asarray(seed), None)
-        blocks = _Blocks(stepper, purpose, step, steps, operands, start, None)
+        run_block = functools.partial(scan_block, stepper, purpose, step, 1, operands)
+        loop = _LoopOverBlocks(stepper, purpose, run_block, steps, operands, start, None)
         cache = stepper.supply.empty_cache(1)
-        carry, ys, span = blocks.scan(carry, cache and cache.span)
+        carry, ys, header = loop.scan(carry, cache and cache.header)
 
         def spoil(array: Any) -> Any:
             """There is no state to note a failure in, where the runtime has carried on."""
-            if span is None or not jnp.issubdtype(array.dtype, jnp.floating):
+            if header is None or not jnp.issubdtype(array.dtype, jnp.floating):
                 return array
-            return jnp.where(has_failed(span), jnp.nan, array)
+            return jnp.where(has_failed(header), jnp.nan, array)
 
         return jax.tree.map(spoil, (carry, ys))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Blocks:
-    """The step stands twice in it: for the whole blocks, and for the rest."""
+class _LoopOverBlocks:
+    """The outer loop. The program holds the inner one twice: for whole blocks, and for the rest."""
 
     stepper: Stepper
     purpose: Purpose
-    step: Step
+    run_block: Callable[..., tuple[Carry, Any]]
     steps: int
     operands: Any
     start: State
     bar: Progress | None
 
-    def scan(self, carry: Carry, span: Any) -> tuple[Carry, Any, Any]:
+    def scan(self, carry: Carry, header: Any) -> tuple[Carry, Any, Any]:
         size = min(self.stepper.supply.cache_size, self.steps)
         blocks, rest = divmod(self.steps, size)
         whole, last = (functools.partial(self._block, count) for count in (size, rest))
         if self.purpose is not Purpose.STEPS:
             whole, last = jax.checkpoint(whole, prevent_cse=False), jax.checkpoint(last)  # type: ignore[assignment]
-        span = vary_like(span, (self.start.seed, self.start.step))
-        carried = carry, span, self.bar and self.bar.start()
+        header = vary_like(header, (self.start.seed, self.start.step))
+        carried = carry, header, self.bar and self.bar.start()
         carried, ys = lax.scan(whole, carried, lax.iota(jnp.int32, blocks) * np.int32(size))
         ys = jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
         if rest:
@@ -160,10 +191,11 @@ class _Blocks:
         return carried[0], ys, carried[1]
 
     def _block(self, count: int, carried: Any, taken: Any) -> tuple[Any, Any]:
-        carry, span, shown = carried
+        carry, header, shown = carried
         seed, first = self.start.seed, advanced(self.start.step, taken)
         request = BlockRequest(self.purpose, count, count, self.steps)
-        arrays, span = self.stepper.supply.read(self.operands, request, seed, first, taken, span)
-        step = on_block(self.stepper, self.purpose, self.operands, self.step)
-        carry, ys = scan_block(step, carry, arrays, seed, first)
-        return (carry, span, self.bar and self.bar.advance(shown, count)), ys
+        arrays, header = self.stepper.supply.read(
+            self.operands, request, seed, first, taken, header
+        )
+        carry, ys = self.run_block(carry, arrays, seed, first)
+        return (carry, header, self.bar and self.bar.advance(shown, count)), ys

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,20 +47,6 @@ class Placement:
         shardings = jax.tree.map(lambda x: self.sharding_of(x.ndim, lead, delivered=True), tree)
         return jax.device_put(tree, shardings)
 
-    def copies(self, leaves: Sequence[Any]) -> list[jax.Array]:
-        """New arrays, which are on these devices unless they had a place of their own."""
-        everywhere = None if self.spans_processes else self.sharding_of(0, REPLICATED)
-        places = [x.sharding if getattr(x, "committed", False) else everywhere for x in leaves]
-        # Whatever `may_alias` says, a move may keep a NumPy array's memory or one device's,
-        # and a PRNG key is never copied. An array that spans processes is refused.
-        leaves = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves]
-        return [
-            jax.device_put(x, may_alias=False)
-            if isinstance(x.dtype, np.dtype) and x.is_fully_addressable
-            else x.copy()
-            for x in jax.device_put(leaves, places)
-        ]
-
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuses a leaf of a batch that the sharding cannot split."""
 
@@ -77,7 +63,7 @@ class Placement:
 
     def cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
         """What an index into the global array picks from an array of this process's rows."""
-        return array[index]
+        return array[(*index, ...)]
 
     def constrain(self, tree: Any, lead: int = 0) -> Any:
         """Pins traced arrays to where they should be."""
@@ -127,6 +113,7 @@ class MeshPlacement(Placement):
             held[device.process_index].add(range(batch_size)[rows])
         self.row_ranges = sorted(held[jax.process_index()], key=lambda rows: rows.start)
         self.most_rows = max(map(len, held.values())) * batch_size // self.row_shards
+        self._holds_all_rows = len(self.row_ranges) == self.row_shards
         self._local_starts = {
             rows.start: number * len(rows) for number, rows in enumerate(self.row_ranges)
         }
@@ -158,13 +145,13 @@ class MeshPlacement(Placement):
         return self.cut(array, lead, indices[self._devices[number]])
 
     def whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
-        if lead == REPLICATED:
+        if lead == REPLICATED or self._holds_all_rows:
             return array.shape
         return (*array.shape[:lead], self.batch_size, *array.shape[lead + 1 :])
 
     def cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
-        if lead == REPLICATED:
-            return array
+        if lead == REPLICATED or self._holds_all_rows:
+            return super().cut(array, lead, index)
         start = self._local_starts[index[lead].start or 0]
         rows = slice(start, start + self.batch_size // self.row_shards)
         return array[(*index[:lead], rows, *index[lead + 1 :])]

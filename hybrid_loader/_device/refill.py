@@ -21,7 +21,7 @@ _JOINT_BYTES = 2**28
 """Chains that all need a block share one callback, unless the host would need more than this."""
 
 Read = Callable[[int, jax.Array, jax.Array], Cache]
-"""The blocks for a request and the spans before them, out of so many chains."""
+"""The blocks for a request and the headers before them, out of so many chains."""
 IsStale = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -46,10 +46,12 @@ def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) ->
     """
 
     def refill(request: jax.Array, cache: Cache) -> Cache:
-        stale = is_stale(request, cache.span)
+        stale = is_stale(request, cache.header)
         if not stale.ndim or sum(x.size * x.dtype.itemsize for x in cache.arrays) <= _JOINT_BYTES:
             together = stale.all()
-            cache = lax.cond(together, lambda: read(stale.size, request, cache.span), lambda: cache)
+            cache = lax.cond(
+                together, lambda: read(stale.size, request, cache.header), lambda: cache
+            )
             if stale.size == 1:
                 return cache
             stale &= ~together
@@ -58,19 +60,19 @@ def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) ->
     return _for_chains(refill)(request, cache)
 
 
-def fresh(read: Read, nbytes: int, request: jax.Array, span: jax.Array) -> Cache:
+def fresh(read: Read, nbytes: int, request: jax.Array, header: jax.Array) -> Cache:
     """A new block of `nbytes` for every chain."""
 
-    def read_all(request: jax.Array, span: jax.Array) -> Cache:
+    def read_all(request: jax.Array, header: jax.Array) -> Cache:
         chains = request.shape[:-1]
         count = math.prod(chains)
         if count == 1 or count * nbytes <= _JOINT_BYTES:
-            return read(count, request, span)
-        flat = request.reshape(count, -1), span.reshape(count, -1)
+            return read(count, request, header)
+        flat = request.reshape(count, -1), header.reshape(count, -1)
         blocks = lax.map(lambda chain: read(count, *chain), flat)
         return jax.tree.map(lambda x: x.reshape(chains + x.shape[1:]), blocks)
 
-    return _for_chains(read_all)(request, span)
+    return _for_chains(read_all)(request, header)
 
 
 def _for_chains(fn: Callable[..., Cache]) -> Callable[..., Cache]:
@@ -121,7 +123,7 @@ def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: 
             start: list[Any] = [*chain, *[np.int32(0)] * block.ndim]
             return lax.dynamic_update_slice(whole, block[(None,) * len(chains)], start)
 
-        block = read(stale.size, request[tuple(chain)], cache.span[tuple(chain)])
+        block = read(stale.size, request[tuple(chain)], cache.header[tuple(chain)])
         return left.at[first].set(False), jax.tree.map(write, cache, block)
 
     return lax.while_loop(lambda carry: carry[0].any(), refill_one, (stale.reshape(-1), cache))[1]

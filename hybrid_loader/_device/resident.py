@@ -13,22 +13,12 @@ from jax import lax
 from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging
+from hybrid_loader._device.walk import walk_in_jax
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for
-from hybrid_loader._order.permutation import RoundKeys, Scramble
-from hybrid_loader._order.words import Array
 
 _SMALL_BYTES = 2**15
 """To bake this much into a program costs nothing."""
-
-
-def walk_in_jax(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
-    """The `Walk` of the device."""
-    return lax.while_loop(
-        lambda values: (values >= size).any(),
-        lambda values: jnp.where(values >= size, scramble(keys, values), values),
-        scramble(keys, values),
-    )
 
 
 class ResidentSupply:
@@ -81,7 +71,7 @@ class ResidentSupply:
         return self.read(operands, request, state.seed, state.step, None, None)
 
     def read(
-        self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, span: None
+        self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, header: None
     ) -> tuple[list[jax.Array], None]:
         """A block is only the indices and the mask, or each chain would hold a copy of rows."""
         purpose, steps = request.purpose, request.steps

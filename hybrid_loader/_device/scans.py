@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._core.requests import Position, Purpose
@@ -16,19 +15,18 @@ from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.feeding import FedLoop, StepsLeft
-from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, is_staging, is_tracing
-from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._order.words import split_seed
 
 
 class _Programs:
     """What is traced and compiled for one step function."""
 
-    def __init__(self, stepper: Stepper, purpose: Purpose, fn: Any) -> None:
+    def __init__(self, compiled: Compiled, purpose: Purpose, fn: Any) -> None:
+        stepper = compiled.stepper
         self.step = loops.make_step(stepper, fn)
-        self.fed = FedLoop(stepper, purpose, self.step)
+        self.fed = FedLoop(compiled, purpose, fn, self.step)
         traced = functools.partial(loops.scan_steps, stepper, self.step)
         if stepper.calls_user:
             traced = functools.partial(loops.scan_one_by_one, stepper, fn)
@@ -54,32 +52,25 @@ class _Programs:
 class Scans:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._stepper = compiled, compiled.stepper
-        self._make = functools.partial(_Programs, compiled.stepper)
-        self._joiner = Joiner(compiled.placement)
+        self._make = functools.partial(_Programs, compiled)
         self._kept = _ByFunction()
 
     def scan(
-        self, fn: loops.StepFn, carry: Any, state: State, steps: int, progress: bool
+        self, fn: loops.StepFn, carry: Any, state: State, steps: int, options: loops.LoopOptions
     ) -> tuple[Any, Any, State]:
         make, supply = functools.partial(self._make, Purpose.STEPS), self._stepper.supply
         # Inside a trace, `fn` may hold tracers, which a kept program would leak.
         programs = make(fn) if is_staging() else self._kept.get(fn, make)
 
         def traced(carry: Carry) -> Any:
-            arguments = steps, progress, supply.operands(), carry, state
+            arguments = steps, options, supply.operands(), carry, state
             wait = isinstance(supply, HostSupply)
             return self._compiled.errors.call(programs.traced, *arguments, wait=wait)
 
-        if is_tracing() or self._stepper.calls_user or not steps:
+        # With a `HostCallback` one program is quicker, but an error in it takes its carry along.
+        if is_tracing() or (self._stepper.calls_user and not options.donate):
             return programs.with_carry(carry, traced)
-        start = Position(*map(int, self._compiled.position(state)))
-        is_placed = getattr(state.step, "committed", False)
-        place = state.step.sharding if is_placed and not self._stepper.placement.sharding else None
-        run = functools.partial(programs.fed.run, start=start, steps=steps, place=place)
-        carry, ys = programs.with_carry(carry, functools.partial(run, progress=progress))
-        after = np.int32(start.step + steps)
-        state = self._compiled.init(split_seed(start.seed), after, start.origin)
-        return carry, self._joiner.join(ys, None), jax.device_put(state, place) if place else state
+        return programs.with_carry(carry, lambda x: programs.fed.scan(x, state, steps, options))
 
     # These two trace on every call. Their `fn` can take a model only from its closure,
     # and a kept trace would go on using the old one.
@@ -96,17 +87,16 @@ class Scans:
     ) -> Any:
         """Outside any trace."""
         programs = self._make(Purpose.REDUCE, lambda *args: (fn(*args), None))
-        run = functools.partial(programs.fed.run, start=start, steps=MAX_STEPS, progress=False)
-        return programs.with_carry(init, functools.partial(run, steps_left=steps_left))[0]
+        run = functools.partial(programs.fed.run_pass, start, MAX_STEPS, steps_left=steps_left)
+        return programs.with_carry(init, run)[0]
 
     def _pass(
         self, purpose: Purpose, fn: Any, init: Any, steps: int, seed: int, rows: int | None = None
     ) -> tuple[Any, Any]:
         programs, stepper = self._make(purpose, fn), self._stepper
         if not is_tracing():
-            run = functools.partial(programs.fed.run, start=Position(seed, 0), steps=steps)
-            carry, ys = programs.with_carry(init, functools.partial(run, progress=False))
-            return carry, self._joiner.join(ys, rows)
+            run = functools.partial(programs.fed.run_pass, Position(seed, 0), steps, rows=rows)
+            return programs.with_carry(init, run)
 
         @jax.jit
         def traced(operands: Any, carry: Carry) -> tuple[Carry, Any]:

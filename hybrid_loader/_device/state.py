@@ -13,7 +13,7 @@ from hybrid_loader._core.limits import MAX_STEPS
 class Cache(NamedTuple):
     """The block on the device."""
 
-    span: Any
+    header: Any
     """int32[3]: whose it is (loader and origin), its first step, and the first that it lacks.
 
     The steps are -1 once a refill has failed.
@@ -23,12 +23,12 @@ class Cache(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled cache counts as empty, since another process's loader may have other data."""
-        span = self.span
-        if isinstance(span, np.ndarray | jax.Array) and is_concrete(span):
-            span = span.clip(
-                None, np.broadcast_to(np.array([MAX_STEPS, 0, 0], np.int32), span.shape)
+        header = self.header
+        if isinstance(header, np.ndarray | jax.Array) and is_concrete(header):
+            header = header.clip(
+                None, np.broadcast_to(np.array([MAX_STEPS, 0, 0], np.int32), header.shape)
             )
-        return Cache, (span, self.arrays)
+        return Cache, (header, self.arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -48,8 +48,8 @@ class State:
     cache: Cache | None = dataclasses.field(repr=False)
 
 
-def has_failed(span: Any) -> Any:
-    return span[..., 2] < 0
+def has_failed(header: Any) -> Any:
+    return header[..., 2] < 0
 
 
 def advanced(step: Any, count: Any) -> Any:

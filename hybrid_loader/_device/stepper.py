@@ -39,6 +39,11 @@ class Stepper:
         """True if there is a `HostCallback`."""
         return any(isinstance(stage, CallbackStage) for stage in self.stages)
 
+    @property
+    def has_rows(self) -> bool:
+        """False if a leaf has no axis of rows, as in a padded graph from `collate`."""
+        return all(spec.shape[:1] == self.specs[-1].shape for spec in self.specs)
+
     def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():
             seed, step = self.placement.constrain((seed, step.astype(jnp.int32)), REPLICATED)
@@ -59,8 +64,7 @@ class Stepper:
         return *self.placement.deliver((batch, mask)), step
 
     def _transform(self, arrays: Sequence[Any], seed: Any, step: Any) -> tuple[Any, jax.Array, Any]:
-        shaped = [x.reshape(spec.shape) for x, spec in zip(arrays, self.specs, strict=True)]
-        *leaves, mask = self.placement.constrain(shaped)
+        *leaves, mask = self.placement.constrain(list(arrays))
         batch = self.treedef.unflatten(leaves)
         for stage in self.stages:
             batch, step = stage.traced(batch, mask, seed, step)

@@ -64,18 +64,20 @@ def _map(
         high, low = device_map_key(seed, step.astype(jnp.uint32)[None], position)
         # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
         words = jax.lax.optimization_barrier(jnp.where(np.array([True, False]), high, low))
+        # A batch from `collate`, such as a padded graph, may have no rows to keep.
+        has_rows = all(jnp.shape(leaf)[:1] == mask.shape for leaf in jax.tree.leaves(batch))
         batch = fn(batch, mask, jax.random.wrap_key_data(words, impl="threefry2x32"))
         leaves = jax.tree.leaves_with_path(batch)
         if not leaves:
             raise ValueError(f"transforms[{position}], a DeviceMap, must return the batch.")
         for path, leaf in leaves:
             name = f"leaf {jax.tree_util.keystr(path)} from transforms[{position}], a DeviceMap,"
-            if jnp.shape(leaf)[:1] != mask.shape:
+            if has_rows and jnp.shape(leaf)[:1] != mask.shape:
                 raise ValueError(
                     f"{name} has shape {jnp.shape(leaf)}, but must keep the batch's {len(mask)} "
                     "rows on its first axis."
                 )
-            placement.check(name, leaf.shape)
+            placement.check(name, jnp.shape(leaf))
         return placement.constrain(batch), step
 
 

@@ -265,6 +265,8 @@ class Loader:
         *,
         steps: int | None = None,
         progress: bool = False,
+        donate: bool = False,
+        unroll: int | bool = 1,
     ) -> tuple[Any, Any, State]:
         """Runs `fn(carry, batch, mask) -> (carry, y)` in a compiled loop, block by block.
 
@@ -274,6 +276,10 @@ class Loader:
             state: Where to start.
             steps: How many steps. The default is `len(loader)`.
             progress: Shows a tqdm bar.
+            donate: Gives up the carry's arrays, so that no second copy of them is made. If the
+                loop fails, the error's `carry` and `state` are those after the last step that ran.
+                Inside a trace it has no effect: donate to your own `jit` instead.
+            unroll: As in `lax.scan`, for the loop over a block's steps.
 
         Returns:
             The last carry, the stacked `y`s, and the state after the last step.
@@ -281,8 +287,9 @@ class Loader:
         if steps is None and self.steps_per_epoch is None:
             raise ValueError("a stream or an endless dataset has no epochs, so scan needs steps=.")
         steps = integer("steps", self.steps_per_epoch if steps is None else steps, 0)
+        options = states.loop_options(progress, donate, unroll)
         self._open_for(state, steps)
-        return self._scans.scan(fn, carry, state, steps, bool(progress))
+        return self._scans.scan(fn, carry, state, steps, options)
 
     def map(self, fn: Callable[[Any], Any]) -> Any:
         """`fn(batch)`, which gives one result a row, for exactly N records in their order.

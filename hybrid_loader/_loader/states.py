@@ -1,4 +1,4 @@
-"""Checking the keys, steps and states that a user hands to the in-jit view."""
+"""Checking the keys, steps, states and options that a user hands to the in-jit view."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hybrid_loader._core.arguments import integer
+from hybrid_loader._core.limits import MAX_STEPS
+from hybrid_loader._device.loops import LoopOptions
 from hybrid_loader._device.state import State, is_concrete
 
 
@@ -35,6 +37,14 @@ def first_step(step: Any) -> Any:
         fits = step.astype(jnp.int32).astype(step.dtype) == step
         return jnp.where(fits, step.astype(jnp.int32), -1)
     return step
+
+
+def loop_options(progress: Any, donate: Any, unroll: Any) -> LoopOptions:
+    if not isinstance(donate, bool | np.bool_):
+        raise TypeError(f"donate must be True or False, for the whole carry, but is {donate!r}.")
+    if isinstance(unroll, bool | np.bool_):  # As in `lax.scan`, True unrolls the whole loop.
+        unroll = MAX_STEPS if unroll else 1
+    return LoopOptions(bool(progress), bool(donate), integer("unroll", unroll, 1))
 
 
 def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:

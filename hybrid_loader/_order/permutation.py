@@ -32,6 +32,12 @@ def _column_bits(size: int) -> int:
     return max(1, (size - 1).bit_length() // 2)
 
 
+def grid_size(size: int) -> int:
+    """How many values the network permutes: `size`, and the strays above it."""
+    bits = _column_bits(size)
+    return max(2, -(-size >> bits)) << bits
+
+
 def round_keys(key: Key, size: int) -> RoundKeys:
     """Two keys for each pair of rounds. A pair hides about as many bits as a column
     has, so a small grid needs more pairs."""
@@ -47,7 +53,7 @@ def permute(keys: RoundKeys, positions: Array, size: int, walk: Walk) -> Array:
     if size == 1:
         return positions
     wide, bits = positions.dtype.type, _column_bits(size)
-    height, last_column, one = U32(max(2, -(-size >> bits))), U32(2**bits - 1), U32(1)
+    height, last_column, one = U32(grid_size(size) >> bits), U32(2**bits - 1), U32(1)
 
     def scramble(keys: RoundKeys, values: Array) -> Array:
         row = (values >> wide(bits)).astype(U32)

@@ -1,6 +1,7 @@
 """`loader.scan`: the results of `loader.next`, from programs that suit an accelerator."""
 
 import contextlib
+import functools
 import logging
 import re
 
@@ -30,11 +31,11 @@ def kind(request):
 
 @pytest.fixture(params=["outside", "inside"])
 def scan(request):
-    def inside(loader, fn, carry, state, steps):
-        return jax.jit(lambda *args: loader.scan(fn, *args, steps=steps))(carry, state)
+    def inside(loader, fn, carry, state, steps, **options):
+        return jax.jit(lambda *args: loader.scan(fn, *args, steps=steps, **options))(carry, state)
 
-    def outside(loader, fn, carry, state, steps):
-        return loader.scan(fn, carry, state, steps=steps)
+    def outside(loader, fn, carry, state, steps, **options):
+        return loader.scan(fn, carry, state, steps=steps, **options)
 
     return inside if request.param == "inside" else outside
 
@@ -83,6 +84,67 @@ def test_any_stretch_gives_what_next_gives_and_runs_no_other_step(kind, scan, st
     assert first == 1 and loader.next(before)[0]["id"].tolist() == rows[0].tolist()
 
 
+@pytest.mark.parametrize(
+    ("start", "steps", "unroll"), [(0, 0, 2), (5, 1, 4), (2, 3, 2), (1, 15, 3), (3, 9, True)]
+)
+def test_unrolling_and_donating_change_no_result(kind, scan, start, steps, unroll):
+    loader = make(kind)
+    state = loader.init_state(step=start)
+    carry, ys, state = scan(loader, polynomial, 1, state, steps, unroll=unroll, donate=True)
+    rows = reference.indices(23, 4, range(start, start + steps + 1), shuffle=True).clip(0)[:-1]
+    expected = functools.reduce(lambda total, row: 3 * total + sum(row) + 1, rows.tolist(), 1)
+    assert (int(carry) - expected) % 2**32 == 0 and carry.dtype == np.int32
+    assert ys.tolist() == rows.tolist() and ys.shape == (steps, 4) and state.step == start + steps
+
+
+@pytest.mark.parametrize("transforms", [[], [hl.HostCallback(lambda batch, mask: batch)]])
+@pytest.mark.parametrize(("unroll", "copies"), [(1, 1), (False, 1), (2, 2), (True, 4), (9, 4)])
+def test_a_traced_loop_is_unrolled(transforms, unroll, copies):
+    loader = make(transforms=transforms)
+    epoch = jax.jit(lambda state: loader.scan(marked, 0.0, state, steps=4, unroll=unroll))
+    jaxpr = epoch.trace(loader.init_state()).jaxpr.jaxpr
+    assert list(unrolls_around(jaxpr, "atan")) == [copies]
+
+
+def unrolls_around(jaxpr, primitive, unroll=None):
+    """For each use of the primitive, the `unroll` of the innermost scan that it is in."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == primitive:
+            yield unroll
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from unrolls_around(inner, primitive, equation.params.get("unroll", unroll))
+
+
+def test_outside_a_trace_each_block_is_unrolled(monkeypatch):
+    loader, unrolls, lax_scan = make(), [], jax.lax.scan
+
+    def spy(*args, unroll):
+        unrolls.append(unroll)
+        return lax_scan(*args, unroll=unroll)
+
+    monkeypatch.setattr(jax.lax, "scan", spy)
+    for unroll in 1, True, 3:
+        loader.scan(marked, 0.0, loader.init_state(), steps=8, unroll=unroll)
+    assert unrolls == [1, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"unroll": 0}, ValueError),
+        ({"unroll": 2.0}, TypeError),
+        ({"unroll": None}, TypeError),
+        ({"donate": 0}, TypeError),
+        ({"donate": "no"}, TypeError),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(options, error):
+    loader = make()
+    with pytest.raises(error, match=f"^{next(iter(options))} must be"):
+        loader.scan(marked, 0.0, loader.init_state(), **options)
+
+
 def test_a_gradient_is_that_of_the_same_batches_in_an_array(kind):
     loader = make(kind)
 
@@ -96,7 +158,8 @@ def test_a_gradient_is_that_of_the_same_batches_in_an_array(kind):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_new_lengths_and_starts_stop_compiling(kind, devices):
+@pytest.mark.parametrize("donate", [False, True])
+def test_new_lengths_and_starts_stop_compiling(kind, devices, donate):
     rows = NamedSharding(jax.make_mesh((4,), ("data",)), P("data"))
     loader, traces = make(kind, sharding=rows if devices == 4 else None), []
 
@@ -106,11 +169,11 @@ def test_new_lengths_and_starts_stop_compiling(kind, devices):
 
     carry, state = 0.0, loader.init_state()
     for steps in 6, 9, 6:
-        carry, _, state = loader.scan(fn, carry, state, steps=steps)
+        carry, _, state = loader.scan(fn, carry, state, steps=steps, donate=donate)
     assert len(traces) <= 2  # The first carry is a Python scalar, and so of another type.
     with compilations() as names:
         for steps in 1, 2, 3, 5, 11, 30:
-            carry, ys, state = loader.scan(fn, carry, state, steps=steps)
+            carry, ys, state = loader.scan(fn, carry, state, steps=steps, donate=donate)
             assert ys.shape == (steps,)
         assert not names
         jax.jit(lambda: 0)()

@@ -13,6 +13,7 @@ import hybrid_loader as hl
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._device.placement import place
 from hybrid_loader._device.transfer import Transfer
+from tests.helpers import Numbers, failing
 
 SHAPE = 4, 2**15
 
@@ -113,3 +114,75 @@ def test_a_batch_of_any_form_has_its_numbers_sent_and_the_rest_kept():
 def test_a_leaf_that_cannot_be_split_is_named():
     with pytest.raises(ValueError, match=r"leaf \['edges'\] from collate has shape \(6, 2\).*4 eq"):
         Transfer(place(rows(), 4)).send_tree({"edges": np.zeros((6, 2), np.int32)})
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Notes the first record of each block that is sent, and "run" for each dispatch."""
+    events, device_put, jit = [], jax.device_put, jax.jit
+
+    def noting_put(arrays, *args, **options):
+        if isinstance(arrays, list) and arrays and np.ndim(arrays[0]) > 1:
+            events.append(int(arrays[0].flat[0]))
+        return device_put(arrays, *args, **options)
+
+    def noting_jit(fn, **options):
+        program = jit(fn, **options)
+        if options.get("donate_argnames") != "carry":
+            return program
+        return lambda *args: events.append("run") or program(*args)
+
+    monkeypatch.setattr(jax, "device_put", noting_put)
+    monkeypatch.setattr(jax, "jit", noting_jit)
+    return events
+
+
+LOOPS = {
+    "scan": lambda x: x.scan(lambda c, batch, mask: (c, None), None, x.init_state()),
+    "map": lambda x: x.map(lambda batch: batch),
+    "reduce": lambda x: x.reduce(lambda c, batch, mask: c + batch.sum(), 0),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_next_block_is_sent_before_this_one_is_dispatched(events, sharding, loop):
+    LOOPS[loop](hl.Loader(np.arange(28), 4, cache_size=2, sharding=sharding))
+    assert events == [0, 8, "run", 16, "run", 24, "run", "run"]
+
+
+def test_a_loop_reads_nothing_past_its_end():
+    source = Numbers(100)
+    loader = hl.Loader(source, 2, cache_size=2, num_threads=0)
+    loader.scan(lambda c, batch, mask: (c, None), None, loader.init_state(), steps=5)
+    assert max(source.reads) == 9
+
+
+@pytest.mark.parametrize("bad", [1, 3, 4, 7, 8, 19])
+def test_the_steps_before_a_bad_record_run_though_its_block_is_read_ahead(bad):
+    loader, seen = hl.Loader(Numbers(20, failing(bad)), 2, cache_size=2), []
+
+    def step(carry, batch, mask):
+        return carry, jax.debug.callback(lambda x: seen.append(int(x)), batch[0])
+
+    with pytest.raises(hl.RecordError):
+        loader.scan(step, None, loader.init_state())
+    assert sorted(seen) == list(range(0, bad - 1, 2))
+
+
+def test_no_more_than_three_blocks_are_on_the_device(monkeypatch):
+    counts, device_put = [], jax.device_put
+
+    def counting_put(*args, **options):
+        result = device_put(*args, **options)
+        counts.append(sum(x.shape == (3, 2, 1031) for x in jax.live_arrays()))
+        return result
+
+    def slow_step(carry, batch, mask):
+        return jax.lax.fori_loop(0, 100, lambda _, x: jnp.sin(x + batch), carry), None
+
+    loader = hl.Loader(np.ones((120, 1031), np.float32), 2, cache_size=3)
+    carry, state = jnp.zeros((2, 1031)), loader.init_state()
+    before = sum(x.shape == (3, 2, 1031) for x in jax.live_arrays())
+    monkeypatch.setattr(jax, "device_put", counting_put)
+    loader.scan(slow_step, carry, state)
+    assert 2 <= max(counts) - before <= 3

@@ -1,0 +1,91 @@
+"""Making a carry into arrays that a loop can donate from each block to the next.
+
+These arrays get the types and places that a block would give them. Otherwise the program would
+be compiled again for the second block.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def copy_leaves(leaves: Sequence[Any], types: Sequence[Any], home: Any) -> list[jax.Array]:
+    """New arrays, which leave the user's as they are.
+
+    `types` are those of the leaves after a step. `home` is the sharding for leaves that are not
+    committed to a device, or None.
+    """
+    places = [x.sharding if getattr(x, "committed", False) else home for x in leaves]
+    # Whatever `may_alias` says, a move may keep a NumPy array's memory or one device's,
+    # and a PRNG key is never copied. An array that spans processes is refused.
+    return [
+        jax.device_put(x, may_alias=False)
+        if isinstance(x.dtype, np.dtype) and x.is_fully_addressable
+        else x.copy()
+        for x in jax.device_put(list(map(_typed_copy, leaves, types)), places)
+    ]
+
+
+def take_leaves(
+    leaves: Sequence[Any], types: Sequence[Any], home: Any, needed: Any
+) -> list[jax.Array]:
+    """Like `copy_leaves`, but it takes over the user's arrays, which are no use to them afterwards.
+
+    A leaf is copied after all if it is on the host, or if it shares memory with an earlier leaf or
+    with the pytree `needed`, which must stay valid.
+    """
+    seen = set().union(*map(_addresses, jax.tree.leaves(needed)))
+    owned = {}
+    for number, leaf in enumerate(leaves):
+        addresses = _addresses(leaf)
+        if addresses and seen.isdisjoint(addresses):
+            seen |= addresses
+        else:
+            (owned[number],) = copy_leaves([leaf], [types[number]], home)
+    # The copies come first, since to take an array over may delete it.
+    return [owned[n] if n in owned else _take(x, types[n], home) for n, x in enumerate(leaves)]
+
+
+def _addresses(leaf: Any) -> set[tuple[jax.Device, int]]:
+    """Two array objects may have the same memory, so their identity is not enough."""
+    shards = leaf.addressable_shards if isinstance(leaf, jax.Array) else []
+    return {(shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards}
+
+
+def _take(leaf: jax.Array, after: Any, home: Any) -> jax.Array:
+    if (dtype := _promoted(leaf, after)) is not None:
+        leaf = _strongly_typed(leaf) if dtype == leaf.dtype else _replace(leaf, leaf.astype(dtype))
+    if home is not None and not leaf.committed:
+        leaf = _replace(leaf, jax.device_put(leaf, home))
+    return leaf
+
+
+def _replace(old: jax.Array, new: jax.Array) -> jax.Array:
+    """Frees `old` at once, so that at most one leaf exists twice."""
+    if _addresses(old).isdisjoint(_addresses(new)):
+        old.delete()
+    return new
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _strongly_typed(leaf: jax.Array) -> jax.Array:
+    return leaf.astype(leaf.dtype)
+
+
+def _typed_copy(leaf: Any, after: Any) -> Any:
+    dtype = _promoted(leaf, after)
+    if isinstance(leaf, jax.Array):
+        return leaf if dtype is None else leaf.astype(dtype)
+    return np.array(leaf, dtype) if isinstance(leaf, np.ndarray) or dtype is not None else leaf
+
+
+def _promoted(leaf: Any, after: Any) -> np.dtype | None:
+    """The dtype that `lax.scan` would promote a weakly typed leaf to, or None if it would not."""
+    before = jax.typeof(leaf)
+    if not before.weak_type or (after.weak_type and after.dtype == before.dtype):
+        return None
+    return jnp.result_type(leaf, after)

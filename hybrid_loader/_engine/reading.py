@@ -72,7 +72,7 @@ class _TaskReading:
         self._task, self._positions = assignment.task, assignment.positions
         steps = self._task.steps
         edges = np.arange(steps.start, steps.stop + 1) * plan.width
-        self._firsts: Any = self._positions.searchsorted(edges)
+        self._firsts = self._positions.searchsorted(edges).data
         """The number of each step's first record."""
         self._chunks = plan.chunks.reading(self._task.series)
         self._skipped: list[tuple[int, Failure]] = []
@@ -84,7 +84,7 @@ class _TaskReading:
         if elements is not None:
             for step, records in enumerate(elements, task.steps.start):
                 steps = range(step, step + 1)
-                self._from_records(steps, self._numbers(steps)[: len(records)], records)
+                self._from_records(steps, self._numbers(steps), records)
         elif plan.reads_columns:
             most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else len(task.steps)
             for steps in _groups(task.steps, most):
@@ -172,29 +172,31 @@ class _TaskReading:
         """The numbers of the records that load and pass the filters, and what those become."""
         job, transforms, series = self._job, self._plan.transforms, self._task.series
         indices, counters = self._assignment.indices, self._assignment.counters
-        kept, results = [], []
+        loaded, apply = [], transforms.apply if transforms.record else None
         if job.cancelled:
             raise StoppedError
-        for number, record in zip(numbers, records, strict=False):
-            self._records_read += 1
-            if transforms.record and record is not FILTERED and type(record) is not Raised:
+        for number, record in enumerate(records, numbers.start):
+            if apply and record is not FILTERED and type(record) is not Raised:
                 try:
                     counter = () if counters is None else counters[number].tolist()
-                    record = transforms.apply(record, int(indices[number]), series.seed, counter)
+                    record = apply(record, indices.item(number), series.seed, counter)
                 except BaseException as error:
                     record = Raised(error)
+            if record is FILTERED and series.purpose is Purpose.MAP:
+                record = Raised(MismatchError(_MAP_NEEDS_ALL))
             if type(record) is Raised:
                 self._blame(number, record.error)
-            elif record is not FILTERED:
-                kept.append(number)
-                results.append(record)
-            elif series.purpose is Purpose.MAP:
-                self._blame(number, MismatchError(_MAP_NEEDS_ALL))
+                if self._stop:
+                    break
+                record = FILTERED
+            loaded.append(record)
             if job.cancelled:
                 raise StoppedError
-            if self._stop:
-                break
-        return kept, results
+        self._records_read += len(loaded)
+        kept = [number for number, x in enumerate(loaded, numbers.start) if x is not FILTERED]
+        return kept, loaded if len(kept) == len(loaded) else [
+            x for x in loaded if x is not FILTERED
+        ]
 
     def _batch(self, records: Sequence[Any]) -> Any:
         return batching.from_records(self._plan, records, self._task.series.loose)

@@ -1,7 +1,10 @@
 """Taking the elements of a task's steps from a stream."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from hybrid_loader._core.errors import Failure, pass_on_interrupt
 from hybrid_loader._core.requests import Purpose
@@ -21,18 +24,15 @@ class StreamSteps:
     ) -> None:
         self._stream, self._batch_size, self._pads = stream, batch_size, pads
         self._bookmark_steps = bookmark_steps
-        self._own_rows = None if plan.width == batch_size else plan.order_rows.tolist()
+        self._is_own = np.isin(np.arange(batch_size), plan.order_rows).tolist()
+        # A transform gets each element before the stream moves on, which may close its file.
+        self._at_once = 1 if plan.transforms.record else batch_size
 
-    def elements(self, job: Job) -> Iterator[list[Any]]:
-        """This process's elements for each step, read when they are asked for."""
-        series, size = job.task.series, self._batch_size
+    def elements(self, job: Job) -> Iterator[Iterator[Any]]:
+        """For each step, this process's elements, which are read when they are asked for."""
         for step in job.task.steps:
-            elements = self._read(job, step)
-            is_short = len(elements) < size
-            if not is_short or (elements and (self._pads or series.purpose is not Purpose.STEPS)):
-                rows = self._own_rows
-                yield elements if rows is None else [elements[x] for x in rows if x < len(elements)]
-            if is_short:
+            yield itertools.chain.from_iterable(self._elements_of(job, step))
+            if self._stream.position < (step + 1) * self._batch_size:
                 raise StoppedError(Stop(None))
 
     def filled(self, job: Job, assignment: Assignment) -> Assignment:
@@ -40,7 +40,7 @@ class StreamSteps:
         steps, elements, stop = job.task.steps, [], None
         try:
             for batch in self.elements(job):
-                elements.append(batch)
+                elements.append(list(batch))
         except StoppedError as stopped:
             stop = stopped.stop
         task = job.task._replace(steps=steps[: len(elements)])
@@ -49,15 +49,23 @@ class StreamSteps:
     def close(self) -> None:
         self._stream.close()
 
-    def _read(self, job: Job, step: int) -> list[Any]:
+    def _elements_of(self, job: Job, step: int) -> Iterator[Iterator[Any]]:
+        count = 0
+        while count < self._batch_size and (elements := self._read(job, step, count)):
+            yield itertools.compress(elements, self._is_own[count : count + len(elements)])
+            count += len(elements)
+        pads = self._pads or job.task.series.purpose is not Purpose.STEPS
+        if count < self._batch_size and not (count and pads):
+            raise StoppedError(Stop(None))
+
+    def _read(self, job: Job, step: int, count: int) -> list[Any]:
+        """The next elements of a step, of which `count` have been read."""
         stream, position = self._stream, step * self._batch_size
         try:
-            if not stream.seek(job.task.series.origin, position, job):
-                elements = []
-            else:
-                if not step % self._bookmark_steps:
-                    stream.remember()
-                elements = stream.read(self._batch_size, job)
+            is_there = count or stream.seek(job.task.series.origin, position, job)
+            if is_there and not count and not step % self._bookmark_steps:
+                stream.remember()
+            elements = stream.read(self._at_once, job) if is_there else []
         except BaseException as error:
             failed_at = stream.position
             stream.close()  # An iterator that has raised cannot be trusted to go on.

@@ -49,7 +49,7 @@ class Assignment(NamedTuple):
     indices: np.ndarray
     counters: np.ndarray | None
     """Two numbers for each record, which key a `RandomMap`."""
-    elements: Iterable[list[Any]] | None = None
+    elements: Iterable[Iterable[Any]] | None = None
     """For a stream, the records of each step."""
     stop: Stop | None = None
     """Why `task.steps` has been cut short, if it has."""

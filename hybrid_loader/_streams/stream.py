@@ -1,8 +1,8 @@
 """A source that has no random access."""
 
 import collections
-import contextlib
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -61,7 +61,7 @@ class Stream:
                 raise Failure.of_record(error, index, None).to_error() from error
             yield index, copy.deepcopy(self._peeked[-1])
             if len(self._peeked) == _PEEKED:
-                self._take()
+                self.read(1, None)
 
     def new_pass(self, epoch: int) -> int:
         """The origin for a loop over it."""
@@ -76,18 +76,51 @@ class Stream:
         if not is_there and not self.position % self._batch_size:
             self.remember(left_off=True)
         self._approach(origin, position)
-        with contextlib.suppress(StopIteration):
-            while self.position < position and not job.cancelled:
-                self._take()
+        while self.position < position and not self._ended and not job.cancelled:
+            self.read(self._batch_size - self.position % self._batch_size, job)
         return self.position == position
 
-    def read(self, count: int, job: Cancellable) -> list[Any]:
-        """Copies of the next elements. There are fewer at the end of the stream, or on a cancel."""
-        elements: list[Any] = []
-        with contextlib.suppress(StopIteration):
-            while len(elements) < count and not job.cancelled:
-                elements.append(self._take())
+    def read(self, count: int, job: Cancellable | None) -> list[Any]:
+        """Copies of the next elements, which must lie in one batch. It ends early on a cancel.
+
+        On the way to where `seek` is to go, it may go back to the start.
+        """
+        if self._ended or self._iterator is None:
+            return []
+        # Each is copied before the next is asked for, since a stream may fill one array again.
+        elements, checksum = [], self._checksum or 0
+        try:
+            for element in itertools.islice(self._upcoming(self._iterator), count):
+                element, checksum = digests.copy_and_extend(checksum, element)
+                elements.append(element)
+                if job and job.cancelled:
+                    break
+        finally:
+            self.position += len(elements)
+        if self._checksum is not None:
+            self._checksum = checksum
+            if (
+                elements
+                and not self.position % self._batch_size
+                and not self._agrees(self.position, checksum)
+            ):
+                self.position -= 1  # An error names the batch's last record.
+                self._differs("has given other records")
+                return []
+        if len(elements) < count and not (job and job.cancelled):
+            if self._should_go_on():
+                self._differs("has ended sooner")
+                return []
+            self._ended = True
         return elements
+
+    def _upcoming(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        # A user's iterator may start afresh in `iter`, so it only ever gets `next`.
+        elements: Iterator[Any] = map(next, itertools.repeat(iterator))
+        if not self._peeked:
+            return elements
+        peeked = (self._peeked.popleft() for _ in range(len(self._peeked)))
+        return itertools.chain(peeked, elements)
 
     def _approach(self, origin: int, position: int) -> None:
         """Moves as near before `position` as it can without reading."""
@@ -113,30 +146,6 @@ class Stream:
         if is_of_use and (state := self._opener.state(self._iterator)) is not None:
             bookmark = Bookmark(self.position, state, self._checksum)
             self.bookmarks.remember(self._origin, bookmark, left_off=left_off)
-
-    def _take(self) -> Any:
-        """The element at the cursor. Raises StopIteration at the end.
-
-        On the way to where `seek` was to go, it may go back to the start.
-        """
-        if self._ended or self._iterator is None:
-            raise StopIteration
-        try:
-            element = self._peeked.popleft() if self._peeked else next(self._iterator)
-        except StopIteration:
-            if self._should_go_on():
-                return self._differs("has ended sooner")
-            self._ended = True
-            raise
-        position, checksum = self.position + 1, self._checksum or 0
-        # A copy, since a stream may fill one array again and again.
-        element, checksum = digests.copy_and_extend(checksum, element)
-        if self._checksum is not None:
-            self._checksum = checksum
-            if not position % self._batch_size and not self._agrees(position, checksum):
-                return self._differs("has given other records")
-        self.position = position
-        return element
 
     def close(self) -> None:
         """Drops the iterator. The next `seek` makes a new one."""

@@ -370,3 +370,14 @@ def test_a_seed_or_key_that_changes_nothing_draws_a_warning():
     assert caught[0].filename == also[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         hl.Loader(Shuffled(), 4, seed=1, transforms=[hl.RandomMap(lambda x, rng: x)])
+
+
+def test_a_transform_gets_each_element_before_the_stream_moves_on(tmp_path):
+    def files():
+        for number in range(10):
+            (tmp_path / "file").write_text(str(number))
+            with open(tmp_path / "file") as file:
+                yield {"read": lambda file=file: file.seek(0) or file.read()}
+
+    loader = hl.Loader(files, 4, transforms=[lambda record: int(record["read"]())])
+    assert flat(loader) == list(range(10))

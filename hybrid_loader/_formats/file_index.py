@@ -4,25 +4,25 @@ A table has a row for each record, and then the records' labels. It is loaded wh
 so that to read a part of a large file takes only that part of its index.
 """
 
+import array
 import math
-import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from io import BufferedReader
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hybrid_loader._storage import errors, urls
 from hybrid_loader._storage.compression import open_contents
-from hybrid_loader._storage.files import File, LocalFile
+from hybrid_loader._storage.files import ByteRange, File, LocalFile
 from hybrid_loader._storage.index_cache import CacheEntry
 
 CHUNK_BYTES = 4 * 2**20
 """A record that starts this far from its chunk's start opens a new one. Checkpoints rest on it."""
 _CLOCK_TICK = 0.01
-_ROW = struct.Struct("<4I")
-"""A record's start in its chunk and its size, and its label's start and stop among the labels."""
 
 Location = tuple[int, int, bytes]
 """A record's start and stop in the decompressed file, and a label in the format's own terms."""
@@ -47,14 +47,27 @@ class Chunk(NamedTuple):
     table_stop: int
     table_checksum: int
 
-    def locate(self, table: bytes, offsets: Iterable[int]) -> list[Location]:
-        """The locations of these records of the chunk, from its table."""
-        first, labels = self.start, self.records * _ROW.size
-        rows = (_ROW.unpack_from(table, offset * _ROW.size) for offset in offsets)
-        return [
-            (first + start, first + start + size, table[labels + label_start : labels + label_stop])
-            for start, size, label_start, label_stop in rows
-        ]
+
+class ChunkTable:
+    """Where the records of one chunk lie. Each is given by its offset from the chunk's first."""
+
+    def __init__(self, data: bytes, records: int) -> None:
+        # A row has a record's start in its chunk, its size, and its label's start and stop.
+        self._rows = np.frombuffer(data, "<u4", 4 * records).reshape(records, 4)
+        self._data = data
+
+    def ranges(self, offsets: np.ndarray, first: int = 0) -> list[ByteRange]:
+        """The records' bytes, if the chunk starts at `first`."""
+        rows = self._rows.take(offsets, 0)
+        starts, sizes = rows[:, 0].tolist(), rows[:, 1].tolist()
+        return [(first + x, first + x + size) for x, size in zip(starts, sizes, strict=True)]
+
+    def labels(self, offsets: np.ndarray) -> Iterator[bytes]:
+        """It does no work until it is iterated, since only some formats need labels to parse."""
+        data, first = self._data, self._rows.nbytes
+        rows = self._rows.take(offsets, 0)
+        for start, stop in zip(rows[:, 2].tolist(), rows[:, 3].tolist(), strict=True):
+            yield data[first + start : first + stop]
 
 
 class FileIndex:
@@ -84,8 +97,11 @@ class FileIndex:
         index._tables = unstored
         return index, notes
 
-    def table(self, number: int) -> bytes:
-        """The table of a chunk. If the cache has lost it, the file is scanned again."""
+    def table(self, number: int) -> ChunkTable:
+        return ChunkTable(self._table_bytes(number), self.chunks[number].records)
+
+    def _table_bytes(self, number: int) -> bytes:
+        """If the cache has lost the table, the file is scanned again."""
         chunk = self.chunks[number]
         place = chunk.table_start, chunk.table_stop, chunk.table_checksum
         if not self._tables and (table := self._entry.table(*place)):
@@ -131,10 +147,10 @@ def _tables(locations: Iterator[Location], size: float) -> Iterator[tuple[int, i
     """For each chunk its number of records, its start, its stop and its table."""
     location = next(locations, None)
     while location:
-        first, rows, labels = location[0], bytearray(), bytearray()
+        first, rows, labels = location[0], array.array("I"), bytearray()
         while location and location[0] - first < size:
             start, stop, label = location
-            rows += _ROW.pack(start - first, stop - start, len(labels), len(labels) + len(label))
+            rows.extend((start - first, stop - start, len(labels), len(labels) + len(label)))
             labels += label
             location = next(locations, None)
-        yield len(rows) // _ROW.size, first, stop, bytes(rows + labels)
+        yield len(rows) // 4, first, stop, np.asarray(rows, "<u4").tobytes() + labels

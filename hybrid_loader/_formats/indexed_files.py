@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,19 @@ import numpy as np
 
 from hybrid_loader._core import limits
 from hybrid_loader._formats.bounded_reads import read_bounded
-from hybrid_loader._formats.file_index import FileIndex, Location
+from hybrid_loader._formats.file_index import ChunkTable, FileIndex
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.compression import open_contents
+from hybrid_loader._storage.files import ByteRange
 
-MakeRecords = Callable[[list[bytes], list[Location]], list[Any]]
+_RECORD_OVERHEAD = 128
+"""The most bytes that Python's objects add to a record in the chunk cache."""
+
+RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
 
 
 class IndexedFiles(Source):
@@ -28,19 +33,26 @@ class IndexedFiles(Source):
 
     def __init__(self, indexes: Sequence[FileIndex]) -> None:
         self._indexes = indexes
-        self._whole_chunks = _WholeChunks(indexes, self._make_records)
+        self._whole_chunks = _WholeChunks(indexes, self._raw_records)
         self._owners, self._edges = self._whole_chunks.owners, self._whole_chunks.chunk_edges()
         self._is_compressed = np.array([index.is_compressed for index, _ in self._owners])
         self._is_remote = np.array([index.file.is_remote for index, _ in self._owners])
         self._has_urls = any(index.file.is_remote for index in indexes)
         every = [chunk for index in indexes for chunk in index.chunks]
         self._nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in every)
-        self._tables: dict[int, bytes] = {}
+        self._tables: dict[int, ChunkTable] = {}
 
     @staticmethod
     @abc.abstractmethod
-    def _make_records(contents: list[bytes], locations: list[Location]) -> list[Any]:
-        """The records, as the chunk cache keeps them. A bad record must not make it raise."""
+    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
+        """What `_parse` needs of each record.
+
+        The chunk cache keeps records unparsed, since they are then small and a bad one fails alone.
+        """
+
+    @abc.abstractmethod
+    def _parse(self, raw_records: list[Any], indices: np.ndarray) -> list[Any]:
+        """New records from raw ones. The indices are for errors."""
 
     @abc.abstractmethod
     def _place(self, label: bytes) -> str: ...
@@ -57,7 +69,7 @@ class IndexedFiles(Source):
     def place_of(self, index: int) -> str | None:
         number = self._chunk_of(index)
         try:
-            ((_, _, label),) = self._locate(number, [index - self._edges[number]])
+            (label,) = self._table(number).labels(np.array([index - self._edges[number]]))
         except (OSError, ValueError):  # The error that is being described says why.
             return None
         return self._place(label)
@@ -78,6 +90,9 @@ class IndexedFiles(Source):
         return [index.file.path for index in self._indexes]
 
     def _read_together(self, indices: np.ndarray) -> list[Any]:
+        return self._parse(self._read_raw(indices), indices)
+
+    def _read_raw(self, indices: np.ndarray) -> list[Any]:
         whole = self._wants_whole_chunk(indices)
         if whole.all():
             return self._whole_chunks.read(indices)
@@ -92,62 +107,62 @@ class IndexedFiles(Source):
         if reading and reading.pattern.lifetime is not None:
             return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
         numbers = self._chunk_of(indices)
-        all_fit = reading is not None and self._nbytes <= reading.cache.memory
+        cached_size = self._nbytes + _RECORD_OVERHEAD * len(self)
+        all_fit = reading is not None and cached_size <= reading.cache.memory
         return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
 
     def _fetch(self, indices: np.ndarray) -> list[Any]:
         """Reads only these records' bytes, with one call for each file."""
-        by_file: dict[FileIndex, list[Location]] = collections.defaultdict(list)
-        places = []
-        for number, places_in_chunk, offsets in chunks.split(self._edges, indices):
-            by_file[self._owners[number][0]] += self._locate(number, offsets.tolist())
-            places.append(places_in_chunk)
-
-        def fetch(index: FileIndex) -> list[Any]:
-            contents = index.file.read_ranges([(start, stop) for start, stop, _ in by_file[index]])
-            return self._make_records(contents, by_file[index])
-
+        by_file: dict[FileIndex, list[ByteRange]] = collections.defaultdict(list)
+        places, labels = [], []
+        for number, places_of_chunk, offsets in chunks.split(self._edges, indices):
+            (index, within), table = self._owners[number], self._table(number)
+            by_file[index] += table.ranges(offsets, index.chunks[within].start)
+            places.append(places_of_chunk)
+            labels.append(table.labels(offsets))
         each: Any = urls.at_once if self._has_urls else map
-        records = [record for fetched in each(fetch, list(by_file)) for record in fetched]
+        fetched = each(lambda index: index.file.read_ranges(by_file[index]), list(by_file))
+        records = self._raw_records(list(itertools.chain(*fetched)), itertools.chain(*labels))
         return results.take(records, np.concatenate(places).argsort())
 
-    def _locate(self, number: int, offsets: list[int]) -> list[Location]:
-        index, within = self._owners[number]
+    def _table(self, number: int) -> ChunkTable:
         if (table := self._tables.get(number)) is None:
+            index, within = self._owners[number]
             table = self._tables[number] = index.table(within)
-        return index.chunks[within].locate(table, offsets)
+        return table
 
     def _chunk_of(self, index: Any) -> Any:
         return self._edges.searchsorted(index, side="right") - 1
 
 
 class _WholeChunks(ChunkedSource):
-    """The same records, through the loader's chunk cache."""
+    """The raw records, through the loader's chunk cache."""
 
     _hl_copies_chunks = False
 
-    def __init__(self, indexes: Sequence[FileIndex], make_records: MakeRecords) -> None:
+    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
         self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]
         """For each chunk, the index of its file and its number within that file."""
         self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
-        self._make_records = make_records
+        self._raw_records = raw_records
 
     def read_chunk(self, number: int) -> list[Any]:
         index, within = self.owners[number]
-        chunk = index.chunks[within]
-        locations = chunk.locate(index.table(within), range(chunk.records))
+        chunk, table = index.chunks[within], index.table(within)
+        offsets = np.arange(chunk.records)
         if index.is_compressed:
-            return self._make_records(_decompress(index, locations), locations)
-        data, first = index.file.read(chunk.start, chunk.stop), chunk.start
-        contents = [data[start - first : stop - first] for start, stop, _ in locations]
-        return self._make_records(contents, locations)
+            contents = _decompress(index, table.ranges(offsets, chunk.start))
+        else:
+            data = index.file.read(chunk.start, chunk.stop)
+            contents = [data[start:stop] for start, stop in table.ranges(offsets)]
+        return self._raw_records(contents, table.labels(offsets))
 
 
-def _decompress(index: FileIndex, locations: list[Location]) -> list[bytes]:
+def _decompress(index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
     """It goes record by record, so that a large file is not in memory twice."""
     contents = []
     with open_contents(index.file)[0] as file:
-        for start, stop, _ in locations:
+        for start, stop in ranges:
             file.seek(start)
             contents.append(file.read(stop - start))
         file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BufferedReader
 from typing import Any, NamedTuple
 
@@ -41,22 +41,20 @@ class JsonLines(IndexedFiles):
         return f"json_lines({self._paths!r})"
 
     @staticmethod
-    def _make_records(contents: list[bytes], locations: list[Location]) -> list[bytes]:
-        """The cache keeps lines unparsed, since they are smaller and a bad one must fail alone."""
+    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[bytes]:
         return contents
 
-    def _read_together(self, indices: np.ndarray) -> list[Any]:
-        lines = super()._read_together(indices)
+    def _parse(self, lines: list[bytes], indices: np.ndarray) -> list[Any]:
         # One call for all lines is faster, but in it two bad lines could make a good one.
         if self._all_valid and len(lines) > 1:
             records = _parse_line(b"[%s]" % b",".join(lines))
         else:
-            records = list(map(self._parse, lines, indices.tolist()))
+            records = list(map(self._parse_alone, lines, indices.tolist()))
         for field in self._mixed_fields:
             records = [json_numbers.make_floats(x, field, self._float_bits) for x in records]
         return records
 
-    def _parse(self, line: bytes, index: int) -> Any:
+    def _parse_alone(self, line: bytes, index: int) -> Any:
         try:
             return _parse_line(line)
         except (ValueError, RecursionError) as error:

@@ -4,9 +4,11 @@ import dataclasses
 import json
 import re
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from io import BufferedReader
 from typing import Any
+
+import numpy as np
 
 from hybrid_loader._core import limits
 from hybrid_loader._formats.file_index import Location, Scanner, index_files
@@ -31,10 +33,13 @@ class TarShards(IndexedFiles):
         return f"tar_shards({self._paths!r})"
 
     @staticmethod
-    def _make_records(contents: list[bytes], locations: list[Location]) -> list[Any]:
-        labels = json.loads(b"[%s]" % b",".join([label for _, _, label in locations]))
+    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
+        return list(zip(contents, labels, strict=True))
+
+    def _parse(self, raw_records: list[tuple[bytes, bytes]], indices: np.ndarray) -> list[Any]:
+        labels = json.loads(b"[%s]" % b",".join([label for _, label in raw_records]))
         samples = []
-        for data, (key, members) in zip(contents, labels, strict=True):
+        for (data, _), (key, members) in zip(raw_records, labels, strict=True):
             samples.append(sample := {"__key__": key})
             for suffix, (start, stop) in members.items():
                 sample[suffix] = data[start:stop]

@@ -71,7 +71,10 @@ class LocalFile(File):
         try:
             with open(self.path, "rb", buffering=0) as file:
                 descriptor = file.fileno()
-                contents = [_read_range(descriptor, start, stop) for start, stop in ranges]
+                contents = [os.pread(descriptor, stop - start, start) for start, stop in ranges]
+                if sum(map(len, contents)) < sum([stop - start for start, stop in ranges]):
+                    pairs = zip(contents, ranges, strict=True)
+                    contents = [_complete(descriptor, data, *place) for data, place in pairs]
         except EOFError:
             raise errors.changed(self.path) from None
         except OSError as error:
@@ -87,9 +90,9 @@ def _stat(path: str) -> os.stat_result:
         raise errors.unreadable(path, error) from None
 
 
-def _read_range(descriptor: int, start: int, stop: int) -> bytes:
-    data = os.pread(descriptor, stop - start, start)
-    while len(data) < stop - start:  # One call gives at most 2 GiB.
+def _complete(descriptor: int, data: bytes, start: int, stop: int) -> bytes:
+    """Reads the rest of a range, since one call gives at most 2 GiB."""
+    while len(data) < stop - start:
         if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
             raise EOFError
         data += more

@@ -17,7 +17,14 @@ import numpy as np
 
 from hybrid_loader._combine.base import parts_of
 from hybrid_loader._core import daemons, notices
-from hybrid_loader._core.errors import FILTERED, Failure, MismatchError, Raised, RecordError
+from hybrid_loader._core.errors import (
+    FILTERED,
+    Failure,
+    MismatchError,
+    Raised,
+    RecordError,
+    is_skippable,
+)
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.schemas import Schemas, learn_schemas
 from hybrid_loader._loader import inspection
@@ -184,8 +191,9 @@ class Search:
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                if isinstance(error, MismatchError):
-                    raise Failure.of_record(error, index, source).to_error() from None
+                if not is_skippable(error):
+                    failure = Failure.of_record(error, index, source)
+                    raise failure.to_error() from failure.cause
                 first_failure = first_failure or Failure.of_record(error, index, source)
                 failed += 1
             if (failed >= _FAILURES and not self.skip) or time.monotonic() > self._deadline:

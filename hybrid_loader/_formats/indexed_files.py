@@ -21,6 +21,7 @@ from hybrid_loader._storage.files import ByteRange
 
 _RECORD_OVERHEAD = 128
 """The most bytes that Python's objects add to a record in the chunk cache."""
+_RANGES_AT_ONCE = 2**14
 
 RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
 
@@ -151,19 +152,20 @@ class _WholeChunks(ChunkedSource):
         chunk, table = index.chunks[within], index.table(within)
         offsets = np.arange(chunk.records)
         if index.is_compressed:
-            contents = _decompress(index, table.ranges(offsets, chunk.start))
+            contents = _decompress(index, table, offsets)
         else:
             data = index.file.read(chunk.start, chunk.stop)
             contents = [data[start:stop] for start, stop in table.ranges(offsets)]
         return self._raw_records(contents, table.labels(offsets))
 
 
-def _decompress(index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
-    """It goes record by record, so that a large file is not in memory twice."""
+def _decompress(index: FileIndex, table: ChunkTable, offsets: np.ndarray) -> list[bytes]:
+    """It goes record by record, so that neither the file nor all its ranges are held as well."""
     contents = []
     with open_contents(index.file)[0] as file:
-        for start, stop in ranges:
-            file.seek(start)
-            contents.append(file.read(stop - start))
+        for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
+            for start, stop in table.ranges(some, index.chunks[0].start):
+                file.seek(start)
+                contents.append(file.read(stop - start))
         file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
     return contents

@@ -62,6 +62,12 @@ def test_a_compressed_file_is_one_chunk_and_is_named_if_cut_short(tmp_path, comp
         source_of(tmp_path, data[:-5])
 
 
+def test_a_compressed_file_of_many_lines(tmp_path):
+    numbers = list(range(40_000))
+    source = source_of(tmp_path, gzip.compress(b"".join(b" %d\n" % n for n in numbers)))
+    assert source.__getitems__(numbers) == numbers
+
+
 def test_a_field_with_a_float_anywhere_is_float_everywhere(tmp_path):
     whole = b'{"x": 1, "n": 2, "in": {"v": [[1], [2]]}, "all": [{"y": 1}]}\n'
     other = b'{"x": 1.5, "n": 2, "in": {"v": [[1], [2.5]]}, "all": [{"y": 0.5}]}\n'

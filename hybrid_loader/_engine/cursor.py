@@ -42,14 +42,14 @@ class Cursor:
 
     def plan(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
-        shares, waited = self._sizes.shares, self._sizes.cache_size if request.run else 1
+        is_quick = self._plan.is_in_memory and not self._plan.transforms
+        shares = self._sizes.shares
+        waited = self._sizes.cache_size if request.run or is_quick else 1
         while self.planned < min(stop, request.end) and not self.stop:
             steps = self._sizes.task_steps(request, self.planned, self.planned - self._first)
             tasks = (Task(self.series, steps, waited, share, shares) for share in range(shares))
             self._jobs.append(list(map(self._submit, tasks)))
             self.planned = steps.stop
-            if self._sizes.only_needed:
-                return  # The caller has just read it, and it may have failed.
 
     def collect(self) -> Job | None:
         """Takes in what the jobs have read. Returns the job that the next step waits for."""
@@ -77,17 +77,20 @@ class Cursor:
             self._results.popleft()
         self.start = self._results[0].steps.start if self._results else self.ready
 
-    def take(self, start: int, stop: int) -> Result:
-        """The first result from `start` on, as far as `stop`. It is the caller's to change."""
+    def take(self, start: int, stop: int) -> list[Result]:
+        """The results that are ready for these steps. They are the caller's to change."""
         self.drop_before(start)
-        first = self._results.popleft()
-        if stop < first.steps.stop:
-            self._results.appendleft(first.cut(stop, first.steps.stop))
-        result = first.cut(start, stop)
-        self.start = self.expected = result.steps.stop
-        if result.arrays and not result.arrays[-1].flags.writeable:
-            return result._replace(arrays=[array.copy() for array in result.arrays])
-        return result
+        taken = []
+        while self._results and self.start < stop:
+            result = self._results.popleft()
+            if stop < result.steps.stop:
+                self._results.appendleft(result.cut(stop, result.steps.stop))
+            result = result.cut(start, stop)
+            if result.arrays and not result.arrays[-1].flags.writeable:  # It has been lent.
+                result = result._replace(arrays=[array.copy() for array in result.arrays])
+            taken.append(result)
+            self.start = self.expected = result.steps.stop
+        return taken
 
     def lend(self, start: int, stop: int) -> list[Result]:
         """The results that are ready for these steps. They stay here, and become read-only.

@@ -19,7 +19,7 @@ class Cursors:
 
     def __init__(self, most: int) -> None:
         self._most, self._wanted = most, 1
-        # Reentrant, since the garbage collector may close a loader at any point.
+        # Reentrant, since a signal handler may close an iterator at any point.
         self._lock = threading.RLock()
         self._by_age: dict[Cursor, None] = {}
         self._by_series: dict[Series, list[Cursor]] = collections.defaultdict(list)
@@ -41,14 +41,14 @@ class Cursors:
 
     def put(self, cursor: Cursor) -> None:
         with self._lock:
-            self._by_age[cursor] = None
             self._by_series[cursor.series].append(cursor)
+            self._by_age[cursor] = None
             self._keep(min(self._wanted, self._most))
 
     def cancel(self, owner: object = None) -> None:
         """Cancels those that this iterator has used last, or all."""
         with self._lock:
-            for cursor in [x for x in self._by_age if owner in (None, x.owner)]:
+            for cursor in [x for x in list(self._by_age) if owner in (None, x.owner)]:
                 self._remove(cursor).cancel()
 
     def _keep(self, count: int) -> None:
@@ -60,8 +60,8 @@ class Cursors:
                 del self._dropped[next(iter(self._dropped))]
 
     def _remove(self, cursor: Cursor) -> Cursor:
-        del self._by_age[cursor]
-        self._by_series[cursor.series].remove(cursor)
-        if not self._by_series[cursor.series]:
-            del self._by_series[cursor.series]
+        if self._by_age.pop(cursor, False) is None:
+            self._by_series[cursor.series].remove(cursor)
+            if not self._by_series[cursor.series]:
+                del self._by_series[cursor.series]
         return cursor

@@ -81,15 +81,16 @@ class Engine:
             self._cursors.cancel()
             self._plan.buffers.clear()
 
-    def take(self, series: Series, step: int, stop: int, owner: object) -> Result | None:
-        """For an iterator, one or more steps from `step` on, which are its own to hand out.
+    def take(self, series: Series, step: int, stop: int, owner: object) -> list[Result]:
+        """For an iterator, up to a block of the steps that are ready, as its own to hand out.
 
-        None past the end of a stream. The iterator passes what it hands out to `report`.
+        There are none past the end of a stream.
+        The iterator passes what it hands out to `report`.
         """
         request = Request(series, step, step + 1, MAX_STEPS)
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, step + 1)
-            return cursor.take(step, stop) if step < cursor.ready else None
+            return cursor.take(step, min(stop, step + self._sizes.block(request)))
 
     def lend(
         self, series: Series, step: int, needed: int, stop: int, owner: object
@@ -203,6 +204,9 @@ class Engine:
                 break
             self.check_open()
             self._executor.check()
+            if job and job.advance:
+                job.advance()
+                continue
             if job is None or job.done.wait(_POLL_SECONDS):
                 continue
             if request.run:

@@ -9,7 +9,7 @@ from hybrid_loader._core.errors import Failure, pass_on_interrupt
 from hybrid_loader._engine.assigning import Assigner
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.read_limit import ReadLimit
-from hybrid_loader._engine.reading import run_task
+from hybrid_loader._engine.reading import TaskReading
 from hybrid_loader._engine.stream_steps import StreamSteps
 from hybrid_loader._engine.tasks import Assignment, Job, Stop
 from hybrid_loader._engine.threads import Threads
@@ -44,7 +44,7 @@ class Executor(abc.ABC):
 
 
 class LocalExecutor(Executor):
-    """With no threads, `submit` itself reads."""
+    """With no threads, whoever waits for a job reads it."""
 
     def __init__(
         self,
@@ -76,8 +76,6 @@ class LocalExecutor(Executor):
             )
         else:
             hand_on(job, self._assigner, None, self._read)
-            if self.closed:  # Another thread has closed the loader during this read.
-                self.close()
 
     def close(self) -> None:
         self._threads.stop()
@@ -92,8 +90,18 @@ class LocalExecutor(Executor):
     def _read(self, job: Job, assignment: Assignment) -> None:
         if self._stream and assignment.elements is None:
             assignment = assignment._replace(elements=self._stream.elements(job))
+        reading = TaskReading(job, assignment, self._source, self._plan)
+        if self._size:
+            with self._limit.taken():
+                reading.run()
+        else:
+            job.advance = functools.partial(self._advance, reading)
+
+    def _advance(self, reading: TaskReading) -> None:
         with self._limit.taken():
-            run_task(job, assignment, self._source, self._plan)
+            reading.run(only_one=True)
+        if self.closed:  # Another thread has closed the loader during this read.
+            self.close()
 
 
 def hand_on(

@@ -28,6 +28,8 @@ class ReadPlan:
     """True if the source gives columns, and nothing needs its records one by one."""
     whole_batches: bool
     """True if the user's code must get exactly one batch at a time."""
+    is_in_memory: bool
+    """True if a read neither waits nor runs the user's code, so that it is over at once."""
     has_arrays: bool
     """True if records are rows of the user's arrays, which may come masked, as from netCDF."""
     buffers: Buffers = dataclasses.field(default_factory=Buffers)

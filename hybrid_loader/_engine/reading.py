@@ -2,7 +2,7 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from hybrid_loader._core.errors import (
 from hybrid_loader._core.requests import Purpose
 from hybrid_loader._engine import batching
 from hybrid_loader._engine.plan import ReadPlan
-from hybrid_loader._engine.results import Result, from_shares
+from hybrid_loader._engine.results import Result, spread
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
 from hybrid_loader._sources.reading import read_records
@@ -39,62 +39,57 @@ _MAP_NEEDS_ALL = (
 )
 
 
-def run_task(job: Job, assignment: Assignment, source: Source | None, plan: ReadPlan) -> None:
-    """Gives the job its results and finishes it, whatever goes wrong."""
-    stop = None
-    try:
-        with notices.collected() as messages, jax_on_cpu(), plan.buffers.serving():
-            messages.update(assignment.notices)
-            _TaskReading(job, assignment, source, plan, messages).run()
-    except StoppedError as stopped:
-        stop = stopped.stop
-    except BaseException as error:
-        pass_on_interrupt(error)
-        stop = Stop(Failure.of_loader(error))
-    finally:
-        job.finish(stop)
+class TaskReading:
+    """One task as it is being read. A `number` counts its records from 0.
 
-
-class _TaskReading:
-    """One task as it is being read. A `number` counts its records from 0."""
+    The methods that are generators pause after each result that they give the job.
+    """
 
     def __init__(
-        self,
-        job: Job,
-        assignment: Assignment,
-        source: Source | None,
-        plan: ReadPlan,
-        messages: set[str],
+        self, job: Job, assignment: Assignment, source: Source | None, plan: ReadPlan
     ) -> None:
-        self._clock = time.perf_counter(), time.thread_time()
-        self._job, self._source, self._plan, self._messages = job, source, plan, messages
-        self._assignment = assignment
+        self._job, self._assignment, self._source, self._plan = job, assignment, source, plan
         self._task, self._positions = assignment.task, assignment.positions
-        steps = self._task.steps
-        edges = np.arange(steps.start, steps.stop + 1) * plan.width
+        edges = np.arange(self._task.steps.start, self._task.steps.stop + 1) * plan.width
         self._firsts = self._positions.searchsorted(edges).data
         """The number of each step's first record."""
         self._chunks = plan.chunks.reading(self._task.series)
         self._skipped: list[tuple[int, Failure]] = []
         self._stop: Stop | None = None
         self._records_read = self._text_bytes = 0
+        self._pauses = self._read_all()
 
-    def run(self) -> None:
+    def run(self, *, only_one: bool = False) -> None:
+        """Gives the job its next result, or all. Whatever goes wrong, that finishes the job."""
+        self._clock = time.perf_counter(), time.thread_time()
+        try:
+            with notices.collected() as self._notices, jax_on_cpu(), self._plan.buffers.serving():
+                self._notices.update(self._assignment.notices)
+                for _ in self._pauses:
+                    if only_one:
+                        return
+            self._job.finish(self._assignment.stop)
+        except StoppedError as stopped:
+            self._job.finish(stopped.stop)
+        except BaseException as error:
+            pass_on_interrupt(error)
+            self._job.finish(Stop(Failure.of_loader(error)))
+
+    def _read_all(self) -> Iterator[None]:
         plan, task, elements = self._plan, self._task, self._assignment.elements
         if elements is not None:
             for step, records in enumerate(elements, task.steps.start):
                 steps = range(step, step + 1)
-                self._from_records(steps, self._numbers(steps), records)
+                self._build(steps, *self._transform(self._numbers(steps), records), self._batch)
+                yield
         elif plan.reads_columns:
             most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else len(task.steps)
             for steps in _groups(task.steps, most):
-                self._read_columns(steps)
+                yield from self._read_columns(steps)
         else:
-            self._read_records(task.steps)
-        if self._assignment.stop:
-            raise StoppedError(self._assignment.stop)
+            yield from self._read_records(task.steps)
 
-    def _read_columns(self, steps: range) -> None:
+    def _read_columns(self, steps: range) -> Iterator[None]:
         """Reads all the steps in one call, or else record by record."""
         plan, numbers = self._plan, self._numbers(steps)
         own = slice(numbers.start, numbers.stop)
@@ -110,7 +105,8 @@ class _TaskReading:
             mask[positions - steps.start * plan.width] = True
             indices = indices[(mask.cumsum() - 1).clip(0)]
         if (leaves := self._columns(indices)) is None:
-            return self._read_records(steps)
+            yield from self._read_records(steps)
+            return
         self._records_read += len(numbers)
 
         if plan.transforms:
@@ -119,15 +115,18 @@ class _TaskReading:
                 return batching.map_batch(plan, [leaf[rows] for leaf in leaves])
 
             for step in _groups(steps, 1):
-                own_numbers = list(self._numbers(step))
+                own_numbers = self._numbers(step)
                 self._build(step, own_numbers, [x - numbers.start for x in own_numbers], map_rows)
-        elif mask is None:
+                yield
+            return
+        if mask is None:
             self._add_records(steps, [*leaves, positions])
         else:
             plan.pad(leaves, ~mask)
             self._add(
                 steps, [x.reshape(len(steps), plan.width, *x.shape[1:]) for x in (*leaves, mask)]
             )
+        yield
 
     def _columns(self, indices: np.ndarray) -> list[np.ndarray] | None:
         """The leaves of these records, in arrays that nobody else has. None if that fails."""
@@ -148,7 +147,7 @@ class _TaskReading:
             pass_on_interrupt(error)
             return None
 
-    def _read_records(self, steps: range) -> None:
+    def _read_records(self, steps: range) -> Iterator[None]:
         assert self._source is not None
         plan, task = self._plan, self._task
         most = min(
@@ -164,17 +163,20 @@ class _TaskReading:
                 records = read_records(self._source, indices, copy=copy) if numbers else ()
                 loaded = self._transform(numbers, records)
             self._build(group, *loaded, self._batch)
+            yield
 
-    def _from_records(self, steps: range, numbers: range, records: Iterable[Any]) -> None:
-        self._build(steps, *self._transform(numbers, records), self._batch)
-
-    def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[list[int], list[Any]]:
+    def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[Sequence[int], list[Any]]:
         """The numbers of the records that load and pass the filters, and what those become."""
         job, transforms, series = self._job, self._plan.transforms, self._task.series
         indices, counters = self._assignment.indices, self._assignment.counters
         loaded, apply = [], transforms.apply if transforms.record else None
         if job.cancelled:
             raise StoppedError
+        if not apply and (self._plan.is_in_memory or self._source is None):
+            records = list(records)  # There is nothing here for a cancel to cut short.
+            if {Raised, type(FILTERED)}.isdisjoint(map(type, records)):
+                self._records_read += len(records)
+                return numbers[: len(records)], records
         for number, record in enumerate(records, numbers.start):
             if apply and record is not FILTERED and type(record) is not Raised:
                 try:
@@ -202,7 +204,7 @@ class _TaskReading:
         return batching.from_records(self._plan, records, self._task.series.loose)
 
     def _build(
-        self, steps: range, numbers: list[int], items: list[Any], build: Callable[[Any], Any]
+        self, steps: range, numbers: Sequence[int], items: list[Any], build: Callable[[Any], Any]
     ) -> None:
         """Adds `build(items)` as a result, without the items that make it raise.
 
@@ -228,7 +230,7 @@ class _TaskReading:
 
     def _blame_culprits(
         self,
-        numbers: list[int],
+        numbers: Sequence[int],
         items: list[Any],
         build: Callable[[Any], Any],
         error: BaseException,
@@ -253,22 +255,25 @@ class _TaskReading:
         else:
             self._stop = Stop(failure, position)
 
-    def _add_built(self, steps: range, numbers: list[int], built: Any) -> None:
+    def _add_built(self, steps: range, numbers: Sequence[int], built: Any) -> None:
         plan = self._plan
         if self._task.series.loose:
             batch, nbytes = built or (None, 0)
-            self._add(steps, (), [batch], nbytes)
-        elif plan.transforms.collate or plan.transforms.batch or plan.schemas.rows:
-            rows = self._positions[numbers] - steps.start * plan.width
+            return self._add(steps, (), [batch], nbytes)
+        positions = self._positions[
+            slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        ]
+        if plan.transforms.collate or plan.transforms.batch or plan.schemas.rows:
+            rows = positions - steps.start * plan.width
             self._add(steps, batching.padded(plan, built, rows))
         else:
             leaves = built or [x[:0, 0] for x in plan.empty(0)[:-1]]
-            self._add_records(steps, [*leaves, self._positions[numbers]])
+            self._add_records(steps, [*leaves, positions])
 
     def _add_records(self, steps: range, arrays: list[np.ndarray]) -> None:
         """`arrays` are the leaves of some records, and then their positions."""
         if self._task.shares == 1:
-            arrays = list(from_shares(self._plan, [Result(steps, arrays)], steps).arrays)
+            arrays = spread(self._plan, [arrays], steps)
         self._add(steps, arrays)
 
     def _add(
@@ -282,7 +287,7 @@ class _TaskReading:
             if array.dtype.hasobject:
                 text_bytes += sum(map(operator.length_hint, array.ravel().tolist()))
         skipped = [entry for entry in self._skipped if entry[0] in steps]
-        result = Result(steps, arrays, loose, skipped, frozenset(self._messages), text_bytes)
+        result = Result(steps, arrays, loose, skipped, frozenset(self._notices), text_bytes)
         before, self._clock = self._clock, (time.perf_counter(), time.thread_time())
         cost = Cost(self._records_read, self._clock[0] - before[0], self._clock[1] - before[1])
         self._skipped, self._records_read = [], 0

@@ -53,22 +53,32 @@ def concatenate(results: Sequence[Result]) -> Result:
 
 def from_shares(plan: ReadPlan, shares: Sequence[Result], steps: range) -> Result:
     """The batches of these steps, from all the results that hold some of their records."""
-    first, count = steps.start * plan.width, len(steps) * plan.width
-    *leaves, positions = shares[0].arrays
-    if len(positions) == count and shares[0].steps == steps:
-        arrays = [x.reshape(len(steps), plan.width, *x.shape[1:]) for x in leaves]
-        return _joined(shares, steps, [*arrays, np.ones((len(steps), plan.width), bool)])
+    return _joined(shares, steps, spread(plan, [share.arrays for share in shares], steps))
+
+
+def spread(
+    plan: ReadPlan, shares: Sequence[Sequence[np.ndarray]], steps: range
+) -> list[np.ndarray]:
+    """The arrays of these steps, with each share's records at their positions, and padding."""
+    shape, first, count = (
+        (len(steps), plan.width),
+        steps.start * plan.width,
+        len(steps) * plan.width,
+    )
+    *leaves, positions = shares[0]
+    if len(positions) == count and positions[0] == first and positions[-1] == first + count - 1:
+        return [*(x.reshape(shape + x.shape[1:]) for x in leaves), np.ones(shape, bool)]
 
     arrays = plan.empty(len(steps))
     *targets, mask = (x.reshape(count, *x.shape[2:]) for x in arrays)
-    for *leaves, positions in (share.arrays for share in shares):
+    for *leaves, positions in shares:
         own = slice(*positions.searchsorted([first, first + count]))
         places = positions[own] - first
         mask[places] = True
         for target, leaf in zip(targets, leaves, strict=True):
             target[places] = leaf[own]
     plan.pad(targets, ~mask)
-    return _joined(shares, steps, arrays)
+    return arrays
 
 
 def as_blocks(plan: ReadPlan, chains: Sequence[Sequence[Result]], steps: int) -> list[np.ndarray]:

@@ -38,8 +38,6 @@ class TaskSizes:
     shares: int
     """How many tasks share the records of each step. If 1, each reader takes whole steps."""
     reads_ahead: bool
-    only_needed: bool
-    """True if the caller reads record by record, so that more steps would save it nothing."""
     one_batch: bool
     """True if an iterator's task is one batch: a stream must not hold it back for the next."""
     holds_text: bool
@@ -52,11 +50,9 @@ class TaskSizes:
 
     def task_steps(self, request: Request, start: int, planned: int) -> range:
         """The steps of the next task, for a cursor that has planned so many before."""
-        block, side_by_side = self._block(request), self.readers // self.shares
+        block, side_by_side = self.block(request), self.readers // self.shares
         steps = -(-block // side_by_side)
-        if self.only_needed:
-            steps = min(block, request.stop - start)
-        elif request.run is None and self.one_batch:
+        if request.run is None and self.one_batch:
             steps = 1
         elif request.run is None:
             # An iterator's first tasks are short, so that its first batch comes soon.
@@ -73,7 +69,7 @@ class TaskSizes:
         """Two blocks, or two tasks for each reader. Chains keep the readers busy with one each."""
         if not self.reads_ahead or request.chains > self.most_cursors():
             return 0
-        block = self._block(request)
+        block = self.block(request)
         if request.chains > 1:
             return block
         records = min(2 * self.readers // self.shares, _BUDGET_BYTES // self._real_step_bytes())
@@ -82,7 +78,7 @@ class TaskSizes:
     def most_cursors(self) -> int:
         return max(1, _BUDGET_BYTES // (3 * self.blocks * self.cache_size * self.step_bytes))
 
-    def _block(self, request: Request) -> int:
+    def block(self, request: Request) -> int:
         steps = self.blocks * self.cache_size
         if not (self.holds_text or request.series.loose):
             return steps

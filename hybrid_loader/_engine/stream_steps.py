@@ -32,8 +32,6 @@ class StreamSteps:
         """For each step, this process's elements, which are read when they are asked for."""
         for step in job.task.steps:
             yield itertools.chain.from_iterable(self._elements_of(job, step))
-            if self._stream.position < (step + 1) * self._batch_size:
-                raise StoppedError(Stop(None))
 
     def filled(self, job: Job, assignment: Assignment) -> Assignment:
         """The assignment with its elements read, so that another thread or a worker can take it."""

@@ -72,6 +72,8 @@ class Job:
         self.cancelled = False
         """The reading thread looks at this before each record."""
         self.on_cancel: Callable[[], None] | None = None
+        self.advance: Callable[[], None] | None = None
+        """If nobody else reads the task, this reads its next result in the caller's thread."""
 
     def add(self, result: Result, cost: Cost) -> None:
         self._count(cost)
@@ -79,10 +81,10 @@ class Job:
         self.reached = result.steps.stop
 
     def finish(self, stop: Stop | None = None) -> None:
-        self.stop = stop
+        self.stop, self.advance = stop, None
         self.done.set()
 
     def cancel(self) -> None:
-        self.cancelled = True
+        self.cancelled, self.advance = True, None
         if self.on_cancel and not self.done.is_set():
             self.on_cancel()

@@ -164,6 +164,7 @@ def _plan(
         chunks=chunking.chunk_use(search.cache, source, order, options, len(rows) / batch_size),
         reads_columns=reads_columns,
         whole_batches=whole_batches,
+        is_in_memory=source is not None and inspection.is_in_memory(source),
         has_arrays=source is not None and any(isinstance(x, Columns) for x in walk(source)),
     )
     return plan, placement, cache_size

@@ -52,6 +52,8 @@ class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
         if step >= MAX_STEPS:
             raise step_limit_error(step)
         self._executor.submit(job := Job(Task(self._series, range(step, step + 1)), lambda _: None))
+        while job.advance:
+            job.advance()
         if job.stop and job.stop.failure:
             raise job.stop.failure.to_error()
 

@@ -104,7 +104,6 @@ def _task_sizes(
         readers=options.readers,
         shares=shares,
         reads_ahead=options.num_threads > 0,
-        only_needed=not (options.num_threads or options.num_workers or plan.reads_columns),
         one_batch=is_stream and (options.readers > 1 or options.num_workers > 0),
         holds_text=any(dtype.hasobject for _, dtype in plan.specs),
     )
@@ -119,12 +118,7 @@ def _counters(source: Source | None, plan: ReadPlan, options: Options) -> Counte
     elif source is None and not options.host:
         computing = "the stream is slow, so move its work into transforms, or add mp_prefetch to it"
         waiting = "the stream waits, so move that into transforms, or raise its own ReadOptions"
-    elif (
-        plan.reads_columns
-        and not options.host
-        and source is not None
-        and inspection.is_in_memory(source)
-    ):
+    elif plan.reads_columns and plan.is_in_memory and not options.host:
         computing = waiting = "steps are shorter than a copy of their batch, so use a smaller dtype"
     processes = max(1, options.num_workers)
     return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

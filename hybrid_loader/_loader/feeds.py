@@ -94,15 +94,20 @@ def unshardable(components: Components, how: str) -> ValueError:
 def _host_results(steps: Steps) -> Iterator[Result]:
     engine, step = steps.components.engine, steps.start
     assert engine
-    while step < steps.stop and (
-        result := engine.take(steps.series, step, steps.stop, steps.owner)
-    ):
-        # Skipped records count when their own batch is handed out.
-        parts = [result.cut(x, x + 1) for x in result.steps] if result.skipped else [result]
-        for part in parts:
-            engine.report(part)
-            yield part
-        step = result.steps.stop
+    while step < steps.stop:
+        # What is taken from a stream and not handed out could only be had by reading it again.
+        stop = step + 1 if steps.components.stream else steps.stop
+        if not (results := collections.deque(engine.take(steps.series, step, stop, steps.owner))):
+            return
+        step = results[-1].steps.stop
+        while results:
+            result = results.popleft()
+            # Skipped records count when their own batch is handed out.
+            for part in (
+                [result.cut(x, x + 1) for x in result.steps] if result.skipped else [result]
+            ):
+                engine.report(part)
+                yield part
 
 
 def _batches(components: Components, leaves: list[np.ndarray]) -> Iterator[Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import pickle
@@ -20,7 +19,7 @@ import numpy as np
 
 from hybrid_loader._core.errors import Failure, describe
 from hybrid_loader._engine.plan import ReadPlan
-from hybrid_loader._engine.reading import run_task
+from hybrid_loader._engine.reading import TaskReading
 from hybrid_loader._engine.results import Result, concatenate
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Job, Stop, Task
@@ -146,7 +145,7 @@ def _run_commands(
             continue
         jobs = {number: job for number, job in jobs.items() if not job.done.is_set()}
         jobs[command.number] = job = _RemoteJob(assignment.task, command.number, outbox)
-        threads.submit(job, functools.partial(run_task, job, assignment, source, plan))
+        threads.submit(job, TaskReading(job, assignment, source, plan).run)
 
 
 def _load(descriptor: int, config: WorkerConfig) -> tuple[Source | None, ReadPlan]:

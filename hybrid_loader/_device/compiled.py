@@ -15,6 +15,7 @@ from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
 from hybrid_loader._device.stepper import Stepper
+from hybrid_loader._device.transfer import passing_arguments
 from hybrid_loader._device.transforms import MapStage
 from hybrid_loader._order.words import join_seed, split_seed
 
@@ -47,8 +48,10 @@ class Compiled:
         for _ in range(np.ndim(step)):
             init = jax.vmap(init)
         if not is_staging():
-            seed, step = (self._put(x) if is_concrete(x) else x for x in (seed, step))
-        return init(seed, step)
+            place = functools.partial(self.transfer.as_arguments, lead=REPLICATED)
+            seed, step = (place([np.asarray(x)])[0] if is_concrete(x) else x for x in (seed, step))
+        with passing_arguments():
+            return init(seed, step)
 
     def state_at(self, position: Position, device: Any = None) -> State:
         """A state for one chain. `device` is where it goes if the loader has no sharding."""
@@ -106,9 +109,7 @@ class Compiled:
         return self._finish_stack(arrays, *self._position(seed, step))
 
     def pick(self, batch: Any, rows: np.ndarray) -> Any:
-        """These rows of a batch on the device. A batch that has no rows is left whole."""
-        if not self.stepper.has_rows:
-            return batch
+        """These rows of a batch on the device."""
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
     def _position(self, seed: int, step: int) -> list[jax.Array]:

@@ -20,13 +20,11 @@ def copy_leaves(leaves: Sequence[Any], types: Sequence[Any], home: Any) -> list[
     committed to a device, or None.
     """
     places = [x.sharding if getattr(x, "committed", False) else home for x in leaves]
-    # Whatever `may_alias` says, a move may keep a NumPy array's memory or one device's,
-    # and a PRNG key is never copied. An array that spans processes is refused.
+    placed = jax.device_put(list(map(_typed_copy, leaves, types)), places)
+    # Even with `may_alias=False`, a move may keep the memory on one of the devices.
     return [
-        jax.device_put(x, may_alias=False)
-        if isinstance(x.dtype, np.dtype) and x.is_fully_addressable
-        else x.copy()
-        for x in jax.device_put(list(map(_typed_copy, leaves, types)), places)
+        _copy(new) if isinstance(old, jax.Array) else new
+        for old, new in zip(leaves, placed, strict=True)
     ]
 
 
@@ -48,6 +46,13 @@ def take_leaves(
             (owned[number],) = copy_leaves([leaf], [types[number]], home)
     # The copies come first, since to take an array over may delete it.
     return [owned[n] if n in owned else _take(x, types[n], home) for n, x in enumerate(leaves)]
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    """`device_put` compiles nothing, but skips a PRNG key and refuses an array on several hosts."""
+    if isinstance(array.dtype, np.dtype) and array.is_fully_addressable:
+        return jax.device_put(array, may_alias=False)
+    return array.copy()
 
 
 def _addresses(leaf: Any) -> set[tuple[jax.Device, int]]:

@@ -32,8 +32,8 @@ class _Start(NamedTuple):
     """Where a loop starts, on the host and on the device."""
 
     position: Position
-    seed: jax.Array
-    step: jax.Array
+    seed: Any
+    step: Any
     device: Any
     """Where the loop runs if the loader has no sharding, or None for JAX's default."""
 
@@ -105,7 +105,7 @@ class FedLoop:
 
     def _start(self, position: Position, device: Any) -> _Start:
         arrays = split_seed(position.seed), np.array(position.step, np.int32)
-        seed, step = self._stepper.transfer.send(arrays, REPLICATED, device=device)
+        seed, step = self._stepper.transfer.as_arguments(arrays, REPLICATED, device=device)
         return _Start(position, seed, step, device)
 
     def _own(self, carry: Carry, start: _Start, donate: bool = False, state: Any = None) -> Carry:
@@ -147,7 +147,7 @@ class FedLoop:
             request = BlockRequest(self._purpose, count, count, steps, may_be_short=may_be_short)
             position = start.position._replace(step=start.position.step + taken, taken=taken)
             for arrays in supply.blocks(request, position):
-                block = stepper.transfer.send(arrays, 1, device=start.device)
+                block = stepper.transfer.as_arguments(arrays, 1, device=start.device)
                 yield self._call(start, taken, len(arrays[-1]), block, unroll)
                 taken += len(arrays[-1])
 
@@ -164,7 +164,7 @@ class FedLoop:
         # Only a device transform and a resident gather use the step's number.
         if taken and (stepper.stages or not isinstance(stepper.supply, HostSupply)):
             number = np.array(start.position.step + taken, np.int32)
-            (first,) = stepper.transfer.send([number], REPLICATED, device=start.device)
+            (first,) = stepper.transfer.as_arguments([number], REPLICATED, device=start.device)
         program = functools.partial(self._run_block, count, unroll, data, start.seed, first)
         return Call(count, program)
 

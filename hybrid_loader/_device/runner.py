@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from hybrid_loader._device.carry import Carry
+from hybrid_loader._device.transfer import passing_arguments
 
 Outputs = tuple[Carry, Any, jax.Array]
 """A block's carry and `y`s, and a scalar to wait on, since the next block donates that carry."""
@@ -57,7 +58,7 @@ class Runner:
         results = []
         try:
             for steps, program in calls:
-                with self._guard():
+                with self._guard(), passing_arguments():
                     self.carry, ys, done = program(self.carry)
                     self.steps += steps
                 results.append(ys)

@@ -39,11 +39,6 @@ class Stepper:
         """True if there is a `HostCallback`."""
         return any(isinstance(stage, CallbackStage) for stage in self.stages)
 
-    @property
-    def has_rows(self) -> bool:
-        """False if a leaf has no axis of rows, as in a padded graph from `collate`."""
-        return all(spec.shape[:1] == self.specs[-1].shape for spec in self.specs)
-
     def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():
             seed, step = self.placement.constrain((seed, step.astype(jnp.int32)), REPLICATED)

@@ -3,10 +3,11 @@
 The shuffle permutes a grid that is a little larger than the data. A value that lands above the
 data is a stray, and is scrambled again until it is back (see `_order/permutation.py`). A GPU
 would stop for the host at each turn of that loop. But there are only about sqrt(size) strays,
-so we work out where each of them ends up, and look the answer up.
+so a table of where each leads can be followed to its end in a fixed number of rounds.
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,17 +19,25 @@ from hybrid_loader._order.words import U32, Array
 
 def walk_in_jax(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
     """The `Walk` of the device, for the [steps, rows] positions of consecutive steps."""
-    # Without the barriers, XLA would work out the hashes anew in each of their users.
-    keys = lax.optimization_barrier(list(keys))
-    values = scramble(keys, values)
-    if grid_size(size) == size:
-        return values
-    values = lax.optimization_barrier(values)
+    strays = max(1, grid_size(size) - size)
     epoch_keys, epoch = _epochs(keys, values.size, size)
-    ends = _ends_of_strays(scramble, epoch_keys, size)
-    is_stray = values >= size
-    stray = jnp.where(is_stray, values - U32(size), U32(0))
-    return jnp.where(is_stray, _look_up(ends, epoch * U32(grid_size(size) - size) + stray), values)
+    table_epoch = lax.iota(U32, len(epoch_keys[0]))[:, None]
+    all_strays = lax.iota(U32, strays)[None] + U32(size)
+
+    def jump(table: Array, epoch: Array, values: Array) -> Array:
+        reached = _look_up(table, epoch * U32(strays) + values - U32(size))
+        return jnp.where(values >= size, reached, values)
+
+    def double(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        table, values = carry
+        return jump(table, table_epoch, table), jump(table, epoch, values)
+
+    # For each epoch and stray, the table holds where its walk is after one scramble. A round moves
+    # the values on by the table, and doubles the table's reach. No walk meets a stray twice.
+    table = scramble([key[:, None] for key in epoch_keys], all_strays)
+    # XLA would inline a loop of one round, and then hash again for each byte that is gathered.
+    rounds = max(2, strays.bit_length())
+    return lax.fori_loop(0, rounds, double, (table, scramble(keys, values)))[1]
 
 
 def _epochs(keys: RoundKeys, count: int, size: int) -> tuple[RoundKeys, Array]:
@@ -45,19 +54,6 @@ def _epochs(keys: RoundKeys, count: int, size: int) -> tuple[RoundKeys, Array]:
     before = lax.iota(U32, length).reshape(shape) // U32(stride)
     differs = [key != _look_up(sample, before) for key, sample in zip(keys, samples, strict=True)]
     return samples, before + functools.reduce(jnp.logical_or, differs).astype(U32)
-
-
-def _ends_of_strays(scramble: Scramble, keys: RoundKeys, size: int) -> Array:
-    """For each epoch's keys and each stray, the first value below `size` that its walk reaches."""
-    epochs, strays = len(keys[0]), grid_size(size) - size
-    own = lax.iota(U32, strays)[None]
-    following = lax.optimization_barrier(scramble([key[:, None] for key in keys], own + U32(size)))
-    # Each stray points to the next on its walk, and the last one to itself.
-    last = jnp.where(following >= size, following - U32(size), own)
-    last += lax.iota(U32, epochs)[:, None] * U32(strays)
-    # Each round doubles how far the pointers reach, and no walk meets a stray twice.
-    last = lax.fori_loop(0, (strays - 1).bit_length(), lambda _, x: _look_up(x, x), last)
-    return _look_up(following, last)
 
 
 def _look_up(table: Array, places: Array) -> Array:

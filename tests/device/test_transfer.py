@@ -117,6 +117,12 @@ def test_a_leaf_that_cannot_be_split_is_named():
 
 
 @pytest.fixture
+def not_a_cpu(monkeypatch):
+    """Blocks for the default device then go the way that they go to an accelerator."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+@pytest.fixture
 def events(monkeypatch):
     """Notes the first record of each block that is sent, and "run" for each dispatch."""
     events, device_put, jit = [], jax.device_put, jax.jit
@@ -145,8 +151,9 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_the_next_block_is_sent_before_this_one_is_dispatched(events, sharding, loop):
-    LOOPS[loop](hl.Loader(np.arange(28), 4, cache_size=2, sharding=sharding))
+def test_the_next_block_is_sent_before_this_one_is_dispatched(events, not_a_cpu, sharding, loop):
+    with jax.transfer_guard_host_to_device("disallow"):
+        LOOPS[loop](hl.Loader(np.arange(28), 4, cache_size=2, sharding=sharding))
     assert events == [0, 8, "run", 16, "run", 24, "run", "run"]
 
 
@@ -169,7 +176,7 @@ def test_the_steps_before_a_bad_record_run_though_its_block_is_read_ahead(bad):
     assert sorted(seen) == list(range(0, bad - 1, 2))
 
 
-def test_no_more_than_three_blocks_are_on_the_device(monkeypatch):
+def test_no_more_than_three_blocks_are_on_the_device(not_a_cpu, monkeypatch):
     counts, device_put = [], jax.device_put
 
     def counting_put(*args, **options):

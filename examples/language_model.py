@@ -98,7 +98,8 @@ def main(folder):
     loader, held_out = load(folder)
     params = jax.jit(model.init)(jax.random.key(0), loader.zeros())
     trained = {"params": params, "moments": optimizer.init(params)}
-    trained, losses, state = loader.scan(train_step, trained, loader.init_state(), steps=STEPS)
+    state = loader.init_state()
+    trained, losses, state = loader.scan(train_step, trained, state, steps=STEPS, donate=True)
     print(f"loss at the first step: {losses[0]:.4f}")
 
     with ocp.CheckpointManager(folder / "checkpoints") as manager:
@@ -106,8 +107,8 @@ def main(folder):
         manager.save(
             STEPS, args=ocp.args.Composite(model=ocp.args.StandardSave(trained), data=data)
         )
-        trained, losses, state = loader.scan(train_step, trained, state, steps=STEPS)
-        manager.wait_until_finished()
+        manager.wait_until_finished()  # The next scan writes over the arrays that are being saved.
+        trained, losses, state = loader.scan(train_step, trained, state, steps=STEPS, donate=True)
         wanted = ocp.args.Composite(
             model=ocp.args.StandardRestore(trained), data=ocp.args.JsonRestore()
         )
@@ -119,7 +120,7 @@ def main(folder):
 
     loader, _ = load(folder)
     state = loader.load_state(saved["data"])
-    _, again, _ = loader.scan(train_step, saved["model"], state, steps=STEPS)
+    _, again, _ = loader.scan(train_step, saved["model"], state, steps=STEPS, donate=True)
     print("last losses, undisturbed:", losses[-3:])
     print("last losses, resumed:", again[-3:])
 

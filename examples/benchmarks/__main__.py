@@ -8,6 +8,7 @@ import argparse
 import gc
 from pathlib import Path
 
+import accelerator
 import chunks
 import decoding
 import defaults
@@ -27,7 +28,7 @@ import hybrid_loader as hl
 
 def main() -> None:
     modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
-    modules += defaults, footprint
+    modules += accelerator, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an MNIST-format folder (default: random images)")

@@ -26,7 +26,7 @@ def compare(
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
     race = results.race(f"By cache_size: {work}", runs, in_order, rounds, repeat)
     ratio = max(race.ratio(name, size) for size in loaders)
-    results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25)
+    results.at_most(f"default cache_size, time over the best: {work}", ratio, 1.25, 1.1)
     for loader in default, *loaders.values():
         loader.close()
 
@@ -72,7 +72,7 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
         }
         race = results.race(f"32 epochs from new: {work}", runs, 32 * stored(rows, 128), rounds=3)
     ratio = max(race.ratio("default", size) for size in ("16", "64"))
-    results.at_most(f"default cache_size, time over the best, from new: {work}", ratio, 1.25)
+    results.at_most(f"default cache_size, time over the best, from new: {work}", ratio, 1.25, 1.1)
 
 
 BENCHMARKS = default_cache, default_cache_with_workers

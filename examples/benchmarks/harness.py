@@ -67,12 +67,14 @@ class Results:
         rounds: int = 7,
         repeat: int = 1,
         unshuffled: Collection[str] = (),
+        unchecked: Collection[str] = (),
     ) -> Race:
         """Adds rounds to the race for this work, after a warm-up. Each round runs everyone.
 
         A round times `repeat` runs on end, so that little of it was read ahead for free.
         `in_order` is the checksum of the batches in storage order, or a list of them if the
         contestants would differ in that. Only the baselines in `unshuffled` may give those batches.
+        Those in `unchecked` run no step, and so have no checksum.
         """
         race = self.races.setdefault(work, Race({name: [] for name in runs}))
         for number in range(2 if self.quick else rounds + 1):
@@ -82,7 +84,7 @@ class Results:
                 checksums = [np.asarray(run()) for _ in range(repeat)]
                 if number:
                     race.seconds[name].append((time.perf_counter() - started) / repeat)
-                for found in checksums:
+                for found in () if name in unchecked else checksums:
                     check(f"{work}: {name}", found, in_order, must_shuffle=name not in unshuffled)
         print(work, {name: f"{1000 * x:.1f} ms" for name, x in race.medians.items()}, flush=True)
         return race

@@ -49,6 +49,7 @@ def compiled_epoch(results: Results, data: Columns) -> None:
         inside: in_jit(by_scan, shuffled(data)),
         resident: scanned(shuffled(jax.device_put(data))),
         stepped: in_jit(by_next, shuffled(data)),
+        f"{stepped}, resident": in_jit(by_next, shuffled(jax.device_put(data))),
         by_hand: peers.threaded_blocks(data, BATCH, loader.cache_size),
         gather: peers.resident_gather(data, BATCH),
         limit: peers.batches_on_device(data, BATCH),
@@ -56,11 +57,13 @@ def compiled_epoch(results: Results, data: Columns) -> None:
     race = results.race(
         "Epoch in scan", runs, stored(data, BATCH), rounds=31, repeat=4, unshuffled=[limit]
     )
-    results.at_most("scan, time over hand-written blocks", race.ratio(outside, by_hand), 1.15)
+    results.at_most("scan, time over hand-written blocks", race.ratio(outside, by_hand), 1.1)
     results.at_most("scan inside jit, time over a scan of next", race.ratio(inside, stepped), 1)
     for name, ours, aim in ("scan", outside, 1.05), ("scan inside jit", inside, 1.2):
         results.at_most(f"{name}, time over the limit", race.ratio(ours, limit), None, aim)
         results.at_most(f"{name}, time over a resident gather", race.ratio(ours, gather), 1.25, 0.7)
+    for name in stepped, f"{stepped}, resident":
+        results.at_most(f"{name}, time over a resident gather", race.ratio(name, gather), 1.25, 0.7)
     ratio = race.ratio(resident, gather)
     results.at_most("resident scan, time over a hand-written gather", ratio, 1.25)
 

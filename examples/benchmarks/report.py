@@ -31,7 +31,9 @@ def markdown(results: Results, data: str) -> str:
 
 def _target_row(target: Target) -> str:
     sign = "≤" if target.at_most else "≥"
-    if not target.reaches(target.must):
+    if target.must is None and target.aim is None:
+        verdict = "no target"
+    elif not target.reaches(target.must):
         verdict = "**missed**"
     elif target.aim is None:
         verdict = "met"

@@ -33,7 +33,10 @@ class _InFlight(NamedTuple):
         """A result that was dropped or donated cannot be asked, so it is left to JAX, which has
         its own reference to the source."""
         result = self.result()
-        return result is None or result.is_deleted() or result.is_ready()
+        try:
+            return result is None or result.is_ready()
+        except jax.errors.JaxRuntimeError:  # It was donated, perhaps just now by another thread.
+            return True
 
 
 class Transfer:

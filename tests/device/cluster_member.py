@@ -47,6 +47,10 @@ def stream(size):
     return grain.MapDataset.range(size).to_iter_dataset(grain.ReadOptions(0, 0))
 
 
+def add_batch(carry, batch, mask):
+    return (carry[0] + batch, carry[1] + batch, carry[2] + 1), None
+
+
 def error_of(call):
     try:
         call()
@@ -92,6 +96,18 @@ def first_run():
         loader = make(Numbers(size))
         total = loader.reduce(lambda c, batch, mask: c + (batch * mask).sum(), 0)
         report[f"passes {size}"] = loader.map(lambda batch: 2 * batch).tolist(), total.item()
+
+    everywhere = jax.NamedSharding(rows.mesh, jax.P())
+    varying = make(
+        Numbers(20), collate=lambda x: np.arange(x[0] + 1), sharding=everywhere, pad_value=0
+    )
+    assert [whole(batch) for batch in varying] == [list(range(n + 1)) for n in (0, 8, 16)]
+
+    loader, zeros = make(Numbers(24), cache_size=2), jax.numpy.zeros(8, "int32", device=rows)
+    carry = zeros, zeros, 0
+    after, _, _ = loader.scan(add_batch, carry, loader.init_state(), donate=True)
+    sums = list(range(24, 48, 3))
+    assert zeros.is_deleted() and list(map(whole, after)) == [sums, sums, 3]
 
     report["errors"] = {
         "seed": error_of(lambda: make(seed=index)),

@@ -351,7 +351,7 @@ def test_a_leaf_that_cannot_be_traced_must_not_change():
         loader.scan(lambda *_: ({"mode": "b"}, None), {"mode": "a"}, loader.init_state())
 
 
-def test_the_carry_is_never_donated_or_aliased():
+def test_by_default_the_carry_is_never_donated_or_aliased():
     rows = NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), P("data"))
     ones, key, host = jnp.ones(3), jax.random.key(0), np.zeros(2**14, np.float32)
     for loader in make(sharding=rows), make():

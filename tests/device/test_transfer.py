@@ -12,7 +12,7 @@ from jax import NamedSharding, P
 import hybrid_loader as hl
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._device.placement import place
-from hybrid_loader._device.transfer import Transfer
+from hybrid_loader._device.transfer import Transfer, _InFlight
 from tests.helpers import Numbers, failing
 
 SHAPE = 4, 2**15
@@ -24,7 +24,7 @@ def rows():
 
 @pytest.fixture(params=["default", "device", "mesh"])
 def sharding(request):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[1])
+    device = jax.sharding.make_single_device_sharding(jax.devices()[1])
     return {"default": None, "device": device, "mesh": rows()}[request.param]
 
 
@@ -63,8 +63,12 @@ class SlowCopy:
     def is_ready(self):
         return self.ready
 
-    def is_deleted(self):
-        return False
+
+def test_a_result_may_be_donated_before_its_copy_is_known_to_be_done():
+    result = jnp.ones(3)
+    in_flight = _InFlight(np.ones(3), weakref.ref(result))
+    jax.jit(jnp.negative, donate_argnums=0)(result)
+    assert result.is_deleted() and in_flight.is_done()
 
 
 @pytest.mark.parametrize("end", ["ready", "close"])

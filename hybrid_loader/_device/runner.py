@@ -74,7 +74,7 @@ class Runner:
     def _wait(self, left: int) -> None:
         while len(self._running) > left:
             steps, done = self._running.popleft()
-            done.block_until_ready()
+            jax.block_until_ready(done)
             if self._bar is not None:
                 self._bar.update(steps)
 

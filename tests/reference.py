@@ -97,12 +97,14 @@ def indices(size, batch_size, steps, *, shuffle=False, replace=False, seed=0, re
 
 
 def batches(data, batch_size, steps, **order):
-    """`(batches, masks)` by plain NumPy indexing, with zeros in masked rows."""
+    """`(batches, masks)` by plain NumPy indexing. In order, masked rows are zeros."""
     index = indices(len(jax.tree.leaves(data)[0]), batch_size, steps, **order)
 
     def take(column):
         rows = column[index]
-        rows[index < 0] = 0
+        for batch, count in zip(rows, (index >= 0).sum(1), strict=True):
+            for row in range(count, batch_size):
+                batch[row] = batch[row % count] if order.get("shuffle") else 0
         return rows
 
     return jax.tree.map(take, data), index >= 0

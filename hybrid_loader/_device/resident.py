@@ -33,10 +33,12 @@ class ResidentSupply:
         *,
         cache_size: int,
         pure: bool,
+        repeats: bool,
     ) -> None:
+        """With `repeats`, the masked rows of steps keep the records that the order names."""
         self.cache_size = cache_size
         self._order, self._pad_values, self._placement = order, pad_values, placement
-        self._pure = pure
+        self._pure, self._repeats = pure, repeats
         self._small = sum(column.nbytes for column in columns) <= _SMALL_BYTES
         self._data = jax.device_put(
             (list(columns), order.tables), placement.sharding_of(0, REPLICATED)
@@ -89,7 +91,8 @@ class ResidentSupply:
     def rows(self, operands: Any, purpose: Purpose, located: Sequence[Any]) -> list[jax.Array]:
         """The leaves and the mask, for one step of a block or for all of it."""
         (columns, _), (index, mask) = operands, located
-        padded = purpose is not Purpose.MAP and order_for(purpose, self._order).pads
+        keeps_records = purpose is Purpose.MAP or (self._repeats and purpose is Purpose.STEPS)
+        padded = not keeps_records and order_for(purpose, self._order).pads
 
         def gather(column: jax.Array, pad_value: Any) -> jax.Array:
             flat = column.reshape(len(column), math.prod(column.shape[1:]))

@@ -9,6 +9,7 @@ import numpy as np
 from hybrid_loader._core.errors import Failure
 from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.repeats import RowRepeats
 from hybrid_loader._engine.tasks import Assignment, Stop, Task
 from hybrid_loader._order.base import Order, OrderError
 from hybrid_loader._order.epochs import order_for
@@ -62,6 +63,7 @@ class Assigner:
     ) -> None:
         """`epoch_of` gives the pass of a stream's origin."""
         self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
+        self._repeats = RowRepeats(order, plan)
         self._last: _Located | None = None
 
     def assign(self, task: Task) -> Assignment:
@@ -75,7 +77,7 @@ class Assigner:
 
         start = (steps.start - located.steps.start) * width
         own = slice(start, start + len(steps) * width)
-        wanted = located.mask[own]
+        wanted = located.mask[own] | self._repeats.borrowed(series, steps)
         if task.shares > 1:
             wanted = wanted & (self._shares(task, located, own) == task.share)
         places = np.flatnonzero(wanted)
@@ -120,7 +122,7 @@ class Assigner:
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
         index, mask, counter, share = order.locate(split_seed(series.seed), numbers, rows)
         if series.purpose is Purpose.MAP:
-            mask = (numbers < order.end)[:, None]  # Masked rows get copies of the last record.
+            mask = (numbers < order.end)[:, None]  # Masked rows get real records.
 
         def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
             whole: np.ndarray = np.empty((len(steps), len(rows)), dtype)

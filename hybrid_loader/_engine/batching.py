@@ -31,8 +31,9 @@ def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
             f"it has {len(leaves[0])} rows, but the first batch has {schemas.rows}. With "
             "batch_size=None, no batch may be longer than the first."
         )
-    rows = plan.rows[plan.rows < len(leaves[0])]
-    return map_batch(plan, [leaf[rows] for leaf in leaves]) if len(rows) else None
+    if plan.transforms.batch:  # It may change its arrays, and is called again after an error.
+        leaves = [leaf.copy() for leaf in leaves]
+    return map_batch(plan, leaves) if len(leaves[0]) else None
 
 
 def map_batch(plan: ReadPlan, leaves: list[np.ndarray]) -> list[np.ndarray]:
@@ -52,8 +53,6 @@ def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) ->
     if leaves is None:
         plan.pad(targets, 0)
         return arrays
-    if plan.schemas.rows is not None:
-        rows = np.arange(len(leaves[0]))
     mask[0, rows] = True
     is_full = len(rows) == mask.size
     for number, (target, leaf) in enumerate(zip(targets, leaves, strict=True)):
@@ -61,6 +60,20 @@ def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) ->
             target[0, ...] = leaf
         else:
             target[0, rows], target[~mask] = leaf, plan.pad_values[number]
+    return arrays
+
+
+def padded_element(
+    plan: ReadPlan, leaves: list[np.ndarray] | None, repeats: bool
+) -> list[np.ndarray]:
+    """The arrays of one step, from an element that is a whole batch, or from none."""
+    *targets, mask = arrays = plan.empty(1)
+    count = len(leaves[0]) if leaves else 0
+    mask[0] = plan.rows < count
+    for number, target in enumerate(targets):
+        target[0] = leaves[number][plan.rows % count] if leaves else plan.schemas.first_row[number]
+    if not repeats:
+        plan.pad(targets, ~mask)
     return arrays
 
 

@@ -2,12 +2,23 @@
 
 import collections
 from collections.abc import Callable
+from typing import NamedTuple
 
 from hybrid_loader._core.requests import Series
 from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.repeats import RowRepeats
 from hybrid_loader._engine.results import Result, from_shares
 from hybrid_loader._engine.sizes import Request, TaskSizes
 from hybrid_loader._engine.tasks import Job, Stop, Task
+
+
+class Tools(NamedTuple):
+    """What all the cursors of a loader work with."""
+
+    plan: ReadPlan
+    sizes: TaskSizes
+    repeats: RowRepeats
+    submit: Callable[[Task], Job]
 
 
 class Cursor:
@@ -16,15 +27,9 @@ class Cursor:
     It has no lock, since only the thread that has taken it from `Cursors` uses it.
     """
 
-    def __init__(
-        self,
-        series: Series,
-        step: int,
-        plan: ReadPlan,
-        sizes: TaskSizes,
-        submit: Callable[[Task], Job],
-    ) -> None:
-        self.series, self._plan, self._sizes, self._submit = series, plan, sizes, submit
+    def __init__(self, series: Series, step: int, tools: Tools) -> None:
+        self.series = series
+        self._plan, self._sizes, self._repeats, self._submit = tools
         self._first = self.start = step
         self.ready = step
         """The steps from `start` up to this one have results."""
@@ -122,5 +127,6 @@ class Cursor:
             found = [from_shares(self._plan, found, range(self.ready, reached))]
         for result in found:
             self._sizes.observe(result)
+            self._repeats.fill(self.series, result)
         self._results.extend(found)
         self.ready = reached

@@ -14,10 +14,11 @@ from hybrid_loader._core import internals
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
 from hybrid_loader._core.requests import BlockRequest, Position, Series
 from hybrid_loader._engine import interrupts
-from hybrid_loader._engine.cursor import Cursor
+from hybrid_loader._engine.cursor import Cursor, Tools
 from hybrid_loader._engine.cursors import Cursors
 from hybrid_loader._engine.executors import Executor
 from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.repeats import RowRepeats
 from hybrid_loader._engine.results import Result, as_blocks
 from hybrid_loader._engine.sizes import Request, TaskSizes
 from hybrid_loader._engine.skips import Skips
@@ -61,7 +62,8 @@ class Engine:
         """True in a child's copy, whose locks may be held for good."""
         self._executor, self._plan, self._order = executor, plan, order
         self._sizes, self._timeout = sizes, timeout
-        self._submit = functools.partial(_submit, executor, counters)
+        submit = functools.partial(_submit, executor, counters)
+        self._tools = Tools(plan, sizes, RowRepeats(order, plan), submit)
         self._cursors = Cursors(sizes.most_cursors())
         self._skips = Skips(order, counters)
         self._warned: set[str] = set()
@@ -180,7 +182,7 @@ class Engine:
         if not cursor or step > cursor.ready:
             if cursor:
                 cursor.cancel()  # A seek does not wait for the steps before it.
-            cursor = Cursor(request.series, step, self._plan, self._sizes, self._submit)
+            cursor = Cursor(request.series, step, self._tools)
         try:
             cursor.owner = owner
             cursor.drop_before(step)

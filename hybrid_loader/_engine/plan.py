@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core.buffers import Buffers
+from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._engine.schemas import Schemas
 from hybrid_loader._sources.chunk_use import ChunkUse
 from hybrid_loader._transforms.host import HostTransforms
@@ -20,6 +21,8 @@ class ReadPlan:
     transforms: HostTransforms
     schemas: Schemas
     pad_values: tuple[Any, ...]
+    repeats: bool
+    """True if the masked rows of steps hold real records, in the place of `pad_values`."""
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
@@ -53,6 +56,9 @@ class ReadPlan:
     def step_bytes(self) -> int:
         """The size of those arrays, without the text that they refer to."""
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.specs)
+
+    def repeats_rows(self, series: Series) -> bool:
+        return self.repeats and series.purpose is Purpose.STEPS
 
     def empty(self, *axes: int) -> list[np.ndarray]:
         """Leaves that are still to be filled and a false mask, with these axes in front."""

@@ -260,10 +260,13 @@ class TaskReading:
         if self._task.series.loose:
             batch, nbytes = built or (None, 0)
             return self._add(steps, (), [batch], nbytes)
+        if plan.schemas.rows:
+            repeats = plan.repeats_rows(self._task.series)
+            return self._add(steps, batching.padded_element(plan, built, repeats))
         positions = self._positions[
             slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
         ]
-        if plan.transforms.collate or plan.transforms.batch or plan.schemas.rows:
+        if plan.transforms.collate or plan.transforms.batch:
             rows = positions - steps.start * plan.width
             self._add(steps, batching.padded(plan, built, rows))
         else:

@@ -24,6 +24,8 @@ class Schemas:
     """Of stacked records, as the first `BatchMap` gets them. Else the same as `batch`."""
     batch: Schema
     x64: bool
+    first_row: Sequence[np.ndarray]
+    """Each leaf of the first record, as it lies in a batch."""
     rows: int | None = None
     """The rows of a batch, if the source's elements are batches already."""
     rowless: frozenset[int] = frozenset()
@@ -34,7 +36,7 @@ class Schemas:
     @classmethod
     def without_form(cls, why: str, x64: bool) -> "Schemas":
         placeholder = Schema.learn(np.zeros((1, 0), np.uint8), batched=True, origin=0, x64=x64)
-        return cls(placeholder, placeholder, x64, formless=why)
+        return cls(placeholder, placeholder, x64, (), formless=why)
 
     def specs(self, rows: int) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of each leaf of a batch with so many rows, and then of its mask."""
@@ -79,14 +81,21 @@ def learn_schemas(
         rows = len(stacked.conform(record, None)[0])
         if not rows:
             raise MismatchError("it has no rows, but the first batch sets the batch size.")
-    if not transforms.batch:
-        return Schemas(stacked.narrowed(), stacked.narrowed(), x64, rows)
-
     leaves = stacked.conform(record, rows) if rows else stacked.stack([record])
+    if not transforms.batch:
+        narrowed = stacked.narrowed()
+        return Schemas(narrowed, narrowed, x64, _first_row(narrowed, leaves), rows)
+
     batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
     schema = Schema.learn(batch, batched=True, origin=index, x64=x64)
-    schema.conform(batch, rows or 1)
-    return Schemas(stacked, schema.narrowed(), x64, rows)
+    first_row = _first_row(schema.narrowed(), schema.conform(batch, rows or 1))
+    return Schemas(stacked, schema.narrowed(), x64, first_row, rows)
+
+
+def _first_row(schema: Schema, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """It is cast unchecked: a value that does not fit is an error at its record's own step."""
+    with np.errstate(all="ignore"):
+        return [x[0, ...].astype(leaf.dtype) for x, leaf in zip(leaves, schema.leaves, strict=True)]
 
 
 def _learn_collated(
@@ -120,8 +129,8 @@ def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
     if not pairs:
         raise MismatchError("it has no arrays.")
     values = {rows: treedef.flatten_up_to(plain(batch)) for rows, batch in batches.items()}
-    leaves, rowless = [], set()
-    for number, (path, value) in enumerate(pairs):
+    leaves, first_row, rowless = [], [], set()
+    for number, (path, _) in enumerate(pairs):
         name = leaf_name(path)
         shapes = {rows: to_array(x[number], name).shape for rows, x in values.items()}
         shape = shapes[max(shapes)]
@@ -132,9 +141,11 @@ def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
         else:
             found = " and ".join(f"{x} for {rows}" for rows, x in shapes.items())
             raise MismatchError(f"{name} has the shape {found} copies of a record.")
-        leaves.append(Leaf(path, shape, jax_dtype(to_array(value, name).dtype, x64), index, x64))
+        first = to_array(values[min(values)][number], name)
+        leaves.append(Leaf(path, shape, jax_dtype(first.dtype, x64), index, x64))
+        first_row.append(first[None] if number in rowless else first)
     schema = Schema(treedef, tuple(leaves))
-    return Schemas(schema, schema, x64, rowless=frozenset(rowless))
+    return Schemas(schema, schema, x64, _first_row(schema, first_row), rowless=frozenset(rowless))
 
 
 def _is_collated_leaf(node: Any) -> bool:

@@ -73,7 +73,13 @@ def assemble(given: Any, options: Options) -> Components:
         supply: HostSupply | ResidentSupply
         if columns:
             supply = ResidentSupply(
-                columns, order, plan.pad_values, placement, cache_size=cache_size, pure=options.pure
+                columns,
+                order,
+                plan.pad_values,
+                placement,
+                cache_size=cache_size,
+                pure=options.pure,
+                repeats=plan.repeats,
             )
         else:
             engine = engines.start_engine(
@@ -119,9 +125,8 @@ def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Opt
 def _search(options: Options) -> Search:
     cache = ChunkCache(options.chunk_memory)
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    return Search(
-        options.host, options.batch_size, options.seed, x64, options.skip, options.timeout, cache
-    )
+    # Always with seed 0: masked rows may hold this record, and a checkpoint brings its own seed.
+    return Search(options.host, options.batch_size, 0, x64, options.skip, options.timeout, cache)
 
 
 def _plan(
@@ -158,7 +163,10 @@ def _plan(
     plan = ReadPlan(
         transforms=host,
         schemas=schemas,
-        pad_values=resolve_pad_values(0 if schemas.formless else options.pad_value, schemas.batch),
+        pad_values=resolve_pad_values(
+            0 if schemas.formless or options.pad_value is None else options.pad_value, schemas.batch
+        ),
+        repeats=options.repeats_rows and not schemas.formless,
         rows=rows,
         skip=options.skip,
         chunks=chunking.chunk_use(search.cache, source, order, options, len(rows) / batch_size),
@@ -234,7 +242,7 @@ def _identities(
         description,
         [(leaf.name, leaf.shape, leaf.dtype.name) for leaf in plan.schemas.batch.leaves],
         [name_of(x) for x in (*host.record, host.collate, *host.batch)],
-        (str(plan.pad_values), options.skip, options.cache_size),
+        (str(plan.pad_values), plan.repeats, options.skip, options.cache_size),
         # Loaders that all processes make count apart from those that only some may.
         options.sharding is not None and not options.sharding.is_fully_addressable,
     )

@@ -14,6 +14,7 @@ from hybrid_loader._engine.assigning import Assigner
 from hybrid_loader._engine.executors import LocalExecutor
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.read_limit import ReadLimit
+from hybrid_loader._engine.repeats import RowRepeats
 from hybrid_loader._engine.skips import skip_warning
 from hybrid_loader._engine.tasks import Job, Task
 from hybrid_loader._order.base import Order
@@ -58,6 +59,7 @@ class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
             raise job.stop.failure.to_error()
 
         (result,) = job.results
+        RowRepeats(self._order, self._plan).fill(self._series, result)
         messages = set(result.notices)
         if result.skipped and not self._has_skipped:
             self._has_skipped = True

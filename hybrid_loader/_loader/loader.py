@@ -55,6 +55,7 @@ class Loader:
         seed: From 0 to 2^32 - 1.
         remainder: An epoch's last batch is padded, dropped, or wraps into the next.
         pad_value: What masked rows hold: a scalar, or by key, as in `{"label": -1}`.
+            By default they hold real records in a shuffled loader, and zeros in any other.
         transforms: Record transforms, then `BatchMap`s, then `DeviceMap`s and
             `HostCallback`s.
         collate: `collate(records) -> batch`, in the place of stacking. In a `for` loop
@@ -81,7 +82,7 @@ class Loader:
         sampler: Sampler | None = None,
         seed: int = 0,
         remainder: Literal["pad", "drop", "wrap"] = "pad",
-        pad_value: Any = 0,
+        pad_value: Any = None,
         transforms: Iterable[Any] = (),
         collate: Callable[[list[Any]], Any] | None = None,
         sharding: Any = None,

@@ -5,13 +5,18 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._order.permutation import Walk, walk_in_numpy
 from hybrid_loader._order.words import U32, Array
 
 
 class Located(NamedTuple):
-    """Arrays that broadcast to [steps, rows]. Masked rows name a real record too."""
+    """Arrays that broadcast to [steps, rows].
+
+    A masked row names a real record too: a short batch repeats its own rows in turn.
+    """
 
     indices: Array
     mask: Array
@@ -90,6 +95,10 @@ class Order(abc.ABC):
     def real_rows(self, step: int) -> int:
         """How many rows of the step's batch, counted from the first, get a record."""
         return self.batch_size
+
+    def real_counts(self, seed: int, steps: range) -> np.ndarray:
+        """Like `real_rows` for each of these steps, and right for every order."""
+        return np.full(len(steps), self.batch_size)
 
     @property
     def tables(self) -> Any:

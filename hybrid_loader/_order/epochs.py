@@ -46,6 +46,12 @@ class EpochOrder(Order):
             self.batch_size, self.num_records - step % self.steps_per_epoch * self.batch_size
         )
 
+    def real_counts(self, seed: int, steps: range) -> np.ndarray:
+        if not self.pads:
+            return super().real_counts(seed, steps)
+        offsets = np.arange(steps.start, steps.stop) % self.steps_per_epoch
+        return np.minimum(self.batch_size, self.num_records - offsets * self.batch_size)
+
     def rebatched(self, step: int, batch_size: int) -> tuple[int, int] | None:
         if self.remainder == "wrap":
             return divmod(step * batch_size, self.batch_size)
@@ -70,7 +76,9 @@ class EpochOrder(Order):
             epoch, offset = divmod(steps, wide(self.steps_per_epoch))
             position = offset * wide(self.batch_size) + rows
             mask = live & (position < count)
-            position = position.clip(None, count - wide(1))
+            if self.pads:
+                repeated = rows % wide(size % self.batch_size)
+                position = position - (position >= count) * (rows - repeated)
         return self.arrange(seed, epoch.astype(U32), position, rows, walk)._replace(mask=mask)
 
     def arrange(

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -86,19 +86,29 @@ class SampledOrder(Order):
         epoch, offset = divmod(step, self._steps)
         return self._epoch(seed, epoch).digest if offset else None
 
+    def real_counts(self, seed: int, steps: range) -> np.ndarray:
+        counts = np.zeros(len(steps), np.int64)
+        for own, epoch, offsets in self._by_epoch(seed, np.arange(steps.start, steps.stop)):
+            counts[own] = epoch.starts[offsets + 1] - epoch.starts[offsets]
+        return counts
+
     def locate(self, seed: Array, steps: Array, rows: Array, walk: Walk = walk_in_numpy) -> Located:
         indices = np.zeros((len(steps), len(rows)), np.int64)
-        mask = np.zeros(indices.shape, bool)
+        counts = np.zeros((len(steps), 1), np.int64)
+        for own, epoch, offsets in self._by_epoch(int(join_seed(seed)), steps):
+            starts = epoch.starts[offsets, None]
+            counts[own] = epoch.starts[offsets + 1, None] - starts
+            if len(epoch.indices):
+                indices[own] = epoch.indices.take(starts + rows % counts[own].clip(1), mode="clip")
+        steps = steps[:, None]
+        return Located(indices, (rows < counts) & self._live(steps), (steps, rows % counts.clip(1)))
+
+    def _by_epoch(self, seed: int, steps: np.ndarray) -> Iterator[tuple[slice, _Epoch, np.ndarray]]:
+        """Each run of the steps that lies in one epoch, with that epoch and their places in it."""
         epochs, offsets = np.divmod(steps.astype(np.int64), self._steps)
         firsts = np.flatnonzero(np.diff(epochs, prepend=-1)).tolist()
         for own in itertools.starmap(slice, itertools.pairwise([*firsts, len(steps)])):
-            epoch = self._epoch(int(join_seed(seed)), int(epochs[own.start]))
-            starts, listed = epoch.starts, epoch.indices
-            places = starts[offsets[own], None] + rows
-            mask[own] = real = places < starts[offsets[own] + 1, None]
-            indices[own][real] = listed[places[real]]
-        steps = steps[:, None]
-        return Located(indices, mask & self._live(steps), (steps, rows[None, :]))
+            yield own, self._epoch(seed, int(epochs[own.start])), offsets[own]
 
     def _epoch(self, seed: int, epoch: int) -> _Epoch:
         with self._lock:

@@ -85,6 +85,11 @@ def first_run():
     with make(shuffle=True, num_workers=1) as loader:
         report["workers"] = both_views(loader, 6)
     report["resident"] = both_views(make(jax.numpy.arange(21), shuffle=True), 6)
+    short = {"records": Numbers(18), "columns": np.arange(18), "resident": jax.numpy.arange(18)}
+    for name, source in short.items():
+        report[f"repeats {name}"] = both_views(make(source, shuffle=True, pad_value=None), 3)
+    collated = make(Numbers(18), shuffle=True, pad_value=None, collate=np.stack)
+    report["repeats collate"] = both_views(collated, 3)
     resident = make(jax.numpy.arange(21))
     report["resident in jit"] = whole(jax.jit(lambda: resident.next(resident.init_state())[0])())
     report["stream"] = both_views(make(stream(18), cache_size=2), 3)

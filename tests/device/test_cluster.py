@@ -57,6 +57,12 @@ def test_each_process_reads_only_its_rows_of_the_same_global_batches(reports, me
         assert report[mesh]["reads"] == [i for i in SHUFFLED[:, own].ravel() if i >= 0]
 
 
+@pytest.mark.parametrize("kind", ["records", "columns", "resident", "collate"])
+def test_a_process_with_no_real_row_repeats_those_of_the_other(reports, kind):
+    expected, _ = reference.batches(np.arange(18), 8, 3, shuffle=True)
+    assert [report[f"repeats {kind}"] for report in reports] == [expected.tolist()] * 2
+
+
 def padded(count, steps):
     return np.where(np.arange(8 * steps) < count, np.arange(8 * steps), -1).reshape(-1, 8).tolist()
 

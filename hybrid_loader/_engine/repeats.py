@@ -1,0 +1,59 @@
+"""Filling the masked rows of a shuffled loader with real records.
+
+BatchNorm, mixup and gradients see every row of a batch, so padding would reach the real ones.
+"""
+
+import numpy as np
+
+from hybrid_loader._core.requests import Series
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.results import Result
+from hybrid_loader._order.base import Order
+
+
+class RowRepeats:
+    """A short batch repeats its own rows in turn. Any other masked row holds the first record.
+
+    With several processes, the row to repeat may be another's. This process then borrows it: it
+    reads that record for itself, like any other, and masks the row afterwards.
+    """
+
+    def __init__(self, order: Order, plan: ReadPlan) -> None:
+        self._order, self._plan = order, plan
+        self._has_all_rows = plan.width == order.batch_size
+
+    def borrowed(self, series: Series, steps: range) -> np.ndarray | np.bool_:
+        """For each position in these steps, whether it is to be read although it is masked."""
+        if self._has_all_rows or not self._applies(series):
+            return np.False_
+        is_repeat, _, is_own = self._originals(series, steps)
+        return (is_repeat & ~is_own).reshape(-1)
+
+    def fill(self, series: Series, result: Result) -> None:
+        """Writes to the result's arrays, which nobody else may have seen yet."""
+        if result.loose or not self._applies(series):
+            return
+        *leaves, mask = result.arrays
+        if self._has_all_rows and 0 not in mask.tobytes():
+            return
+        is_repeat, originals, is_own = self._originals(series, result.steps)
+        copied, schemas = is_repeat & is_own, self._plan.schemas
+        holes, (steps, rows) = ~mask & ~copied, np.nonzero(copied)
+        for number, (leaf, first) in enumerate(zip(leaves, schemas.first_row, strict=True)):
+            if number in schemas.rowless:
+                leaf[~mask.any(1)] = first
+            else:
+                leaf[holes] = first
+                leaf[steps, rows] = leaf[steps, originals[steps, rows]]
+        mask &= ~is_repeat
+
+    def _applies(self, series: Series) -> bool:
+        """An element that is a whole batch is filled where it is read."""
+        return self._plan.repeats_rows(series) and self._plan.schemas.rows is None
+
+    def _originals(self, series: Series, steps: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row here: if it repeats another, where that one is, and if that is here."""
+        counts, rows = self._order.real_counts(series.seed, steps)[:, None], self._plan.rows
+        wanted = rows % np.maximum(counts, 1)
+        places = rows.searchsorted(wanted).clip(None, len(rows) - 1)
+        return (rows >= counts) & (counts > 0), places, rows[places] == wanted

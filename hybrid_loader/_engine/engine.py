@@ -89,7 +89,7 @@ class Engine:
         There are none past the end of a stream.
         The iterator passes what it hands out to `report`.
         """
-        request = Request(series, step, step + 1, MAX_STEPS)
+        request = Request(series, step, step + 1, self._horizon(step + 1))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, step + 1)
             return cursor.take(step, min(stop, step + self._sizes.block(request)))
@@ -98,7 +98,7 @@ class Engine:
         self, series: Series, step: int, needed: int, stop: int, owner: object
     ) -> list[Result]:
         """Like `take`, but read-only: the steps up to `needed`, and to `stop` if they are ready."""
-        request = Request(series, step, needed, MAX_STEPS)
+        request = Request(series, step, needed, self._horizon(needed))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, needed)
             cursor.collect()
@@ -125,7 +125,14 @@ class Engine:
             stop = min(step + block.steps // block.needed * block.needed, end)
             run = range(step - taken, step - taken + block.run)
             requests.append(
-                Request(Series(block.purpose, seed, origin), step, stop, end, run, block.chains)
+                Request(
+                    Series(block.purpose, seed, origin),
+                    step,
+                    stop,
+                    min(end, self._horizon(max(stop, run.stop))),
+                    run,
+                    block.chains,
+                )
             )
 
         with contextlib.ExitStack() as stack:
@@ -155,6 +162,14 @@ class Engine:
         if failure := self._skips.note(result):
             self._cursors.cancel()
             raise failure.to_error()
+
+    def _horizon(self, stop: int) -> int:
+        """The end of the epoch after the one in which the steps before `stop` end.
+
+        Nothing later is read ahead, so that a change to the user's arrays shows soon.
+        """
+        length = self._order.steps_per_epoch
+        return min(MAX_STEPS, ((stop - 1) // length + 2) * length if length else MAX_STEPS)
 
     def _block(
         self, cursor: Cursor, request: Request, block: BlockRequest

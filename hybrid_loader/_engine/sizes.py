@@ -18,7 +18,7 @@ class Request(NamedTuple):
     stop: int
     """It needs the steps up to this one now."""
     end: int
-    """The first step that the series does not have."""
+    """The first step that is not to be read."""
     run: range | None = None
     """All the steps of a loop that takes blocks. None for an iterator, which takes batches."""
     chains: int = 1

@@ -1,7 +1,9 @@
 """Joining the order, the host and the device into the components of one loader."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 
 from hybrid_loader._combine.mix import Mixture
 from hybrid_loader._core.limits import MAX_NARROW_RECORDS
+from hybrid_loader._core.requests import BlockRequest, Position
 from hybrid_loader._device import agreement
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
@@ -18,6 +21,7 @@ from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import make_stages
+from hybrid_loader._engine.engine import Engine
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._engine.schemas import Schemas
@@ -25,6 +29,7 @@ from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.detection import open_source
 from hybrid_loader._loader import chunking, engines, inspection, sampling, sizing
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
+from hybrid_loader._loader.checkpoint_data import DataMarks
 from hybrid_loader._loader.components import Components, check_one_form, loops_are_loose
 from hybrid_loader._loader.first_record import Search
 from hybrid_loader._loader.identity import Identities, name_of
@@ -65,7 +70,11 @@ def assemble(given: Any, options: Options) -> Components:
             user_code = engines.pickle_user_code(source, options, on_error)
         search = _search(options)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        plan, placement, cache_size = _plan(search, schemas, source, order, description, options)
+        marks = DataMarks.of(source, search.digest, options)
+        agreement.require_agreement(
+            options.sharding, with_all_keys(description) | {"the data": marks.data}
+        )
+        plan, placement, cache_size = _plan(search, schemas, source, order, options)
         schemas = plan.schemas
         specs = [jax.ShapeDtypeStruct(*spec) for spec in schemas.specs(placement.batch_size)]
         errors, limit, engine = CallbackErrors(), ReadLimit(max(1, options.num_threads)), None
@@ -87,7 +96,7 @@ def assemble(given: Any, options: Options) -> Components:
             )
             on_error.callback(engine.close)
             supply = HostSupply(
-                engine.fetch,
+                functools.partial(_fetch_from_stream, engine, stream) if stream else engine.fetch,
                 specs,
                 placement,
                 errors,
@@ -107,10 +116,19 @@ def assemble(given: Any, options: Options) -> Components:
         return open_source(jax.device_get(given)) if columns else source  # type: ignore[return-value]
 
     resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None
-    checkpoints = Checkpoints(description, order, resumer)
+    checkpoints = Checkpoints(description, marks, order, resumer)
     has_holes = _has_holes(source, order, plan, options)
     return Components(
         options, order, plan, engine, stream, host_source, limit, compiled, checkpoints, has_holes
+    )
+
+
+def _fetch_from_stream(
+    engine: Engine, stream: Stream, block: BlockRequest, positions: Sequence[Position]
+) -> Any:
+    """Takes the salt out of the seeds that the device has: see `Stream.salt_of`."""
+    return engine.fetch(
+        block, [x._replace(seed=x.seed ^ stream.salt_of(x.origin)) for x in positions]
     )
 
 
@@ -134,7 +152,6 @@ def _plan(
     schemas: Schemas,
     source: Source | None,
     order: Order,
-    description: dict[str, Any],
     options: Options,
 ) -> tuple[ReadPlan, Placement, int]:
     """Settles this process's rows and the `cache_size`."""
@@ -143,7 +160,7 @@ def _plan(
         "seed": options.seed,
         "the shapes": [(x, y.name) for x, y in schemas.specs(batch_size)],
     }
-    agreement.require_agreement(options.sharding, with_all_keys(description) | shared)
+    agreement.require_agreement(options.sharding, shared)
     sampling.check_has_steps(order)
     placement = place(options.sharding, batch_size)
     schemas = _checked_for_device(schemas, placement, options)

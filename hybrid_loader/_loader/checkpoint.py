@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._loader.checkpoint_data import DataMarks
 from hybrid_loader._order.base import Order
 from hybrid_loader._streams.resuming import Resumer
 
@@ -26,12 +27,16 @@ def with_all_keys(order: dict[str, Any]) -> dict[str, Any]:
 class Checkpoints:
     """Turns seeds and steps, for one chain or an array of them, into a dict and back."""
 
-    def __init__(self, description: dict[str, Any], order: Order, stream: Resumer | None) -> None:
+    def __init__(
+        self, description: dict[str, Any], marks: DataMarks, order: Order, stream: Resumer | None
+    ) -> None:
+        self._marks = marks
         self._description, self._order, self._stream = description, order, stream
 
     def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
         """`seed`, `step` and `origin` are ints, or nested lists of them."""
         saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._description)}
+        saved |= self._marks.keys()
         if digest := self._sampler_epoch(seed, step):
             saved["sampler_epoch"] = digest
         if self._stream:
@@ -40,7 +45,9 @@ class Checkpoints:
             saved["stream"] = self._stream.save(int(np.ravel(origin)[earliest]), position)
         return saved
 
-    def load(self, saved: Any, rebatch: bool = False) -> tuple[np.ndarray, np.ndarray, int]:
+    def load(
+        self, saved: Any, rebatch: bool, check_data: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
         """The seeds as uint64 and the steps as int32, in arrays of one shape, and the origin."""
         _check_version(saved)
         seeds, steps = _integers(saved, "seed", 2**64 - 1), _integers(saved, "step", MAX_STEPS)
@@ -50,6 +57,8 @@ class Checkpoints:
         if rebatch and own["batch_size"] and _is_integer(size := _field(saved, "batch_size")):
             own["batch_size"] = per_step = max(1, int(size))
         _compare(saved, own, int(steps.max()) * per_step)
+        if check_data:
+            self._marks.check(saved)
         if ("stream" in saved) != bool(self._stream):
             raise ValueError(
                 "the checkpoint and the loader differ in their source: only one has a stream. "

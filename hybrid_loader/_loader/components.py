@@ -4,15 +4,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from hybrid_loader._core.requests import Series
 from hybrid_loader._device import agreement
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.placement import Placement
+from hybrid_loader._device.state import State
 from hybrid_loader._engine.engine import Engine, closed_error
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._loader.checkpoint import Checkpoints
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
+from hybrid_loader._order.words import split_seed
 from hybrid_loader._schema.loose import NEEDS_ONE_FORM
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._sources.source import Source
@@ -67,6 +72,24 @@ class Components:
     def on_device(self) -> bool:
         """True if the iterators give `jax.Array`s."""
         return bool(not self.engine or self.options.device or self.options.sharding is not None)
+
+    def device_seed(self, series: Series) -> int:
+        return series.seed ^ (self.stream.salt_of(series.origin) if self.stream else 0)
+
+    def state_at(self, seed: Any, step: Any, origin: int) -> State:
+        """A state for one chain's seed and step, or for arrays of them."""
+        salt = np.uint64(self.stream.salt_of(origin) if self.stream else 0)
+        state = self.compiled.init(split_seed(np.asarray(seed, np.uint64) ^ salt), step, origin)
+        if self.stream:
+            self.stream.bookmarks.keep(origin)
+        return state
+
+    def position_of(self, state: State) -> tuple[Any, Any, Any]:
+        """A state's seed, step and origin, as ints, or as nested lists of them for chains."""
+        seed, step, origin = self.compiled.position(state)
+        if self.stream:
+            seed = seed ^ np.vectorize(self.stream.salt_of, [np.uint64])(origin)
+        return seed.tolist(), step.tolist(), origin.tolist()
 
     def agree_on_position(self, seed: Any, step: Any) -> None:
         """Raises in every process if they are about to take different batches."""

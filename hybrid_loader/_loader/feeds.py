@@ -37,7 +37,7 @@ def masked_batches(steps: Steps) -> Iterator[tuple[Any, Any]]:
             yield from zip(_batches(components, leaves), masks, strict=True)
         return
     for step, (arrays, _) in enumerate(_on_device(steps), steps.start):
-        taken = components.compiled.finish(arrays, steps.series.seed, step)
+        taken = components.compiled.finish(arrays, components.device_seed(steps.series), step)
         yield components.placement.deliver(taken)
 
 
@@ -64,7 +64,7 @@ def plain_batches(steps: Steps) -> Iterator[Any]:
 
 def stacks(steps: Steps, size: int) -> Iterator[tuple[Any, Any]]:
     """`(batches, masks)` of `size` steps, or of fewer at the end."""
-    components, seed = steps.components, steps.series.seed
+    components, seed = steps.components, steps.components.device_seed(steps.series)
     compiled = components.compiled
     arrays: list[Any]
     for start in range(steps.start, steps.stop, size):
@@ -154,7 +154,7 @@ def _without_padding(steps: Steps, step: int, arrays: list[Any], mask: Any) -> A
     rows = _real_rows(components, step, mask)
     if rows is not None and not len(rows):
         return None
-    batch, _ = components.compiled.finish(arrays, steps.series.seed, step)
+    batch, _ = components.compiled.finish(arrays, components.device_seed(steps.series), step)
     rowless = len(components.plan.schemas.rowless)
     if rows is not None and not rowless:
         batch = components.compiled.pick(batch, rows)

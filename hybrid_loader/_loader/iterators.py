@@ -13,7 +13,6 @@ from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._device.state import State
 from hybrid_loader._loader import feeds
 from hybrid_loader._loader.components import Components
-from hybrid_loader._order.words import split_seed
 
 _NO_END = 2**62
 
@@ -26,6 +25,8 @@ class StepIterator(grain.DatasetIterator[Any]):
         self._components = components
         self._series, self._step, self._stop = series, step, _NO_END if stop is None else stop
         self._feed: Iterator[Any] | None = None
+        self._reading: Any = None
+        """Keeps what a stream knows of this pass, which goes when nothing refers to it."""
         self._owner, self._lock = object(), threading.Lock()
         self._is_restored = self._is_closed = False
 
@@ -69,16 +70,19 @@ class StepIterator(grain.DatasetIterator[Any]):
     def state(self) -> State:
         """A state from which `loader.next` gives the batch that this would give next."""
         self._components.check_for_device()
-        seed, origin = self._series.seed, self._series.origin
-        return self._components.compiled.init(split_seed(seed), np.int32(self._step), origin)
+        return self._components.state_at(
+            self._series.seed, np.int32(self._step), self._series.origin
+        )
 
     def get_state(self) -> dict[str, Any]:
         """The checkpoint of the next batch, as `Loader.save_state` gives it."""
         return self._components.checkpoints.save(self._series.seed, self._step, self._series.origin)
 
-    def set_state(self, state: dict[str, Any], *, rebatch: bool = False) -> None:
+    def set_state(
+        self, state: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
+    ) -> None:
         """Goes to a checkpoint from either view. The step at which it stops stays."""
-        seed, step, origin = self._components.checkpoints.load(state, rebatch)
+        seed, step, origin = self._components.checkpoints.load(state, rebatch, check_data)
         if step.ndim:
             raise ValueError(
                 "the checkpoint holds several chains, but an iterator follows one. Use "
@@ -89,6 +93,8 @@ class StepIterator(grain.DatasetIterator[Any]):
             if (series, step) != (self._series, self._step):
                 self._release()
             self._series, self._step, self._feed, self._is_restored = series, int(step), None, True
+            if stream := self._components.stream:
+                self._reading = stream.bookmarks.origin(origin)
 
     def close(self) -> None:
         """Stops what was being read ahead for it. The loader stays open."""
@@ -146,6 +152,7 @@ class EpochIterator(StepIterator):
             self._step = epochs.epoch * (order.steps_per_epoch or 0)
             if stream := components.stream:
                 self._series = self._series._replace(origin=stream.new_pass(epochs.epoch))
+                self._reading = stream.bookmarks.origin(self._series.origin)
             self._enter(epochs.epoch)
 
     def _feed_of(self, steps: feeds.Steps) -> Iterator[Any]:
@@ -156,9 +163,11 @@ class EpochIterator(StepIterator):
         if length := self._components.order.steps_per_epoch:
             self._stop = (epoch + 1) * length
 
-    def set_state(self, state: dict[str, Any], *, rebatch: bool = False) -> None:
+    def set_state(
+        self, state: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
+    ) -> None:
         """Goes to a checkpoint, to give the rest of its epoch. Later loops follow on."""
-        super().set_state(state, rebatch=rebatch)
+        super().set_state(state, rebatch=rebatch, check_data=check_data)
         stream, length = self._components.stream, self._components.order.steps_per_epoch
         with self._epochs.lock:
             epoch = self._step // (length or _NO_END)

@@ -312,6 +312,7 @@ class Loader:
         if components.stream and components.engine and not is_tracing():
             components.options.refuse_host_callback("reduce")
             series = Series(Purpose.REDUCE, components.options.seed, components.stream.new_pass(0))
+            _kept = components.stream.bookmarks.origin(series.origin)
             steps_left = functools.partial(components.engine.steps_left, series)
             start = Position(series.seed, 0, series.origin)
             return self._scans.reduce_stream(fn, init, start, steps_left)
@@ -321,19 +322,21 @@ class Loader:
     def save_state(self, state: State) -> dict[str, Any]:
         """A small JSON-ready checkpoint of a state, or of stacked chains."""
         states.check_state(state, self._cache_spec, chains=True)
-        position = self._components.compiled.position(state)
-        return self._components.checkpoints.save(*(x.tolist() for x in position))
+        return self._components.checkpoints.save(*self._components.position_of(state))
 
-    def load_state(self, saved: dict[str, Any], *, rebatch: bool = False) -> State:
+    def load_state(
+        self, saved: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
+    ) -> State:
         """The state of a checkpoint from either view. It takes the saved seed.
 
-        With `rebatch`, one of another `batch_size` goes on from the same record.
+        With `rebatch`, one of another `batch_size` goes on from the same record. With
+        `check_data=False`, one that was made on other data or by another process is taken too.
         """
         components = self._open()
         components.check_for_device()
-        seed, step, origin = components.checkpoints.load(saved, rebatch)
+        seed, step, origin = components.checkpoints.load(saved, rebatch, check_data)
         components.agree_on_position(seed.tolist(), step.tolist())
-        return components.compiled.init(split_seed(seed), step, origin)
+        return components.state_at(seed, step, origin)
 
     def _open(self) -> Components:
         self._components.check_open()
@@ -388,6 +391,6 @@ class Loader:
         seed, step, origin = self._components.options.seed, 0, 0
         if state is not None:
             states.check_state(state, self._cache_spec)
-            seed, step, origin = map(int, self._components.compiled.position(state))
+            seed, step, origin = self._components.position_of(state)
         stop = None if steps is None else step + integer("steps", steps, 0)
         return Series(Purpose.STEPS, seed, origin), step, stop

@@ -3,14 +3,16 @@
 import bisect
 import collections
 import dataclasses
+import itertools
 import threading
-from collections.abc import Mapping
+import weakref
 from typing import Any, NamedTuple, TypeAlias
 
 from hybrid_loader._streams.digests import Digests
 
 MARGIN = 8
 """A resume starts at least so many records early, to see that the stream gives them again."""
+_NEWEST = 8
 _RECENT = 64
 _LEFT_OFF = 4096
 
@@ -32,6 +34,8 @@ class Origin:
     epoch: int
     first_state: Any
     digests: Digests
+    has_own_keys: bool
+    """False if a `DeviceMap` gets the keys of pass 0, as it did when a checkpoint was made."""
     resumed: tuple[int, int] | None = None
     """The position and the checksum of the checkpoint that was restored last."""
     restarts: int = 0
@@ -47,29 +51,52 @@ class Bookmarks:
 
     def __init__(self, first_state: Any, batch_size: int) -> None:
         self._lock, self._batch_size = threading.Lock(), batch_size
-        self._origins: list[Origin] = []
+        self._origins: weakref.WeakValueDictionary[int, Origin] = weakref.WeakValueDictionary()
+        """Each lives for as long as an iterator or one of the next two refers to it."""
+        self._newest: collections.deque[Origin] = collections.deque(maxlen=_NEWEST)
+        self._of_states: dict[int, Origin] = {}
+        self._numbers = itertools.count()
         self._restored: dict[_Place, Bookmark] = {}
         self._recent: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
         self._left_off: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
         self._places: list[_Place] = []
         """The keys of those three, sorted."""
-        self.new_origin(0, first_state)
+        self.keep(self.new_origin(0, first_state))
 
     def origin(self, number: int) -> Origin:
-        if number >= len(self._origins):
+        if (found := self._origins.get(number)) is None:
             raise ValueError(
                 "the state goes on from a pass or a checkpoint of another loader. Carry it over "
                 "with save_state and load_state."
             )
-        return self._origins[number]
+        return found
 
-    def new_origin(self, epoch: int, first_state: Any, bookmark: Bookmark | None = None) -> int:
-        """`bookmark` is kept for good."""
+    def has_origin(self, number: int | None) -> bool:
+        return number in self._origins
+
+    def keep(self, number: int) -> None:
+        """Keeps an origin for good, since a state has it. Nothing tells when a state has gone."""
+        self._of_states[number] = self.origin(number)
+
+    def new_origin(
+        self,
+        epoch: int,
+        first_state: Any,
+        bookmark: Bookmark | None = None,
+        has_own_keys: bool = True,
+    ) -> int:
+        """`bookmark` is kept for as long as the origin is."""
         with self._lock:
-            self._origins.append(Origin(epoch, first_state, Digests(self._batch_size)))
+            number = next(self._numbers)
+            self._newest.append(Origin(epoch, first_state, Digests(self._batch_size), has_own_keys))
+            self._origins[number] = self._newest[-1]
+            for place in [x for x in self._places if x[0] not in self._origins]:
+                self._places.remove(place)
+                for table in self._tables:
+                    table.pop(place, None)
             if bookmark:
-                self._add(self._restored, len(self._origins) - 1, bookmark)
-            return len(self._origins) - 1
+                self._add(self._restored, number, bookmark)
+            return number
 
     def before(self, origin: int, position: int) -> Bookmark:
         """The nearest one at or before this position."""
@@ -92,7 +119,7 @@ class Bookmarks:
                     del self._places[bisect.bisect_left(self._places, place)]
 
     @property
-    def _tables(self) -> tuple[Mapping[_Place, Bookmark], ...]:
+    def _tables(self) -> tuple[dict[_Place, Bookmark], ...]:
         return self._recent, self._left_off, self._restored
 
     def _add(self, table: dict[_Place, Bookmark], origin: int, bookmark: Bookmark) -> None:

@@ -40,6 +40,8 @@ class Resumer:
             saved["records"] = [bookmark.checksum, checked, checksum]
         if not self._repeats:
             saved["pass"] = reading.epoch
+        if reading.epoch and reading.has_own_keys:
+            saved["own_keys"] = True
         self._note(_name(saved), origin)
         return saved
 
@@ -52,6 +54,7 @@ class Resumer:
             with contextlib.suppress(TypeError):  # This loader may have the very same one.
                 self.save(0, saved["records"][1] if "records" in saved else bookmark.position)
         origin, resumed = self._origins.get(_name(saved)), tuple(saved.get("records", ())[1:])
+        origin = origin if self._bookmarks.has_origin(origin) else None
         if origin is not None and resumed:  # A later pass may have given other records.
             is_same = self._bookmarks.origin(origin).digests.at(resumed[0]) == resumed[1]
             origin = origin if is_same else None
@@ -59,7 +62,8 @@ class Resumer:
             own = self._bookmarks.origin(0).first_state
             first_state = own if bookmark.position or bookmark.state is None else bookmark.state
             kept = bookmark if bookmark.position else None
-            origin = self._bookmarks.new_origin(saved.get("pass", 0), first_state, kept)
+            epoch, has_own_keys = saved.get("pass", 0), bool(saved.get("own_keys"))
+            origin = self._bookmarks.new_origin(epoch, first_state, kept, has_own_keys)
         self._note(_name(saved), origin)
         if resumed:
             reading = self._bookmarks.origin(origin)
@@ -115,4 +119,5 @@ def _check(saved: Mapping[str, Any]) -> str:
 
 
 def _name(saved: Mapping[str, Any]) -> str:
-    return f"{_check(saved)} {saved.get('pass')} {list(saved.get('records', ()))}"
+    records = list(saved.get("records", ()))
+    return f"{_check(saved)} {saved.get('pass')} {saved.get('own_keys')} {records}"

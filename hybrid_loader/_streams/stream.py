@@ -70,6 +70,14 @@ class Stream:
     def epoch_of(self, origin: int) -> int:
         return self.bookmarks.origin(origin).epoch
 
+    def salt_of(self, origin: int) -> int:
+        """What to xor into the seed that the device has, so that each pass has its own keys there.
+
+        Steps start at 0 in each pass, and a `DeviceMap` knows only the seed and the step.
+        """
+        reading = self.bookmarks.origin(origin)
+        return reading.epoch * 0x9E3779B97F4A7C15 % 2**64 if reading.has_own_keys else 0
+
     def seek(self, origin: int, position: int, job: Cancellable) -> bool:
         """Moves the cursor to this position. False if the stream ends sooner, or on a cancel."""
         is_there = (self._origin, self.position) == (origin, position)

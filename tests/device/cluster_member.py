@@ -125,6 +125,15 @@ def first_run():
         "cache_size": error_of(lambda: make(cache_size=1 + index)),
         "HostCallback": error_of(lambda: make(transforms=[hl.HostCallback(print)])),
     }
+    own = {
+        "the same": lambda process: make(sharding=None, shuffle=True),
+        "a seed": lambda process: make(sharding=None, shuffle=True, seed=process),
+        "a stream": lambda process: make(lambda: range(process, 99, 2), sharding=None),
+    }
+    for name, loader_of in own.items():
+        saved = loader_of(0).iterate().get_state()
+        saved["process"][0] = 0
+        report[f"with {name} each"] = error_of(lambda: loader_of(index).load_state(saved))  # noqa: B023
     loaders = make(shuffle=True, seed=5), make(stream(99), cache_size=1)
     saved = [loader.save_state(scan(loader, 4)[1]) for loader in loaders]
     if index == 0:

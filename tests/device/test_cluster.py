@@ -63,6 +63,14 @@ def test_a_process_with_no_real_row_repeats_those_of_the_other(reports, kind):
     assert [report[f"repeats {kind}"] for report in reports] == [expected.tolist()] * 2
 
 
+def test_a_process_refuses_the_checkpoint_of_one_with_another_seed_or_stream(reports):
+    first, second = (
+        [x[f"with {y} each"] for y in ("the same", "a seed", "a stream")] for x in reports
+    )
+    assert first == [None] * 3 and second[0] is None
+    assert all("that of process 0" in error for error in second[1:])
+
+
 def padded(count, steps):
     return np.where(np.arange(8 * steps) < count, np.arange(8 * steps), -1).reshape(-1, 8).tolist()
 

@@ -201,3 +201,16 @@ def test_an_interrupt_while_a_thread_starts_never_leaves_two_reading(monkeypatch
         patch.setattr(threading.Thread, "start", interrupted)
         next(loader.iterate())
     assert np.concatenate(list(loader)).tolist() == list(range(64)) and len(threads) == 1
+
+
+@pytest.mark.parametrize("by_scan", [False, True])
+def test_no_more_than_the_next_epoch_is_read_ahead(by_scan):
+    data = np.zeros(1000, np.int32)
+    loader, state = hl.Loader(data, 10, shuffle=True), None
+    totals = []
+    for _ in range(3):
+        if by_scan:
+            _, (batches, _), state = loader.scan(views.emit, None, state or loader.init_state())
+        totals.append(np.sum(batches if by_scan else list(loader)))
+        data[:] = 1
+    assert (totals[0], totals[2]) == (0, 1000)

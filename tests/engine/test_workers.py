@@ -293,3 +293,19 @@ def test_a_memmap_whose_path_leads_elsewhere_by_now_gives_its_own_data(tmp_path)
         np.save(tmp_path / name, 100 + np.arange(4))
     with hl.Loader(columns, 4, num_workers=1) as loader:
         assert [x.tolist() for x in next(iter(loader)).values()] == [[0, 1, 2, 3]] * 2
+
+
+def test_a_full_temporary_folder_is_named_with_the_remedy(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import resource, signal, tempfile
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        try:
+            hl.Loader(np.ones(2**20), 4, num_workers=1)
+        except OSError as error:
+            print(tempfile.gettempdir() in str(error), "TMPDIR" in str(error))
+        """,
+    )
+    assert out.split() == ["True", "True"]

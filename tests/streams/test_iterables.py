@@ -1,6 +1,7 @@
 """Any iterable as a stream, beside PyTorch's own loader."""
 
 import datetime
+import gc
 import itertools
 import json
 import queue
@@ -381,3 +382,40 @@ def test_a_transform_gets_each_element_before_the_stream_moves_on(tmp_path):
 
     loader = hl.Loader(files, 4, transforms=[lambda record: int(record["read"]())])
     assert flat(loader) == list(range(10))
+
+
+def noise_loader():
+    noise = hl.DeviceMap(lambda batch, mask, key: batch + jax.random.uniform(key))
+    return hl.Loader(lambda: np.zeros(6, np.float32), 2, transforms=[noise], cache_size=2)
+
+
+def test_a_device_map_has_new_keys_in_each_pass_and_resumes_them_in_both_views():
+    loader = noise_loader()
+    passes = [flat(loader) for _ in range(3)]
+    assert len(set(np.ravel(passes))) == 9
+    loader.epoch = 2
+    next(batches := iter(loader))
+    saved, later = through_json(batches.get_state()), noise_loader()
+    assert later.save_state(later.load_state(saved))["seed"] == saved["seed"] == 0
+    for view in views.ALL:
+        assert view(later, 2, later.load_state(saved))[0].ravel().tolist() == passes[2][2:]
+    assert views.jit(loader, 2, batches.state)[0].ravel().tolist() == passes[2][2:]
+    del saved["stream"]["own_keys"]  # As in a checkpoint from before each pass had its own.
+    assert flat(resumed(later, saved)) == passes[0][2:]
+
+
+def test_passes_that_have_ended_leave_nothing_behind():
+    class State(dict):
+        pass
+
+    class Marked(Stateful):
+        def state_dict(self):
+            return State(super().state_dict())
+
+    loader = hl.Loader(Marked(40), 4, cache_size=100, num_threads=0)
+    oldest = iter(loader)
+    next(oldest)
+    for _ in range(300):
+        list(itertools.islice(loader, 3))
+    assert 0 < sum(type(item) is State for item in gc.get_objects()) < 30
+    assert len(flat(oldest)) == 36

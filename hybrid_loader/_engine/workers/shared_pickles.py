@@ -1,5 +1,6 @@
 """Sending the source and transforms to workers, without a copy of the data for each."""
 
+import contextlib
 import mmap
 import pickle
 import tempfile
@@ -32,18 +33,27 @@ class SharedPickles:
                 "files and locks on first use, or read on threads, with num_workers=0."
             ) from error
         places = []
-        for data in memoryview(head), *(buffer.raw() for buffer in buffers):
-            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            places.append((self._file.tell(), data.nbytes))
-            self._file.write(data)
-        self._file.flush()
+        try:
+            for data in memoryview(head), *(buffer.raw() for buffer in buffers):
+                self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+                places.append((self._file.tell(), data.nbytes))
+                self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"workers share the source's arrays through a file in {tempfile.gettempdir()}, "
+                f"which cannot be written: {error.strerror}. Point TMPDIR at a disk with room, "
+                "pass a memmap, or read on threads, with num_workers=0.",
+            ) from None
         return Pickled(places)
 
     def fileno(self) -> int:
         return self._file.fileno()
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # It tries a failed write again.
+            self._file.close()
 
 
 def load(descriptor: int, pickled: Pickled) -> Any:

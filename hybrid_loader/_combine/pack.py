@@ -82,6 +82,13 @@ class Packed(Combined):
         filler.number(*added.values())
         return rows | added
 
+    def padding_row(self) -> dict[str, np.ndarray]:
+        """A row that holds no record, as the masked rows of a loader do."""
+        form, shape = self._form, (self._length,)
+        leaves = zip(form.keys, form.schema.leaves, self._pad_values, strict=True)
+        row = {key: np.full(shape + leaf.shape, value, leaf.dtype) for key, leaf, value in leaves}
+        return row | {key: np.zeros(shape, np.int32) for key in documents.ADDED_KEYS}
+
     def place_of(self, index: int) -> str:
         return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
 

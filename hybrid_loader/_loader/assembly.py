@@ -33,9 +33,9 @@ from hybrid_loader._loader.checkpoint_data import DataMarks
 from hybrid_loader._loader.components import Components, check_one_form, loops_are_loose
 from hybrid_loader._loader.first_record import Search
 from hybrid_loader._loader.identity import Identities, name_of
+from hybrid_loader._loader.masked_rows import masked_rows
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
-from hybrid_loader._schema.padding import resolve_pad_values
 from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.source import Source, walk
 from hybrid_loader._streams.resuming import Resumer
@@ -177,13 +177,12 @@ def _plan(
     whole_batches = bool(host.collate or host.batch or schemas.rows) or (
         source is not None and inspection.needs_whole_batches(source)
     )
+    pad_values, repeats = masked_rows(source, schemas, options)
     plan = ReadPlan(
         transforms=host,
         schemas=schemas,
-        pad_values=resolve_pad_values(
-            0 if schemas.formless or options.pad_value is None else options.pad_value, schemas.batch
-        ),
-        repeats=options.repeats_rows and not schemas.formless,
+        pad_values=pad_values,
+        repeats=repeats,
         rows=rows,
         skip=options.skip,
         chunks=chunking.chunk_use(search.cache, source, order, options, len(rows) / batch_size),

@@ -43,11 +43,6 @@ class Options:
     timeout: float | None
 
     @property
-    def repeats_rows(self) -> bool:
-        """True if masked rows are to hold real records, as a loader for training needs."""
-        return self.pad_value is None and bool(self.shuffle or self.replace or self.sampler)
-
-    @property
     def readers(self) -> int:
         """How many threads can read at once, in all workers together."""
         return max(1, self.num_workers) * max(1, self.num_threads)

@@ -63,3 +63,38 @@ def test_in_order_and_in_reduce_masked_rows_are_zeros(place):
 def test_the_grain_dataset_has_the_same_masked_rows():
     loader = hl.Loader(DATA, 7, shuffle=True)
     views.assert_same(views.stack(list(loader.dataset())), views.iterator(loader, 2))
+
+
+def packed():
+    records = [{"ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}] * 3
+    return hl.pack(records, 4, pad_value={"labels": -100})
+
+
+def shifted(row):
+    return {"targets": row["labels"][..., 1:], "segments": row["segment_ids"][..., 1:]}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("wrap", "transforms", "keys"),
+    [
+        (lambda x: x, [], ("labels", "segment_ids")),
+        (
+            lambda x: hl.mapped(hl.subset(hl.concat([x, x]), slice(3)), dict),
+            [],
+            ("labels", "segment_ids"),
+        ),
+        (lambda x: x, [shifted], ("targets", "segments")),
+        (lambda x: x, [hl.BatchMap(shifted)], ("targets", "segments")),
+        (lambda x: x, [Keep(lambda row: row["ids"].any())], ("labels", "segment_ids")),
+    ],
+)
+def test_masked_packed_rows_hold_the_packs_own_padding(shuffle, wrap, transforms, keys):
+    loader = hl.Loader(wrap(packed()), 4, shuffle=shuffle, transforms=transforms)
+    batch, _ = next(loader.iterate())
+    assert (batch[keys[0]] != -100).sum() == 6 and not batch[keys[1]][3].any()
+
+
+def test_a_pad_value_fills_masked_packed_rows_but_for_their_segment_ids():
+    batch, _ = next(hl.Loader(packed(), 4, pad_value=-1).iterate())
+    assert (set(batch["labels"][3]), set(batch["segment_ids"][3])) == ({-1}, {0})

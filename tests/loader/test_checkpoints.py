@@ -40,8 +40,13 @@ class Jitter(grain.transforms.RandomMap):
 
 
 def shards(folder):
-    source = hl.array_records(write_array_record(folder / "a", [bytes([i]) for i in range(11)]))
-    return source, 3, {"shuffle": True, "transforms": [lambda record: record[0]]}
+    if not (folder / "a").exists():
+        write_array_record(folder / "a", [bytes([i]) for i in range(11)])
+    return (
+        hl.array_records(folder / "a"),
+        3,
+        {"shuffle": True, "transforms": [lambda record: record[0]]},
+    )
 
 
 SOURCES = {

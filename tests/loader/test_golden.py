@@ -1,5 +1,6 @@
 """Version-1 checkpoints and the batches that follow them. Never edit the data files."""
 
+import functools
 import json
 from operator import itemgetter
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests import views
 from tests.helpers import Numbers
 
 FILES = sorted((Path(__file__).parent.parent / "data").glob("checkpoints_v1*.json"))
+make = functools.partial(hl.Loader, pad_value=0)  # The upgrade step for masked rows.
 GOLDEN = {name: case for path in FILES for name, case in json.loads(path.read_text()).items()}
 
 
@@ -35,25 +37,25 @@ def stream():
 
 def by_chunks(size, batch_size, window, chunk, **options):
     shuffle = hl.ChunkShuffle(window, size=chunk)
-    return hl.Loader(Numbers(size), batch_size, shuffle=shuffle, **options)
+    return make(Numbers(size), batch_size, shuffle=shuffle, **options)
 
 
 def packed(method, **options):
     """Each token is its record's index. There are several neighbourhoods."""
     records = [np.full(index**2 % 23 % 14, index) for index in range(3000)]
     rows = hl.mapped(hl.pack(records, 8, method=method, **options), lambda row: row["tokens"])
-    return hl.Loader(rows, 4, shuffle=hl.ChunkShuffle(size=500))
+    return make(rows, 4, shuffle=hl.ChunkShuffle(size=500))
 
 
 def mixed(**options):
     sources = [Numbers(7), range(100, 150), range(200, 203)]
     mixture = hl.mix(sources, [0.5, 0.3, 0.2], stages={10: [1, 1, 1], 10**9 + 8: [1, 0, 2]})
-    return hl.Loader(mixture, 4, **options)
+    return make(mixture, 4, **options)
 
 
 def by_length(**options):
     lengths = np.arange(40) ** 2 % 37 + 100 * (np.arange(40) % 3)
-    return hl.Loader(np.arange(40), 4, sampler=hl.by_length(lengths, 4, **options))
+    return make(np.arange(40), 4, sampler=hl.by_length(lengths, 4, **options))
 
 
 def raw_sampler(rng, epoch):
@@ -89,21 +91,21 @@ class Stateful:
 
 
 LOADERS = {
-    "pad": lambda: hl.Loader(np.arange(10), 4, shuffle=True),
-    "drop": lambda: hl.Loader(np.arange(60_000), 4, shuffle=True, remainder="drop"),
-    "wrap": lambda: hl.Loader(np.arange(7), 4, shuffle=True, remainder="wrap"),
-    "huge": lambda: hl.Loader(Numbers(10**12), 4, shuffle=True),
-    "replace": lambda: hl.Loader(np.arange(1000), 4, replace=True),
-    "huge replace": lambda: hl.Loader(Numbers(10**12), 4, replace=True),
-    "weights": lambda: hl.Loader(np.arange(50), 4, weights=np.arange(50) % 7 / 3),
-    "random map": lambda: hl.Loader(range(10), 4, shuffle=True, transforms=[abs, RandomWord()]),
-    "random map of draws": lambda: hl.Loader(range(10), 4, replace=True, transforms=[RandomWord()]),
-    "device map": lambda: hl.Loader(range(10), 4, transforms=[abs, hl.DeviceMap(key_words)]),
-    "stream": lambda: hl.Loader(stream(), 4, cache_size=2, transforms=[RandomWord()]),
+    "pad": lambda: make(np.arange(10), 4, shuffle=True),
+    "drop": lambda: make(np.arange(60_000), 4, shuffle=True, remainder="drop"),
+    "wrap": lambda: make(np.arange(7), 4, shuffle=True, remainder="wrap"),
+    "huge": lambda: make(Numbers(10**12), 4, shuffle=True),
+    "replace": lambda: make(np.arange(1000), 4, replace=True),
+    "huge replace": lambda: make(Numbers(10**12), 4, replace=True),
+    "weights": lambda: make(np.arange(50), 4, weights=np.arange(50) % 7 / 3),
+    "random map": lambda: make(range(10), 4, shuffle=True, transforms=[abs, RandomWord()]),
+    "random map of draws": lambda: make(range(10), 4, replace=True, transforms=[RandomWord()]),
+    "device map": lambda: make(range(10), 4, transforms=[abs, hl.DeviceMap(key_words)]),
+    "stream": lambda: make(stream(), 4, cache_size=2, transforms=[RandomWord()]),
     "chunks": lambda: by_chunks(103, 4, 6, 10),
     "chunks, wrap": lambda: by_chunks(13, 6, 4, 3, remainder="wrap", transforms=[RandomWord()]),
     "huge chunks": lambda: by_chunks(10**13, 4, 16, 10**10),
-    "split": lambda: hl.Loader(hl.split(range(1000), [0.9, 0.1], seed=3)[1], 4),
+    "split": lambda: make(hl.split(range(1000), [0.9, 0.1], seed=3)[1], 4),
     "fit": lambda: packed("fit"),
     "fit, 2 records": lambda: packed("fit", max_records=2),
     "concat, 2 records": lambda: packed("concat", max_records=2),
@@ -111,10 +113,10 @@ LOADERS = {
     "mix of chunks": lambda: mixed(shuffle=hl.ChunkShuffle(2, size=3)),
     "by length": by_length,
     "by length, max_tokens": lambda: by_length(max_tokens=500),
-    "sampler": lambda: hl.Loader(range(1000), 4, sampler=raw_sampler, transforms=[RandomWord()]),
-    "checked stream": lambda: hl.Loader(stream(), 4, cache_size=2),
-    "generator": lambda: hl.Loader(varied_records, 4, transforms=[itemgetter("x"), RandomWord()]),
-    "iterable with a state": lambda: hl.Loader(Stateful(), 4, cache_size=2),
+    "sampler": lambda: make(range(1000), 4, sampler=raw_sampler, transforms=[RandomWord()]),
+    "checked stream": lambda: make(stream(), 4, cache_size=2),
+    "generator": lambda: make(varied_records, 4, transforms=[itemgetter("x"), RandomWord()]),
+    "iterable with a state": lambda: make(Stateful(), 4, cache_size=2),
 }
 
 

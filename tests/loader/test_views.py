@@ -226,7 +226,9 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
     "order", [{"remainder": "pad"}, {"remainder": "drop"}, {"remainder": "wrap"}, {"replace": True}]
 )
 def test_a_long_run_keeps_to_the_order(size, order):
-    loader = hl.Loader(np.arange(1, size + 1), 100, shuffle=True, cache_size=7, **order)
+    loader = hl.Loader(
+        np.arange(1, size + 1), 100, shuffle=True, cache_size=7, pad_value=0, **order
+    )
     found, masks = views.iterator(loader, 2500)
     steps = range(0, 2500, 13)
     expected = reference.indices(size, 100, steps, shuffle=True, **order)

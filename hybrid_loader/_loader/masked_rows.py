@@ -1,0 +1,66 @@
+"""Deciding what the masked rows of a loader hold."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_loader._combine.pack import Packed
+from hybrid_loader._core import notices
+from hybrid_loader._engine.schemas import Schemas, learn_schemas
+from hybrid_loader._loader.options import Options
+from hybrid_loader._schema.leaf import Leaf
+from hybrid_loader._schema.padding import resolve_pad_values
+from hybrid_loader._sources.source import Source, walk
+from hybrid_loader._transforms.host import jax_on_cpu
+
+
+class MaskedRows(NamedTuple):
+    pad_values: tuple[Any, ...]
+    """A scalar or a whole row for each leaf."""
+    repeats: bool
+    """True if steps hold real records in their place, as a loader for training needs."""
+
+
+def masked_rows(source: Source | None, schemas: Schemas, options: Options) -> MaskedRows:
+    """`source` is None for a stream."""
+    if schemas.formless:
+        return MaskedRows((0,), False)
+    is_given = options.pad_value is not None
+    values = resolve_pad_values(options.pad_value if is_given else 0, schemas.batch)
+    packs = [] if source is None else [x for x in walk(source) if isinstance(x, Packed)]
+    if not packs:
+        is_shuffled = bool(options.shuffle or options.replace or options.sampler)
+        return MaskedRows(values, is_shuffled and not is_given)
+
+    # A loss over packed rows goes by "segment_ids" or by a label such as -100, and not by the mask.
+    row = packs[0].padding_row()
+    if not is_given and (transformed := _transformed(row, schemas, options)):
+        return MaskedRows(transformed, False)
+    by_key = (
+        {"segment_ids": 0} if is_given else {key: x.flat[0] for key, x in row.items() if x.size}
+    )
+    pairs = zip(schemas.batch.leaves, values, strict=True)
+    return MaskedRows(tuple(_by_key(leaf, by_key, value) for leaf, value in pairs), False)
+
+
+def _transformed(row: Any, schemas: Schemas, options: Options) -> tuple[Any, ...] | None:
+    """What the transforms make of a row of padding. None if they cannot take it."""
+    if not options.host:
+        return None
+    with (
+        contextlib.suppress(Exception),
+        jax_on_cpu(),
+        notices.collected(),
+        np.errstate(all="raise"),
+    ):
+        record = options.host.apply({key: x.copy() for key, x in row.items()}, 0, 0, (0, 0))
+        found = learn_schemas(record, 0, options.host, options.batch_size, schemas.x64, None)
+        if found.batch.treedef == schemas.batch.treedef and found.specs(1) == schemas.specs(1):
+            return tuple(found.first_row)
+    return None
+
+
+def _by_key(leaf: Leaf, by_key: dict[str, Any], default: Any) -> Any:
+    key = getattr(leaf.path[-1], "key", None) if leaf.path else None
+    return np.asarray(by_key[key]).astype(leaf.dtype)[()] if key in by_key else default

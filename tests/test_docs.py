@@ -10,7 +10,7 @@ import pytest
 import hybrid_loader as hl
 from tests.helpers import ROOT, finish, start_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 MEMBERS = {name: x for name, x in vars(hl.Loader).items() if not name.startswith("_")}
 PUBLIC = {name: getattr(hl, name) for name in hl.__all__} | {"mnist": hl.datasets.mnist}

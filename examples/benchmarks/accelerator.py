@@ -169,7 +169,8 @@ def memory_now_and_at_peak() -> tuple[int, int]:
 
 def peak_over_least(carry_bytes: int) -> float:
     def step(carry: Any, batch: jax.Array, mask: jax.Array) -> tuple[Any, None]:
-        return [leaf + batch.sum() for leaf in carry], None
+        # Given one value for all leaves, XLA on a CPU would broadcast it into scratch memory.
+        return [leaf + batch[number].sum() for number, leaf in enumerate(carry)], None
 
     data = np.ones((64, 2**14), np.float32)
     loader = hl.Loader(data, 8, cache_size=2)

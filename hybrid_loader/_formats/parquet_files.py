@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,8 +20,8 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 """The least bytes of a decoded value, if not 8."""
 
 
-def footer_size(file: File) -> int:
-    """In bytes, as the last eight of the file give it."""
+def read_footer(file: File) -> bytes:
+    """The footer as it is stored."""
     end = file.read(file.size - 8, file.size) if file.size >= 12 else b""
     size = int.from_bytes(end[:4], "little")
     if end[4:] != _MAGIC or not 0 < size <= min(file.size - 12, RECORD_LIMIT):
@@ -29,15 +29,18 @@ def footer_size(file: File) -> int:
             f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
             "in another format. Copy or write it again, or leave it out of the paths."
         )
-    return size
+    return file.read(file.size - 8 - size, file.size - 8)
 
 
 class Footer:
-    """What a file says of itself, with which its row groups are read."""
+    """What a file says of itself, with which its row groups are read.
 
-    def __init__(self, file: File) -> None:
-        self._file = file
-        data = _MAGIC + file.read(file.size - 8 - footer_size(file), file.size)
+    `stored` is the footer, or one that has only the row groups from number `first` on.
+    """
+
+    def __init__(self, file: File, stored: bytes, first: int = 0) -> None:
+        self._file, self._first = file, first
+        data = b"".join([_MAGIC, stored, len(stored).to_bytes(4, "little"), _MAGIC])
         with self._naming("its footer"):
             self._metadata = pq.read_metadata(pa.BufferReader(data))
             self.schema = self._open(pa.BufferReader(data)).schema_arrow
@@ -46,31 +49,47 @@ class Footer:
         """The number of rows in each row group."""
         return [self._metadata.row_group(x).num_rows for x in range(self._metadata.num_row_groups)]
 
+    def group_bytes(self, names: set[str]) -> list[int]:
+        """About how much memory the named columns of each row group take, once decoded."""
+        leaves = self._leaves(names)
+        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        return [_decoded_size(group, leaves) for group in groups]
+
     def read(self, number: int, names: set[str]) -> dict[str, Any]:
         """Those of the named columns that the file has, each as one array."""
-        group = self._metadata.row_group(number)
+        group = self._metadata.row_group(number - self._first)
         names = names & set(self.schema.names)
-        leaves = {
-            x: leaf for x, leaf in enumerate(self._metadata.schema) if _lies_in(leaf.path, names)
-        }
-        stored = [group.column(x) for x in leaves]
-        size = sum(map(_decoded_size, stored, leaves.values())) or 8 * group.num_rows
+        leaves = self._leaves(names)
+        stored = [group.column(leaf.number) for leaf in leaves]
+        size = _decoded_size(group, leaves)
+        self._check_size(number, size)
+        source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
+        with self._naming(f"row group {number}"):
+            table = self._open(source).read_row_group(
+                number - self._first, sorted(names), use_threads=False
+            )
+            if names and table.num_rows != group.num_rows:
+                raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
+        arrays = {name: arrow_values.one_array(table[name]) for name in names}
+        old = [x.path for x in leaves if x.physical_type == "INT96"]
+        if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
+            self._check_microseconds(source, number, times)
+        return arrays
+
+    def _leaves(self, names: set[str]) -> list["_StoredColumn"]:
+        return [
+            _StoredColumn(number, x.path, x.physical_type, _width(x))
+            for number, x in enumerate(self._metadata.schema)
+            if _lies_in(x.path, names)
+        ]
+
+    def _check_size(self, number: int, size: int) -> None:
         if size > CHUNK_LIMIT:
             raise ValueError(
                 f"row group {number} of {self._file.path} would take {size / 2**30:,.1f} GiB, "
                 f"past the limit of {CHUNK_LIMIT / 2**30:g} GiB. Ask for fewer columns, or write "
                 "it with a smaller row_group_size."
             )
-        source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
-        with self._naming(f"row group {number}"):
-            table = self._open(source).read_row_group(number, sorted(names), use_threads=False)
-            if names and table.num_rows != group.num_rows:
-                raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
-        arrays = {name: arrow_values.one_array(table[name]) for name in names}
-        old = [x.path for x in leaves.values() if x.physical_type == "INT96"]
-        if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
-            self._check_microseconds(source, number, times)
-        return arrays
 
     def _open(self, source: Any, unit: str = "us") -> Any:
         """In nanoseconds, Spark's int96 times would wrap round past the year 2262."""
@@ -83,7 +102,9 @@ class Footer:
         )
 
     def _check_microseconds(self, source: Any, number: int, times: dict[str, Any]) -> None:
-        fine = self._open(source, "ns").read_row_group(number, list(times), use_threads=False)
+        fine = self._open(source, "ns").read_row_group(
+            number - self._first, list(times), use_threads=False
+        )
         for name, array in times.items():
             in_nanoseconds = arrow_values.one_array(fine[name])
             pairs = zip(_timestamps(array), _timestamps(in_nanoseconds), strict=True)
@@ -105,6 +126,15 @@ class Footer:
                 f"{self._file.path} is damaged in {place}: {str(error).strip()} Copy or write it "
                 "again."
             ) from None
+
+
+class _StoredColumn(NamedTuple):
+    """Parquet stores each field of a struct as a column of its own."""
+
+    number: int
+    path: str
+    physical_type: str
+    width: int
 
 
 class _Fetched(SeekableFile):
@@ -143,10 +173,17 @@ def _timestamps(array: Any) -> Iterator[Any]:
         yield from _timestamps(array.values)
 
 
-def _decoded_size(column: Any, leaf: Any) -> int:
+def _width(leaf: Any) -> int:
     is_fixed = leaf.physical_type == "FIXED_LEN_BYTE_ARRAY"
-    width = leaf.length if is_fixed else _WIDTHS.get(leaf.physical_type, 8)
-    return max(column.total_uncompressed_size, column.num_values * width)
+    return leaf.length if is_fixed else _WIDTHS.get(leaf.physical_type, 8)
+
+
+def _decoded_size(group: Any, leaves: list[_StoredColumn]) -> int:
+    size = 0
+    for leaf in leaves:
+        column = group.column(leaf.number)
+        size += max(column.total_uncompressed_size, column.num_values * leaf.width)
+    return size or 8 * group.num_rows
 
 
 def _byte_range(column: Any) -> ByteRange:

@@ -1,7 +1,9 @@
 """The rows of Parquet files as one source, whose chunks are their row groups."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,16 +12,11 @@ import pyarrow as pa
 
 from hybrid_loader._formats import arrow_fill, hive
 from hybrid_loader._formats.parquet_columns import Header, column_types
-from hybrid_loader._formats.parquet_files import Footer, footer_size
+from hybrid_loader._formats.parquet_footers import Footers
 from hybrid_loader._schema import arrow_types
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
-
-_FOOTER_BYTES = 2**23
-"""How much of the footers to keep, as stored. Parsed, they take about ten times as much."""
-_LEAST_FOOTERS = 16
-"""However large they are, keep those of the row groups that `ChunkShuffle` mixes by default."""
 
 
 class Parquet(ChunkedSource):
@@ -32,11 +29,13 @@ class Parquet(ChunkedSource):
     ) -> None:
         self._files, self._fill = files, dict(fill)
         self._keys = hive.partition_keys([file.path for file in files])
-        largest = max(files, key=lambda file: file.size)
-        self._most_footers = max(_LEAST_FOOTERS, _FOOTER_BYTES // footer_size(largest))
-        schemas, sizes = zip(*urls.at_once(self._inspect, files), strict=True)
+        self._footers = Footers(files)
+        found = urls.at_once(functools.partial(self._inspect, columns), range(len(files)))
+        schemas, sizes, nbytes, digests = zip(*found, strict=True)
+        self._fingerprint = _fingerprint(digests, self._keys)
 
         self.chunk_sizes = [size for of_file in sizes for size in of_file]
+        self._chunk_bytes = np.array([size for of_file in nbytes for size in of_file], np.int64)
         self._first_groups = np.cumsum([0, *map(len, sizes)])
         self._first_rows = np.cumsum([0, *map(sum, sizes)])
 
@@ -46,17 +45,20 @@ class Parquet(ChunkedSource):
         self._kinds = column_types(full or headers[:1], columns)
         arrow_fill.check(fill, self._kinds)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_footer_of"}
-
     def __repr__(self) -> str:
         paths = [file.path for file in self._files]
         return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self._fill or None!r})"
 
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def chunk_bytes(self) -> np.ndarray | None:
+        return self._chunk_bytes
+
     def read_chunk(self, number: int) -> Any:
         place = _run_of(self._first_groups, number)
         file, group = self._files[place], number - int(self._first_groups[place])
-        stored = self._footer_of(file).read(group, set(self._kinds))
+        stored = self._footers.of_group(place, group).read(group, set(self._kinds))
         arrays = {}
         for name, kind in self._kinds.items():
             array = stored.get(name)
@@ -87,13 +89,22 @@ class Parquet(ChunkedSource):
     def place_of(self, index: int) -> str:
         return f"row {index - self._first_rows[_run_of(self._first_rows, index)]}"
 
-    @functools.cached_property
-    def _footer_of(self) -> Callable[[File], Footer]:
-        return functools.lru_cache(self._most_footers)(Footer)
+    def _inspect(
+        self, columns: Sequence[str] | None, place: int
+    ) -> tuple[Any, list[int], list[int], str]:
+        """A file's schema, the rows and the bytes of each row group, and its footer's digest."""
+        footer, stored = self._footers.whole(place)
+        nbytes = footer.group_bytes(set(columns or footer.schema.names))
+        return footer.schema, footer.group_sizes(), nbytes, hashlib.sha256(stored).hexdigest()
 
-    def _inspect(self, file: File) -> tuple[Any, list[int]]:
-        footer = self._footer_of(file)
-        return footer.schema, footer.group_sizes()
+
+def _fingerprint(digests: Sequence[str], keys: Sequence[hive.Keys]) -> str:
+    """Checkpoints hold it, so it must never change.
+
+    `columns` and `fill` have no part in it, since they do not change which record is which.
+    """
+    files = [[digest, sorted(x.items())] for digest, x in zip(digests, keys, strict=True)]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
 
 
 def _cast(array: Any, kind: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import shutil
 
 import grain
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._formats import parquet_footers
 from tests import views
 from tests.http_server import Server
 
@@ -242,7 +244,7 @@ def test_a_huge_row_group_is_refused_from_its_footer(tmp_path):
 def test_it_pickles_without_footers_or_rows(tmp_path):
     source = hl.parquet(write(tmp_path / "a", {"id": range(200)}, row_group_size=1))
     assert source[5] == {"id": 5}
-    assert len(pickle.dumps(source)) < 4000
+    assert len(pickle.dumps(source)) < 6000
     copy = pickle.loads(pickle.dumps(source))
     assert (repr(copy), copy[-1]) == (repr(source), {"id": 199})
 
@@ -262,3 +264,57 @@ def test_a_url_fetches_footers_at_once_and_then_only_the_columns(tmp_path):
         assert server.gets == 12 and server.bytes < 12 * 2000
     assert found["a"] == list(range(100)) * 6
     assert found["k"][::100] == [f"x {number}" for number in range(6)]
+
+
+def test_the_fingerprint_follows_content_order_and_keys_but_not_names(tmp_path):
+    def of(*names, **options):
+        return hl.parquet([tmp_path / name for name in names], **options).fingerprint()
+
+    write(tmp_path / "a", {"id": [1, 2], "x": [3, None]})
+    write(tmp_path / "b", {"id": [3, 4], "x": [3, None]})
+    for folder in "moved", "k=1", "k=2":
+        (tmp_path / folder).mkdir()
+        shutil.copy(tmp_path / "a", tmp_path / folder / "z")
+    assert of("a", "b") == of("moved/z", "b") == of("a", "b", columns=["x"], fill={"x": 0})
+    others = [("a", "b"), ("b", "a"), ("a", "a"), ("a",), ("k=1/z", "k=2/z"), ("k=2/z", "k=1/z")]
+    assert len({of(*names) for names in others}) == len(others)
+
+
+def test_the_fingerprint_that_checkpoints_hold_never_changes(tmp_path):
+    (tmp_path / "k=1").mkdir()
+    (tmp_path / "k=1/a").write_bytes(
+        bytes.fromhex(
+            "504152311506150c150c5c150215001502150015041500121c0000000201070000001504192c35001806"
+            "736368656d611502001502250218016e001602191c191c26001c1502192506001918016e15001602163c"
+            "163c2608491c150015001502003c290619260002000000163c16022608163c002820706172717565742d"
+            "6370702d6172726f772076657273696f6e2032372e302e30191c1c0000007a00000050415231"
+        )
+    )
+    source = hl.parquet(tmp_path)
+    assert whole(source) == {"n": [7], "k": [1]}
+    assert source.fingerprint() == "aeaee98b7eff33a13f4de2d798298f0d"
+
+
+def test_chunk_bytes_counts_the_columns_that_are_read(tmp_path):
+    data = {"same": np.zeros(25_000), "small": np.zeros(25_000, np.int32)}
+    path = write(tmp_path / "a", data, row_group_size=10_000)
+    assert hl.parquet(path).chunk_bytes().tolist() == [120_000, 120_000, 60_000]
+    assert hl.parquet(path, columns=["small"]).chunk_bytes().tolist() == [40_000, 40_000, 20_000]
+
+
+@pytest.mark.parametrize("stored_bytes", [0, 2**20])
+def test_a_large_footer_is_parsed_one_row_group_at_a_time(tmp_path, monkeypatch, stored_bytes):
+    pl = pytest.importorskip("polars")
+    data = {f"c{k}": [k * 1000 + i for i in range(40)] for k in range(16)}
+    data["text"] = ["x" * 5 * i for i in range(40)]
+    data["lists"] = [[i / 2, 1.0] for i in range(40)]
+    data["at"] = [datetime.datetime(2020, 1, 1, 0, i) for i in range(40)]
+    options = {"write_page_index": True, "sorting_columns": [pq.SortingColumn(0)]}
+    write(tmp_path / "0", data, row_group_size=2, use_deprecated_int96_timestamps=True, **options)
+    pl.DataFrame(data).write_parquet(tmp_path / "1", row_group_size=10)
+    monkeypatch.setattr(parquet_footers, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(parquet_footers, "_STORED_BYTES", stored_bytes)
+    source, parsed, parse = hl.parquet(tmp_path), [], pq.read_metadata
+    monkeypatch.setattr(pq, "read_metadata", lambda x: parsed.append(parse(x)) or parsed[-1])
+    assert whole(source) == {name: column * 2 for name, column in data.items()}
+    assert {footer.num_row_groups for footer in parsed} == {1}

@@ -1,0 +1,67 @@
+"""The footers of a source's files, kept within a fixed amount of memory."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from hybrid_loader._formats import parquet_thrift
+from hybrid_loader._formats.parquet_files import Footer, read_footer
+from hybrid_loader._storage.files import File
+
+_PARSED_BYTES = 2**23
+"""How much of the footers to keep parsed, by their stored size. They take about ten times that."""
+_STORED_BYTES = 2**27
+"""How much of the other footers to keep as they are stored."""
+
+
+class Footers:
+    """A file's footer stays parsed if it is within its share of the memory.
+
+    Of a larger one, only the part for one row group is parsed, each time that is read. So a read
+    costs the same however many row groups and files there are.
+    """
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = files
+        self._parsed: dict[int, Footer] = {}
+        self._stored: dict[int, bytes] = {}
+        self._stored_bytes = 0
+        self._offsets: dict[int, Sequence[int]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, (self._files,)
+
+    def whole(self, place: int) -> tuple[Footer, bytes]:
+        """The footer of the file at this place, parsed and as it is stored."""
+        stored = read_footer(self._files[place])
+        footer = Footer(self._files[place], stored)
+        if self._stays_parsed(stored):
+            self._parsed[place] = footer
+        else:
+            self._keep(place, stored)
+        return footer, stored
+
+    def of_group(self, place: int, group: int) -> Footer:
+        """A footer with which this row group of the file can be read."""
+        if footer := self._parsed.get(place):
+            return footer
+        file = self._files[place]
+        stored = self._stored.get(place) or read_footer(file)
+        if self._stays_parsed(stored):
+            return self._parsed.setdefault(place, Footer(file, stored))
+        self._keep(place, stored)
+        if place not in self._offsets:
+            self._offsets[place] = parquet_thrift.group_offsets(stored)
+        shorter = parquet_thrift.with_one_group(stored, self._offsets[place], group)
+        return Footer(file, shorter, first=group)
+
+    def _stays_parsed(self, stored: bytes) -> bool:
+        return len(stored) * len(self._files) <= _PARSED_BYTES
+
+    def _keep(self, place: int, stored: bytes) -> None:
+        with self._lock:
+            self._stored_bytes += len(stored) - len(self._stored.pop(place, b""))
+            self._stored[place] = stored
+            while self._stored_bytes > _STORED_BYTES and len(self._stored) > 1:
+                self._stored_bytes -= len(self._stored.pop(next(iter(self._stored))))

@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from hybrid_loader._core import buffers, notices
+from hybrid_loader._core import notices
 from hybrid_loader._core.errors import (
     FILTERED,
     Failure,
@@ -18,13 +17,13 @@ from hybrid_loader._core.errors import (
     pass_on_interrupt,
 )
 from hybrid_loader._core.requests import Purpose
-from hybrid_loader._engine import batching
+from hybrid_loader._engine import batching, columns
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.results import Result, spread
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
 from hybrid_loader._sources.reading import read_records
-from hybrid_loader._sources.results import as_columns
+from hybrid_loader._sources.results import CountError
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -57,6 +56,8 @@ class TaskReading:
         self._skipped: list[tuple[int, Failure]] = []
         self._stop: Stop | None = None
         self._records_read = self._text_bytes = 0
+        self._clock = 0.0, 0.0
+        self._notices: set[str] = set()
         self._pauses = self._read_all()
 
     def run(self, *, only_one: bool = False) -> None:
@@ -91,61 +92,44 @@ class TaskReading:
 
     def _read_columns(self, steps: range) -> Iterator[None]:
         """Reads all the steps in one call, or else record by record."""
-        plan, numbers = self._plan, self._numbers(steps)
+        assert self._source is not None
+        plan, numbers, count = self._plan, self._numbers(steps), len(steps) * self._plan.width
         own = slice(numbers.start, numbers.stop)
-        indices, positions = self._assignment.indices[own], self._positions[own]
-        mask = None
-        if (
-            0 < len(numbers) < len(steps) * plan.width
-            and self._task.shares == 1
-            and not plan.transforms
-        ):
-            # To read a neighbour into each masked row is cheaper than to move the others apart.
-            mask = np.zeros(len(steps) * plan.width, bool)
-            mask[positions - steps.start * plan.width] = True
-            indices = indices[(mask.cumsum() - 1).clip(0)]
-        if (leaves := self._columns(indices)) is None:
+        indices, positions, mask = self._assignment.indices[own], self._positions[own], None
+        if 0 < len(numbers) < count and self._task.shares == 1 and not plan.transforms:
+            places = positions - steps.start * plan.width
+            indices, mask = columns.with_neighbours(indices, places, count)
+        self._check_cancel()
+        with self._chunks.of(len(indices)):
+            leaves = columns.read_leaves(self._source, indices, plan.schemas.stacked)
+        if leaves is None:
             yield from self._read_records(steps)
             return
+
         self._records_read += len(numbers)
-
         if plan.transforms:
-
-            def map_rows(rows: Sequence[int]) -> list[np.ndarray]:
-                return batching.map_batch(plan, [leaf[rows] for leaf in leaves])
-
-            for step in _groups(steps, 1):
-                own_numbers = self._numbers(step)
-                self._build(step, own_numbers, [x - numbers.start for x in own_numbers], map_rows)
-                yield
+            yield from self._map_batches(steps, leaves)
             return
         if mask is None:
             self._add_records(steps, [*leaves, positions])
         else:
             plan.pad(leaves, ~mask)
-            self._add(
-                steps, [x.reshape(len(steps), plan.width, *x.shape[1:]) for x in (*leaves, mask)]
-            )
+            shape = len(steps), plan.width
+            self._add(steps, [x.reshape(shape + x.shape[1:]) for x in (*leaves, mask)])
         yield
 
-    def _columns(self, indices: np.ndarray) -> list[np.ndarray] | None:
-        """The leaves of these records, in arrays that nobody else has. None if that fails."""
-        assert self._source is not None
-        if self._job.cancelled:
-            raise StoppedError
-        try:
-            with self._chunks.of(len(indices)):
-                columns = (
-                    as_columns(self._source.read(indices.copy()), len(indices))
-                    if len(indices)
-                    else None
-                )
-            if columns is None:
-                return None
-            return self._plan.schemas.stacked.conform(jax.tree.map(_own, columns), len(indices))
-        except BaseException as error:
-            pass_on_interrupt(error)
-            return None
+    def _map_batches(self, steps: range, leaves: list[np.ndarray]) -> Iterator[None]:
+        """Gives the `BatchMap`s each step's rows of these leaves."""
+
+        def build(rows: list[int]) -> list[np.ndarray]:
+            return batching.map_batch(self._plan, [leaf[rows] for leaf in leaves])
+
+        first = self._numbers(steps).start
+        for step in _groups(steps, 1):
+            self._check_cancel()
+            numbers = self._numbers(step)
+            self._build(step, numbers, [number - first for number in numbers], build)
+            yield
 
     def _read_records(self, steps: range) -> Iterator[None]:
         assert self._source is not None
@@ -170,8 +154,7 @@ class TaskReading:
         job, transforms, series = self._job, self._plan.transforms, self._task.series
         indices, counters = self._assignment.indices, self._assignment.counters
         loaded, apply = [], transforms.apply if transforms.record else None
-        if job.cancelled:
-            raise StoppedError
+        self._check_cancel()
         if not apply and (self._plan.is_in_memory or self._source is None):
             records = list(records)  # There is nothing here for a cancel to cut short.
             if {Raised, type(FILTERED)}.isdisjoint(map(type, records)):
@@ -187,7 +170,9 @@ class TaskReading:
             if record is FILTERED and series.purpose is Purpose.MAP:
                 record = Raised(MismatchError(_MAP_NEEDS_ALL))
             if type(record) is Raised:
-                self._blame(number, record.error)
+                # After a wrong count, any record of this read may be that of another index.
+                is_shifted = isinstance(record.error, CountError)
+                self._blame(numbers[0] if is_shifted else number, record.error)
                 if self._stop:
                     break
                 record = FILTERED
@@ -196,9 +181,7 @@ class TaskReading:
                 raise StoppedError
         self._records_read += len(loaded)
         kept = [number for number, x in enumerate(loaded, numbers.start) if x is not FILTERED]
-        return kept, loaded if len(kept) == len(loaded) else [
-            x for x in loaded if x is not FILTERED
-        ]
+        return kept, [record for record in loaded if record is not FILTERED]
 
     def _batch(self, records: Sequence[Any]) -> Any:
         return batching.from_records(self._plan, records, self._task.series.loose)
@@ -263,9 +246,8 @@ class TaskReading:
         if plan.schemas.rows:
             repeats = plan.repeats_rows(self._task.series)
             return self._add(steps, batching.padded_element(plan, built, repeats))
-        positions = self._positions[
-            slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
-        ]
+        which = slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        positions = self._positions[which]
         if plan.transforms.collate or plan.transforms.batch:
             rows = positions - steps.start * plan.width
             self._add(steps, batching.padded(plan, built, rows))
@@ -301,6 +283,10 @@ class TaskReading:
         if self._text_bytes > _TEXT_LIMIT and self._source is not None and not self._stop:
             raise StoppedError
 
+    def _check_cancel(self) -> None:
+        if self._job.cancelled:
+            raise StoppedError
+
     def _numbers(self, steps: range) -> range:
         start = self._task.steps.start
         return range(self._firsts[steps.start - start], self._firsts[steps.stop - start])
@@ -312,14 +298,3 @@ class TaskReading:
 def _groups(steps: range, most: int) -> Iterable[range]:
     size = max(1, most)
     return (steps[start : start + size] for start in range(0, len(steps), size))
-
-
-def _own(column: np.ndarray) -> np.ndarray:
-    """A source may return a view of its own data, or a buffer that it fills again."""
-    if buffers.is_new(column):
-        return column
-    if type(column) is not np.ndarray or column.dtype.hasobject:
-        return column.copy()
-    copy = buffers.empty(column.shape, column.dtype)
-    copy[...] = column
-    return copy

@@ -254,6 +254,15 @@ def test_a_wrong_count_is_an_error_that_shifts_no_record(kind, folder, form, cha
     assert_same(taken, list(ROWS.reshape(8, 3, 3)[: len(taken)]))
 
 
+def test_a_generator_that_leaves_a_record_out_shifts_no_batch_of_a_block(folder):
+    source = Bulk(folder, lambda _, rows: (row for row in rows if row[0] != 22))
+    with hl.Loader(source, 3, cache_size=8) as loader, pytest.raises(Exception, match="asked for"):
+        state = loader.init_state()
+        for expected in ROWS.reshape(8, 3, 3):
+            batch, _, state = loader.next(state)
+            assert_same(np.asarray(batch), expected)
+
+
 @pytest.mark.parametrize("result", [None, 7, {"x": 7}, "text"])
 def test_what_is_neither_records_nor_columns_is_refused_at_once(kind, folder, result):
     with pytest.raises(hl.RecordError, match="must return a list of records, or columns"):

@@ -2,8 +2,7 @@
 
 import collections
 import functools
-import glob
-import os
+import hashlib
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -30,6 +29,8 @@ class RecordFile(NamedTuple):
     records: int
     size: int
     group_size: int
+    digest: str
+    """Of its number of records, its first record and its last. Checkpoints rest on it."""
     local: LocalFile | None
     """None for a URL, of which ArrayRecord tells neither size nor version."""
 
@@ -55,6 +56,10 @@ class ArrayRecords(Source):
 
     def read(self, indices: np.ndarray) -> Iterable[bytes]:
         return read_bounded(self._read_together, indices, self._record_bytes)
+
+    def fingerprint(self) -> str:
+        digests = [file.digest for file in self._files if file.records]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def file_of(self, index: int) -> str:
         return self._files[int(np.searchsorted(self._starts, index, side="right")) - 1].path
@@ -94,8 +99,8 @@ class ArrayRecords(Source):
                 raise StorageError(f"could not read {file.path} ({error}).") from None
             file.local.check_unchanged()
             raise errors.damaged(file.path, error) from None
-        # ArrayRecord gives b"" for what was cut from a file after it was opened.
-        if file.local and not all(records):
+        # An open file gives the records that were written over it, and b"" for those cut from it.
+        if file.local:
             file.local.check_unchanged()
         self._handles.give_back(number, handle)
         return records
@@ -167,9 +172,21 @@ def _inspect(path: str) -> RecordFile:
         )
     group = re.search(r"group_size:(\d+)", handle.writer_options_string() or "")
     records = handle.num_records()
-    size = local.size if local else records and records * len(handle.read(0, 1)[0])
+    ends = [_end_record(handle, x, path) for x in (0, records - 1) if records]
     handle.close()
-    return RecordFile(path, records, size, max(1, int(group[1])) if group else 1, local)
+    size = local.size if local else records and records * len(ends[0])
+    digest = hashlib.sha256(b"%d" % records + b"".join(hashlib.sha256(x).digest() for x in ends))
+    group_size = max(1, int(group[1])) if group else 1
+    return RecordFile(path, records, size, group_size, digest.hexdigest(), local)
+
+
+def _end_record(handle: Any, position: int, path: str) -> bytes:
+    try:
+        return handle.read(position, position + 1)[0]
+    except RuntimeError as error:
+        if urls.is_url(path):
+            raise StorageError(f"could not read {path} ({error}).") from None
+        return b""  # It is damaged, which is reported when it is read for a batch.
 
 
 def _expand(pattern: str) -> list[str]:
@@ -185,8 +202,4 @@ def _expand(pattern: str) -> list[str]:
             f"ArrayRecord opens local files and {_OWN_SCHEME} URLs, but not {urls.shown(pattern)}. "
             "Download the files, or mount their storage."
         )
-    # Unlike the other formats' globs, these match names that start with "_", as the manual says.
-    matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-    if not matches or any(map(os.path.isdir, matches)):
-        return [file.path for name in expand_braces(pattern) for file in find_local(name)]
-    return [os.path.abspath(match) for match in matches]
+    return [file.path for name in expand_braces(pattern) for file in find_local(name)]

@@ -34,7 +34,10 @@ class Scanner(NamedTuple):
     name: str
     """It names the entries of the cache, so it must change when `scan` gives something else."""
     scan: Callable[[str, BufferedReader, dict[str, Any]], Iterator[Location]]
-    """`scan(path, contents, notes)` reads to the end, and may put what JSON can hold in `notes`."""
+    """`scan(path, contents, notes)` reads to the end, and may put what JSON can hold in `notes`.
+
+    It must put a digest of the content there, as "digest". Checkpoints rest on it.
+    """
 
 
 class Chunk(NamedTuple):
@@ -74,15 +77,16 @@ class FileIndex:
     """The chunks of one file. It holds their tables only if the cache cannot, and pickles none."""
 
     def __init__(
-        self, file: File, scanner: Scanner, is_compressed: bool, chunks: list[Chunk]
+        self, file: File, scanner: Scanner, is_compressed: bool, chunks: list[Chunk], digest: str
     ) -> None:
         self.file, self.is_compressed, self.chunks = file, is_compressed, chunks
+        self.digest = digest
         self._scanner, self._entry = scanner, CacheEntry(file, scanner.name)
         self._tables: list[bytes] = []
         self._building = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileIndex, (self.file, self._scanner, self.is_compressed, self.chunks)
+        return FileIndex, (self.file, self._scanner, self.is_compressed, self.chunks, self.digest)
 
     @classmethod
     def of(cls, file: File, scanner: Scanner) -> tuple["FileIndex", dict[str, Any]]:
@@ -93,7 +97,9 @@ class FileIndex:
             summary, tables = _build(file, scanner)
             unstored = [] if entry.store(tables, summary) else tables
         is_compressed, chunks, notes = summary
-        index = cls(file, scanner, is_compressed, [Chunk(*chunk) for chunk in chunks])
+        index = cls(
+            file, scanner, is_compressed, [Chunk(*chunk) for chunk in chunks], notes["digest"]
+        )
         index._tables = unstored
         return index, notes
 
@@ -109,7 +115,7 @@ class FileIndex:
         with self._building:
             if not self._tables:
                 summary, tables = _build(self.file, self._scanner)
-                if summary[1] != self.chunks:
+                if summary[1] != self.chunks or summary[2]["digest"] != self.digest:
                     raise errors.changed(self.file.path)
                 self._entry.store(tables, summary)
                 self._tables = tables
@@ -117,10 +123,13 @@ class FileIndex:
 
 
 def index_files(files: list[File], scanner: Scanner) -> tuple[list[FileIndex], list[Any]]:
-    """The index of each file, and the notes of each scan."""
+    """The index of each file that has records, and the notes of each scan."""
     each: Any = urls.at_once if any(file.is_remote for file in files) else map
-    indexes, notes = zip(*each(lambda file: FileIndex.of(file, scanner), files), strict=True)
-    return list(indexes), list(notes)
+    found = [x for x in each(lambda file: FileIndex.of(file, scanner), files) if x[0].chunks]
+    if not found:
+        others = ", like all the other files" if len(files) > 1 else ""
+        raise ValueError(f"{files[0].path} is empty{others}: it holds no records. Check the paths.")
+    return [index for index, _ in found], [notes for _, notes in found]
 
 
 def _build(file: File, scanner: Scanner) -> tuple[Any, list[bytes]]:
@@ -138,8 +147,6 @@ def _build(file: File, scanner: Scanner) -> tuple[Any, list[bytes]]:
             chunks.append(Chunk(records, start, stop, *place))
             tables.append(table)
             written += len(table)
-    if not chunks:
-        raise ValueError(f"{file.path} is empty: it holds no records. Leave it out of the paths.")
     return (is_compressed, chunks, notes), tables
 
 

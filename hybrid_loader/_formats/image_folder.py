@@ -1,19 +1,20 @@
 """A folder of images, with one class in each subfolder."""
 
 import functools
+import hashlib
 import os
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_loader._core.limits import RECORD_LIMIT
 from hybrid_loader._sources.source import Source
-from hybrid_loader._storage import urls
-from hybrid_loader._storage.files import LocalFile
-from hybrid_loader._storage.paths import ListFolder, listed, local_entries
+from hybrid_loader._storage import errors, urls
+from hybrid_loader._storage.files import FolderEntry, LocalFile
+from hybrid_loader._storage.paths import ListFolder, listed, local_entries, may_be_lost_folder
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
@@ -21,6 +22,8 @@ _SUFFIXES = (
 )
 _NOT_DATA = frozenset({"__MACOSX", "__pycache__", "@eaDir", "lost+found"})
 _FETCHES_AT_ONCE = 32
+_UNKNOWN = 0
+"""The version of an image of which the listing tells nothing. Its first read sets it."""
 
 
 class ImageFolder(Source):
@@ -32,10 +35,17 @@ class ImageFolder(Source):
     """
 
     def __init__(
-        self, root: str, store: urls.Store | None, counts: dict[str, int], packed: bytes
+        self,
+        root: str,
+        store: urls.Store | None,
+        counts: dict[str, int],
+        packed: bytes,
+        versions: np.ndarray,
+        fingerprint: str,
     ) -> None:
         """`packed` is the images' paths after `root`, each ended by a NUL, compressed."""
         self._root, self._store, self._counts, self._packed = root, store, counts, packed
+        self._versions, self._fingerprint = versions.copy(), fingerprint
         self.classes = list(counts)
         self.labels = np.repeat(np.arange(len(counts), dtype=np.int32), list(counts.values()))
         self.labels.flags.writeable = False
@@ -43,7 +53,8 @@ class ImageFolder(Source):
         self._ends = np.flatnonzero(np.frombuffer(self._names, np.uint8) == 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImageFolder, (self._root, self._store, self._counts, self._packed)
+        listing = self._counts, self._packed, self._versions, self._fingerprint
+        return ImageFolder, (self._root, self._store, *listing)
 
     def __repr__(self) -> str:
         return f"image_folder({_shown(self._root, self._store)!r})"
@@ -60,6 +71,9 @@ class ImageFolder(Source):
         for start in range(0, len(wanted), _FETCHES_AT_ONCE):
             yield from urls.at_once(self._record, wanted[start : start + _FETCHES_AT_ONCE])
 
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
     def file_of(self, index: int) -> str:
         return _shown(self._path(index), self._store)
 
@@ -73,7 +87,11 @@ class ImageFolder(Source):
     def _bytes(self, index: int) -> bytes:
         path, store = self._path(index), self._store
         file = store.lookup(path) if store else LocalFile.at(path)
-        if file is None or not file.size:
+        if file is not None and self._versions[index] == _UNKNOWN:
+            self._versions[index] = _version_of(file)
+        if file is None or self._versions[index] != _version_of(file):
+            raise errors.changed(self.file_of(index))
+        if not file.size:
             raise OSError(f"{self.file_of(index)} is empty. Restore or remove it.")
         if file.size > RECORD_LIMIT:
             raise OSError(
@@ -108,8 +126,12 @@ def image_folder(
     entries, each = (store.entries, urls.at_once) if store else (local_entries, map)
     classes = _classes(entries, root, _shown(root, store))
     counts, packer, packed = {}, zlib.compressobj(1), []
-    listings = each(functools.partial(_images_under, entries, root), list(classes.values()))
-    for (name, path), names in zip(classes.items(), listings, strict=True):
+    listings = each(
+        functools.partial(_list_class, entries, root, not store), list(classes.values())
+    )
+    digest, versions, real_paths = hashlib.sha256(), [], []
+    for (name, path), listing in zip(classes.items(), listings, strict=True):
+        names = listing.paths
         if not names:
             raise FileNotFoundError(
                 f"the class folder {_shown(path, store)} holds no image ({' '.join(_SUFFIXES)}). "
@@ -117,7 +139,14 @@ def image_folder(
             )
         counts[name] = names.count(0)
         packed.append(packer.compress(names))
-    return ImageFolder(root, store, counts, b"".join([*packed, packer.flush()]))
+        digest.update(name.encode(errors="surrogateescape") + b"\0" + listing.digest)
+        versions.append(listing.versions)
+        real_paths += listing.real_paths
+    _refuse_repeats(real_paths)
+    all_packed = b"".join([*packed, packer.flush()])
+    return ImageFolder(
+        root, store, counts, all_packed, np.concatenate(versions), digest.hexdigest()
+    )
 
 
 def _shown(path: str, store: urls.Store | None) -> str:
@@ -135,36 +164,100 @@ def _is_image(name: str) -> bool:
 def _classes(entries: ListFolder, root: str, shown: str) -> dict[str, str]:
     """The path of each class, by name."""
     found = sorted(entry for entry in entries(root) if _is_data(entry.name))
-    classes = {name: path for name, path, is_folder in found if is_folder}
+    classes = {name: path for name, path, is_folder, *_ in found if is_folder}
+    for entry in found:
+        if entry.is_link and not os.path.exists(entry.path):
+            raise errors.link_to_nothing(entry.path)
     if not classes:
         raise FileNotFoundError(
             f"{shown} has no subfolders. hl.image_folder needs one for each class, as in "
             "folder/cat/1.jpg. Images with no labels can all go in one."
         )
-    if loose := [name for name, _, is_folder in found if not is_folder and _is_image(name)]:
+    if loose := [x.name for x in found if not x.is_folder and _is_image(x.name)]:
         warnings.warn(
             f"{shown} has images in no class folder, which are left out: {len(loose):,}, such as "
             f"{loose[0]}. Move them into a subfolder.",
             stacklevel=3,
         )
-    if broken := [x for _, x, _ in found if os.path.islink(x) and not os.path.exists(x)]:
-        warnings.warn(
-            f"{broken[0]} is a link to nothing. If it was a class, the later labels are now lower.",
-            stacklevel=3,
-        )
     return classes
 
 
-def _images_under(entries: ListFolder, root: str, folder: str) -> bytes:
-    """Their paths after `root`, each ended by a NUL, sorted by folder and then by name."""
-    waiting, by_folder = [("", folder)], {}
+class _RealPath(NamedTuple):
+    """Where a folder, or an image that is a link, really lies."""
+
+    path: str
+    real: str
+    is_folder: bool
+
+
+class _Listing(NamedTuple):
+    """The images of one class, sorted by folder and then by name."""
+
+    paths: bytes
+    """After the root, each ended by a NUL."""
+    versions: np.ndarray
+    digest: bytes
+    """Of the names, which unlike the paths are the same at a URL. Checkpoints rest on it."""
+    real_paths: list[_RealPath]
+
+
+def _list_class(entries: ListFolder, root: str, is_local: bool, folder: str) -> _Listing:
+    waiting, real_paths = [("", folder)], []
+    by_folder: dict[str, list[FolderEntry]] = {}
     while waiting:
         place, folder = waiting.pop()
-        images = []
-        for name, path, is_folder in sorted(entries(folder)):
-            if is_folder and _is_data(name):
-                waiting.append((f"{place}/{name}", path))
-            elif _is_data(name) and _is_image(name):
-                images.append(path.removeprefix(root))
-        by_folder[place] = os.fsencode("\0".join([*images, ""]))
-    return b"".join(by_folder[place] for place in sorted(by_folder))
+        by_folder[place] = []
+        if is_local:
+            real_paths.append(_RealPath(folder, os.path.realpath(folder), True))
+        for entry in sorted(x for x in entries(folder) if _is_data(x.name)):
+            if entry.is_folder:
+                waiting.append((f"{place}/{entry.name}", entry.path))
+            elif _is_image(entry.name):
+                by_folder[place].append(entry)
+                if entry.is_link:
+                    real_paths.append(_RealPath(entry.path, os.path.realpath(entry.path), False))
+            elif may_be_lost_folder(entry):
+                raise errors.link_to_nothing(entry.path)
+    images = [(place, entry) for place in sorted(by_folder) for entry in by_folder[place]]
+    names = "".join([f"{place}/{entry.name}\0" for place, entry in images])
+    paths = "".join([entry.path.removeprefix(root) + "\0" for _, entry in images])
+    stamps = [_local_stamp(entry.path) if is_local else entry.stamp for _, entry in images]
+    versions = np.array([_version(x) if x else _UNKNOWN for x in stamps], np.uint32)
+    digest = hashlib.sha256(names.encode(errors="surrogateescape")).digest()
+    return _Listing(os.fsencode(paths), versions, digest, real_paths)
+
+
+def _refuse_repeats(real_paths: list[_RealPath]) -> None:
+    """Links to one file elsewhere pass, since Hugging Face's cache stores equal images so."""
+    folders: dict[str, str] = {}
+    for path, real, is_folder in sorted(real_paths, key=lambda x: not x.is_folder):
+        parent, name = os.path.split(real)
+        if is_folder:
+            first = folders.setdefault(real, path)
+        elif parent in folders and _is_data(name) and _is_image(name):
+            first = os.path.join(folders[parent], name)
+        else:
+            continue
+        if first != path:
+            raise ValueError(
+                f"a link makes {first} and {path} the same, so images would be read twice. Remove "
+                "the link, or if that is meant, put a copy in its place."
+            )
+
+
+def _local_stamp(path: str) -> str | None:
+    try:
+        found = os.stat(path)
+    except OSError:  # Its read reports it.
+        return None
+    return f"{found.st_size} {found.st_mtime_ns}"
+
+
+def _version_of(file: LocalFile | urls.RemoteFile) -> int:
+    stamp = file.modified_ns if isinstance(file, LocalFile) else file.stamp
+    return _version(f"{file.size} {stamp}")
+
+
+def _version(stamp: str) -> int:
+    """Four bytes for each image, which change with its size, and its time or ETag."""
+    return zlib.crc32(stamp.encode()) or 1

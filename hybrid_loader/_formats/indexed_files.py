@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -63,6 +64,9 @@ class IndexedFiles(Source):
 
     def read(self, indices: np.ndarray) -> Iterable[Any]:
         return read_bounded(self._read_together, indices, self._nbytes // len(self))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(x.digest for x in self._indexes).encode()).hexdigest()
 
     def file_of(self, index: int) -> str:
         return self._owners[self._chunk_of(index)][0].file.path

@@ -1,8 +1,11 @@
 """Files with one JSON value on each line."""
 
 import codecs
+import hashlib
 import itertools
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BufferedReader
 from typing import Any, NamedTuple
@@ -14,10 +17,13 @@ from hybrid_loader._core import limits
 from hybrid_loader._formats import json_numbers
 from hybrid_loader._formats.file_index import FileIndex, Location, Scanner, index_files
 from hybrid_loader._formats.indexed_files import IndexedFiles
-from hybrid_loader._storage.paths import Paths, find
+from hybrid_loader._storage.paths import Paths, find, listed
 
 _TRIAL = 100
 """A file is of another kind if its first line and most of its first so many are not JSON."""
+_DESCRIPTION = re.compile(
+    r"_?(meta(data)?|manifest|config|info|stat[es]|schema|index|features)\.json"
+)
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -74,11 +80,27 @@ def json_lines(paths: Paths, *, storage_options: Mapping[str, Any] | None = None
             gzip, zstd, bzip2 or xz, and is then one chunk.
         storage_options: Passed to fsspec for URLs.
     """
+    paths = listed(paths, "hl.json_lines")
     indexes, notes = index_files(find(paths, storage_options, what="hl.json_lines"), _SCANNER)
+    _refuse_descriptions(indexes, paths)
     all_valid = not any("has bad lines" in x for x in notes)
     x64 = jax.config.read("jax_enable_x64")
     float_bits = json_numbers.FLOAT64_BITS if x64 else json_numbers.FLOAT32_BITS
     return JsonLines(indexes, all_valid, json_numbers.mixed_fields(notes), float_bits)
+
+
+def _refuse_descriptions(indexes: list[FileIndex], paths: list[str]) -> None:
+    """A JSON document on one line would pass for a shard of one record."""
+    named = {path.partition("?")[0].rpartition("/")[2] for path in paths}
+    all_json = all(index.file.path.endswith(".json") for index in indexes)
+    for index in indexes if len(indexes) > 1 else ():
+        name = os.path.basename(index.file.path)
+        is_document = name.endswith(".json") and sum(x.records for x in index.chunks) == 1
+        if is_document and name not in named and (not all_json or _DESCRIPTION.fullmatch(name)):
+            raise ValueError(
+                f"{index.file.path} is one JSON value, and seems to describe the files beside it. "
+                "Leave it out, as with a glob such as '*.jsonl', or if it is data, list it by name."
+            )
 
 
 def _parse_line(data: bytes) -> Any:
@@ -101,10 +123,14 @@ class _TrialLine(NamedTuple):
 
 
 def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
-    start = file.peek(4)[:4]
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start:
+    start = file.peek(512)[:512]
+    if start.startswith(b"PK\x03\x04") or start[257:].startswith((b"ustar\0", b"ustar  \0")):
+        raise ValueError(
+            f"{path} is a tar or zip archive, not JSON lines. Unpack it, and give the files in it."
+        )
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start[:4]:
         raise ValueError(f"{path} is UTF-16 or binary, not JSON lines. Save it as UTF-8.")
-    survey = json_numbers.Survey()
+    survey, digest = json_numbers.Survey(), hashlib.sha256()
     trial: list[_TrialLine] = []
     for number, offset, text, is_ended in _lines(path, file):
         error = None
@@ -121,10 +147,11 @@ def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Lo
                 f"{path} is cut short at line {number}: {error}. Copy or write it again, or "
                 "delete that line."
             )
+        digest.update(text + b"\n")
         yield offset, offset + len(text), b"%d" % number
     if trial:
         _check_kind(path, trial)
-    notes.update(survey.notes())
+    notes.update(survey.notes(), digest=digest.hexdigest())
 
 
 def _lines(path: str, file: BufferedReader) -> Iterator[tuple[int, int, bytes, bool]]:
@@ -161,4 +188,4 @@ def _check_kind(path: str, trial: list[_TrialLine]) -> None:
         )
 
 
-_SCANNER = Scanner("json lines 3", _scan)
+_SCANNER = Scanner("json lines 4", _scan)

@@ -1,6 +1,8 @@
 """Tar files whose members make up samples, by WebDataset's conventions."""
 
+import collections
 import dataclasses
+import hashlib
 import json
 import re
 import tarfile
@@ -18,6 +20,11 @@ from hybrid_loader._storage.paths import Paths, find
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
 _HEADER_LIMIT = 2**24
 """The most bytes of one member's long name or extended attributes."""
+_DIGESTED = 2**12
+"""So many bytes of each member go into the fingerprint. They are fetched with its header."""
+_SUSPECT_FIELDS = 10
+"""So many fields with one ending were probably meant to be samples."""
+_END_MARKER = 2 * tarfile.BLOCKSIZE
 
 
 class TarShards(IndexedFiles):
@@ -46,7 +53,15 @@ class TarShards(IndexedFiles):
         return samples
 
     def _place(self, label: bytes) -> str:
-        return f"sample {json.loads(label)[0]!r}"
+        key, members = json.loads(label)
+        endings = collections.Counter(suffix.rpartition(".")[2] for suffix in members)
+        ((ending, count),) = endings.most_common(1)
+        if count < _SUSPECT_FIELDS:
+            return f"sample {key!r}"
+        return (
+            f"sample {key!r}, which has {count} fields that end in .{ending}, since a key ends at "
+            "the first dot of a file name. If they are samples, write them without that dot"
+        )
 
 
 def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> TarShards:
@@ -64,17 +79,44 @@ def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None
 
 
 def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
+    digest, has_members = hashlib.sha256(), False
+
+    def digested(members: Iterator[tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:
+        nonlocal has_members
+        for member in members:
+            has_members |= not member.isdir()
+            if _is_field(member):
+                digest.update(
+                    b"%s\0%d\0" % (member.name.encode(errors="surrogateescape"), member.size)
+                )
+                digest.update(file.read(min(member.size, _DIGESTED)))
+                yield member
+
+    count = 0
+    for members in _archives(path, file):
+        for location in _samples(path, digested(members)):
+            count += 1
+            yield location
+    if has_members and not count:
+        raise ValueError(f"{path} holds no samples, whose members have names such as '001.jpg'.")
+    notes["digest"] = digest.hexdigest()
+
+
+def _is_field(member: tarfile.TarInfo) -> bool:
+    stem, dot, _ = member.name.rpartition("/")[2].partition(".")
+    return bool(stem and dot) and not member.isdir() and not _METADATA.match(member.name)
+
+
+def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location]:
     seen: set[str] = set()
     key, start, stop, ranges = "", 0, 0, dict[str, tuple[int, int]]()
 
     def sample() -> Location:
         return start, stop, json.dumps([key, ranges], separators=(",", ":")).encode()
 
-    for member in _members(path, file):
+    for member in members:
         folder, slash, name = member.name.rpartition("/")
-        stem, dot, suffix = name.partition(".")
-        if member.isdir() or not (stem and dot) or _METADATA.match(member.name):
-            continue
+        stem, _, suffix = name.partition(".")
         where = f"{path}, member {member.name!r}"
         if not member.isreg() or member.issparse():
             raise ValueError(
@@ -102,13 +144,18 @@ def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Lo
         ranges[suffix] = member.offset_data - start, stop - start
     if ranges:
         yield sample()
-    elif file.tell():
-        raise ValueError(f"{path} holds no samples, whose members have names such as '001.jpg'.")
+
+
+def _archives(path: str, file: BufferedReader) -> Iterator[Iterator[tarfile.TarInfo]]:
+    """The members of each archive in the file. There are several if they were joined with `cat`."""
+    if not file.peek(1):
+        raise ValueError(f"{path} is empty, which no tar file is. Copy or write it again.")
+    while file.peek(1):
+        yield _members(path, file)
 
 
 def _members(path: str, file: BufferedReader) -> Iterator[tarfile.TarInfo]:
-    if not file.peek(1):
-        return
+    start = file.tell()
     name = None
     try:
         with tarfile.TarFile(fileobj=_Headers(file), encoding="utf-8") as tar:  # type: ignore[arg-type]
@@ -119,22 +166,33 @@ def _members(path: str, file: BufferedReader) -> Iterator[tarfile.TarInfo]:
                 yield member
             # tarfile takes a missing or damaged header for the end.
             file.seek(tar.offset)
-        if len(block := file.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("no end marker")
-        while block:
-            if block.strip(b"\0"):
-                raise tarfile.ReadError("a bad header, or data after the end marker")
-            block = file.read(2**16)
+        _pass_end(file, start)
     except (tarfile.TarError, OverflowError, RecursionError) as error:
-        if name is None:
+        if name is None and not start:
             raise ValueError(
                 f"{path} is not a tar file ({error}). Leave it out of the paths, as with a glob "
                 "such as '*.tar'."
             ) from None
+        where = f"at byte {start:,}" if name is None else f"in or after member {name!r}"
         raise ValueError(
-            f"{path} is cut short or damaged, in or after member {name!r} ({error}). Copy or "
-            "write it again, and close the writer."
+            f"{path} is cut short or damaged, {where} ({error}). Copy or write it again, and "
+            "close the writer."
         ) from None
+
+
+def _pass_end(file: BufferedReader, start: int) -> None:
+    """Reads the zeros that end the archive which began at `start`."""
+    zeros = 0
+    while (ahead := file.peek(1)) and not ahead[0]:
+        zeros += len(file.read(len(ahead) - len(ahead.lstrip(b"\0"))))
+    if not ahead:
+        if zeros < tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("no end marker")
+        return
+    # Zeros of another length than a writer leaves are a hole, in which samples were lost.
+    padding = -(file.tell() - zeros + _END_MARKER - start) % tarfile.RECORDSIZE
+    if zeros not in (_END_MARKER, _END_MARKER + padding):
+        raise tarfile.ReadError("a bad header, or data after the end marker")
 
 
 @dataclasses.dataclass
@@ -155,4 +213,4 @@ class _Headers:
         return self.file.tell()
 
 
-_SCANNER = Scanner("tar shards 1", _scan)
+_SCANNER = Scanner("tar shards 2", _scan)

@@ -30,6 +30,13 @@ def changed(path: str) -> StorageError:
     )
 
 
+def link_to_nothing(path: str) -> StorageError:
+    return MissingFileError(
+        f"{path} is a link to nothing, where a folder of the data may be meant. Restore what it "
+        "led to, or remove the link."
+    )
+
+
 def damaged(path: str, finding: object) -> OSError:
     """Not a `StorageError`, since the storage gave what it holds and the records are bad."""
     return OSError(f"{path} is cut short or damaged ({finding}). Copy or write it again.")

@@ -18,6 +18,9 @@ class FolderEntry(NamedTuple):
     name: str
     path: str
     is_folder: bool
+    is_link: bool = False
+    stamp: str | None = None
+    """For a URL, what the listing tells of the file's size and version."""
 
 
 @dataclasses.dataclass(frozen=True)

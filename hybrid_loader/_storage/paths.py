@@ -24,6 +24,19 @@ MOST_NAMES = 10**6
 """The most names that the braces of one path may stand for."""
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
 _WILDCARD = re.compile(r"[*?\[]")
+_MARKER = re.compile(
+    r"_(SUCCESS|FAILURE|DONE|(common_)?metadata|(started|committed)_\w+|temporary|tmp(\..*)?|logs"
+    r"|delta_log|change_data|spark_metadata|symlink_format_manifest|impala_insert_staging"
+    r"|_MACOSX|_pycache__|_?magic(_job.*)?)|.*_\$folder\$"
+)
+"""What Spark, Hadoop and other programs keep for themselves among the data."""
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d+|check)sums?)"
+    r"(\.(txt|rst|cff))?|.*\.(md|md5|sha\d+|crc)"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant)\.json",
+    re.IGNORECASE,
+)
+_FILE_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,6}$")
 
 
 def find(
@@ -91,7 +104,21 @@ def find_local(pattern: str) -> list[File]:
         raise FileNotFoundError(f"the folder {pattern} holds no files, except any hidden ones.")
     if not matches:
         raise FileNotFoundError(f"no file matches {pattern}. Check the path, from {os.getcwd()}.")
-    return [LocalFile.at(path) for path in matches]
+    files: list[File] = [LocalFile.at(path) for path in matches]
+    if len(files) > 1:
+        _refuse_repeats(files)
+    return files
+
+
+def _refuse_repeats(files: list[File]) -> None:
+    """Empty files pass, since a cache that stores files by their content links them all to one."""
+    seen: dict[str, str] = {}
+    for path in (file.path for file in files if file.size):
+        if (first := seen.setdefault(os.path.realpath(path), path)) != path:
+            raise ValueError(
+                f"{first} and {path} are one file, which a link would have read twice. Give a "
+                "folder or glob that holds it once, or to read it twice, a list of the files."
+            )
 
 
 def _find_remote(url: str, options: Mapping[str, Any] | None, what: str) -> list[File]:
@@ -138,20 +165,40 @@ def _match(
         for places, found in zip(level.values(), each(entries, list(level)), strict=True):
             # "**" may stand for no folder at all.
             places |= {x + 1 for x in places if parts[x] == "**" and x < last}
-            for (name, path, is_folder), place in itertools.product(found, places):
-                if _fits(name, parts[place]):
+            for entry, place in itertools.product(found, places):
+                if _fits(entry.name, parts[place]):
                     following = place + (parts[place] != "**")
-                    if is_folder:
-                        below.setdefault(path, set()).add(following)
+                    if entry.is_folder:
+                        below.setdefault(entry.path, set()).add(following)
                     elif following == last:
-                        files.add(path)
+                        files.add(entry.path)
+                    elif may_be_lost_folder(entry):
+                        raise errors.link_to_nothing(entry.path)
         level = below
-    return sorted(files)
+    return _only_data(sorted(files), folder)
+
+
+def _only_data(paths: list[str], folder: str) -> list[str]:
+    """Leaves out what describes the data, unless there is nothing else.
+
+    A name that starts with "_" may be an id or a tool's note. It is data if its file has a suffix
+    that the other files have.
+    """
+
+    def is_set_apart(path: str) -> bool:
+        names = path.removeprefix(folder).split("/")
+        return any(name.startswith("_") and "=" not in name for name in names)
+
+    def suffixes(path: str) -> list[str]:
+        return re.sub(r"\d", "", path.rpartition("/")[2]).split(".")[1:] or [""]
+
+    paths = [x for x in paths if not _DESCRIPTION.fullmatch(x.rpartition("/")[2])] or paths
+    usual = {suffix for path in paths if not is_set_apart(path) for suffix in suffixes(path)}
+    return [path for path in paths if not usual or usual.intersection(suffixes(path))]
 
 
 def _fits(name: str, part: str) -> bool:
-    is_marker = (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
-    if (name.startswith(".") or is_marker) and not part.startswith(name[0]):
+    if (name.startswith(".") or _MARKER.fullmatch(name)) and not part.startswith(name[0]):
         return False
     return name == part or fnmatch.fnmatchcase(name, part)
 
@@ -159,9 +206,18 @@ def _fits(name: str, part: str) -> bool:
 def local_entries(folder: str) -> list[FolderEntry]:
     try:
         with os.scandir(folder) as found:
-            return [FolderEntry(x.name, x.path, x.is_dir()) for x in found if not _leads_back(x)]
+            return [
+                FolderEntry(x.name, x.path, x.is_dir(), x.is_symlink())
+                for x in found
+                if not _leads_back(x)
+            ]
     except OSError as error:
         raise errors.unreadable(folder, error) from None
+
+
+def may_be_lost_folder(entry: FolderEntry) -> bool:
+    """Whether it is a link to nothing, whose name is not plainly that of a file."""
+    return entry.is_link and not _FILE_SUFFIX.search(entry.name) and not os.path.exists(entry.path)
 
 
 def _leads_back(entry: os.DirEntry[str]) -> bool:

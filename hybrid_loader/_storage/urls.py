@@ -1,5 +1,6 @@
 """Files at a URL, through fsspec."""
 
+import collections
 import dataclasses
 import hashlib
 import random
@@ -7,10 +8,9 @@ import re
 import time
 import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
-from hybrid_loader._core import extras
+from hybrid_loader._core import daemons, extras
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors
 from hybrid_loader._storage.files import ByteRange, File, FolderEntry
@@ -40,11 +40,38 @@ def shown(url: str) -> str:
 
 
 def at_once(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Like `map`, for calls that wait on the network."""
+    """Like `map`, for calls that wait on the network.
+
+    A `ThreadPoolExecutor` will not do: Ctrl-C and exit would wait for a server that has stalled.
+    """
     if len(items) < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(_AT_ONCE, "hybrid-loader-url") as pool:
-        return list(pool.map(function, items))
+    waiting = collections.deque(enumerate(items))
+    results: dict[int, T] = {}
+    failures: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not failures:
+            try:
+                place, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[place] = function(item)
+            except BaseException as error:
+                failures[place] = error
+
+    try:
+        count = min(_AT_ONCE, len(items))
+        for thread in [daemons.start("url", work, stop=waiting.clear) for _ in range(count)]:
+            thread.join()
+    finally:
+        waiting.clear()
+    if failures:
+        raise failures.pop(min(failures))
+    if len(results) < len(items):
+        raise StorageError("the program is ending, so nothing more is fetched.")
+    return [results[place] for place in range(len(items))]
 
 
 class Store:
@@ -86,7 +113,7 @@ class Store:
                 f"the server does not give the size of {self.url_of(path)}, so it cannot be read "
                 "by ranges. Download it first."
             )
-        stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), None)
+        stamp = _stamp(info)
         identity = ascii((self._url, self._options, path, info["size"], stamp))
         version = stamp and hashlib.sha256(identity.encode()).hexdigest()
         return RemoteFile(self.url_of(path), info["size"], version, stamp, path, self)
@@ -98,7 +125,9 @@ class Store:
         inside = folder.rstrip("/") + "/"
         child = r"(?!\.\.?/?$)[^/?#]+/?" if self.is_http else r"[^/]+/?"
         return [
-            FolderEntry(self._name(x["name"]), x["name"], x["type"] == "directory")
+            FolderEntry(
+                self._name(x["name"]), x["name"], x["type"] == "directory", stamp=_listed_stamp(x)
+            )
             for x in listed
             if x["name"].startswith(inside) or not folder
             if re.fullmatch(child, x["name"].removeprefix(inside))
@@ -145,6 +174,16 @@ class Store:
                 # It is raised out here to have no cause attached, which could show the options.
                 raise _failure(self.url_of(path), error, attempts)
             time.sleep(FIRST_PAUSE * 2 ** (attempts - 1) * random.SystemRandom().uniform(0.5, 1))
+
+
+def _stamp(info: Mapping[str, Any]) -> str | None:
+    """Some systems quote an ETag in a lookup, and not in a listing."""
+    return next((str(info[key]).strip('"') for key in _STAMPS if info.get(key)), None)
+
+
+def _listed_stamp(info: Mapping[str, Any]) -> str | None:
+    stamp = _stamp(info)
+    return stamp and f"{info['size']} {stamp}"
 
 
 def _status(error: BaseException) -> int | None:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from tests.http_server import Server
 
 SORTED = [
     "10/a.jpg",
@@ -69,9 +70,46 @@ def test_links_are_followed_but_not_round_a_loop(tmp_path):
     (tmp_path / "root/cat/root").symlink_to("..")
     (tmp_path / "elsewhere/again").symlink_to(".")
     assert names_in(hl.image_folder(tmp_path / "root")) == ["root/cat/1.jpg", "elsewhere/2.jpg"]
-    (tmp_path / "root/ant").symlink_to("unmounted")
-    with pytest.warns(UserWarning, match="ant is a link to nothing"):
-        hl.image_folder(tmp_path / "root")
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "message"),
+    [
+        ("ant", "unmounted", "ant is a link to nothing"),
+        ("cat/v1.2", "unmounted", "v1.2 is a link to nothing"),
+        ("kitten", "cat", "cat and .*kitten the same"),
+        ("dog/more", "../cat", "cat and .*more the same"),
+        ("dog/3.jpg", "../cat/1.jpg", r"1\.jpg and .*3\.jpg the same"),
+    ],
+)
+def test_a_link_that_loses_or_repeats_images_is_refused(tmp_path, link, target, message):
+    (write(tmp_path, ["cat/1.jpg", "dog/2.jpg"]) / link).symlink_to(target)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        hl.image_folder(tmp_path)
+
+
+def test_equal_images_may_be_links_to_one_stored_file(tmp_path):
+    write(tmp_path, ["blobs/0a", "root/cat/1.jpg"])
+    for name in "2.jpg", "3.jpg":
+        (tmp_path / "root/cat" / name).symlink_to("../../blobs/0a")
+    assert names_in(hl.image_folder(tmp_path / "root")) == ["root/cat/1.jpg", *["blobs/0a"] * 2]
+
+
+def test_an_image_that_is_replaced_is_an_error_that_is_not_skipped(tmp_path):
+    os.utime(write(tmp_path, ["cat/1.jpg", "cat/2.jpg", "new/2.jpg"]) / "new/2.jpg", (1, 1))
+    source = pickle.loads(pickle.dumps(hl.image_folder(tmp_path)))
+    os.replace(tmp_path / "new/2.jpg", tmp_path / "cat/2.jpg")
+    with pytest.raises(hl.StorageError, match=r"cat/2\.jpg has changed"):
+        list(hl.Loader(source, 2, on_error="skip"))
+
+
+def test_over_http_an_image_must_stay_as_it_was_first_read(tmp_path):
+    with Server(write(tmp_path, ["cat/1.jpg"])) as server:
+        source = hl.image_folder(server.url + "/")
+        assert names_in(source) == ["cat/1.jpg"]
+        (tmp_path / "cat/1.jpg").write_bytes(b"another")
+        with pytest.raises(hl.StorageError, match="has changed"):
+            source[0]
 
 
 def test_loose_images_draw_a_warning(tmp_path):
@@ -92,15 +130,15 @@ def test_a_wrong_folder_is_named(tmp_path, folder, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (os.remove, "No such file"),
+        (lambda path: (os.remove(path), os.symlink("gone", path)), "No such file"),
         (lambda path: os.truncate(path, 0), "is empty"),
         (lambda path: os.truncate(path, 2**30 + 1), "at most 1,073,741,824"),
         (lambda path: (os.remove(path), os.mkfifo(path)), "pipe"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, spoil, message):
-    source = hl.image_folder(write(tmp_path, ["cat/1.jpg", "cat/2.jpg"]))
-    spoil(tmp_path / "cat/2.jpg")
+    spoil(write(tmp_path, ["cat/1.jpg", "cat/2.jpg"]) / "cat/2.jpg")
+    source = hl.image_folder(tmp_path)
     with pytest.raises(hl.RecordError, match=message) as caught:
         list(hl.Loader(source, 2))
     assert (caught.value.index, caught.value.file) == (1, str(tmp_path / "cat/2.jpg"))
@@ -108,7 +146,7 @@ def test_a_bad_file_is_named(tmp_path, spoil, message):
 
 def test_the_pickle_takes_a_few_bytes_an_image(tmp_path):
     names = [f"n0144076{x % 2}/n0144076{x % 2}_{x}.JPEG" for x in range(1000)]
-    assert len(pickle.dumps(hl.image_folder(write(tmp_path, names)))) < 5 * len(names)
+    assert len(pickle.dumps(hl.image_folder(write(tmp_path, names)))) < 9 * len(names)
 
 
 def test_a_url_gives_the_same_records(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._core import limits
+from tests.formats.test_tar_shards import tar
 
 ROWS = [{"id": n, "text": f"é\u2028\n{n}", "pair": [n, -n]} for n in range(150)]
 LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]
@@ -129,8 +130,8 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "is empty"),
-        (codecs.BOM_UTF8 + b"\r\n", "is empty"),
+        (gzip.compress(tar([("a.jsonl", CLEAN)])), "is a tar or zip archive"),
+        (b"PK\x03\x04" + CLEAN, "is a tar or zip archive"),
         (CLEAN[:-9], "is cut short at line 150"),
         (json.dumps(ROWS).encode(), "is one JSON document"),
         (json.dumps(ROWS, indent=1).encode(), "is one JSON document"),
@@ -165,3 +166,25 @@ def test_the_limits_on_a_record_and_a_chunk(tmp_path, monkeypatch):
 def test_the_chunks_never_change(tmp_path):
     data = b"".join(b'"%s"\n' % (b"x" * (n * 7919 % 100_000)) for n in range(200))
     assert source_of(tmp_path, data, CLEAN).chunk_edges().tolist() == [0, 87, 172, 200, 350]
+
+
+@pytest.mark.parametrize(
+    "empty", [b"", codecs.BOM_UTF8 + b"\r\n", gzip.compress(b"")], ids=range(3)
+)
+def test_a_shard_may_be_empty_but_not_all_of_them(tmp_path, empty):
+    with pytest.raises(ValueError, match=r"a\.jsonl is empty, like all the other files"):
+        source_of(tmp_path, empty, empty)
+    source = source_of(tmp_path, empty, CLEAN, empty)
+    assert list(source) == ROWS and source.chunk_edges().tolist() == [0, 150]
+
+
+@pytest.mark.parametrize(("shard", "note"), [("a.jsonl", "sizes.json"), ("a.json", "state.json")])
+def test_a_document_beside_the_shards_is_a_record_only_if_it_is_named(tmp_path, shard, note):
+    (tmp_path / shard).write_bytes(CLEAN)
+    (tmp_path / "dataset_infos.json").write_text("{}")
+    assert list(hl.json_lines(tmp_path)) == ROWS
+    (tmp_path / note).write_text("{}")
+    with pytest.raises(ValueError, match=f"{note} is one JSON value"):
+        hl.json_lines(tmp_path)
+    names = [shard, "dataset_infos.json", note]
+    assert list(hl.json_lines(tmp_path / name for name in names)) == [*ROWS, {}, {}]

@@ -98,18 +98,20 @@ def header(kind, size):
     ("data", "cause"),
     [
         (b"", "is empty"),
-        (tar([]), "holds no samples"),
+        (tar([]), "is empty: it holds no records"),
+        (tar([("README", b"")]), "holds no samples"),
         (b"<html>404</html>" * 99, "is not a tar file"),
         (WHOLE[:1536], "is cut short or damaged, in or after member 'a.x'"),
         (WHOLE[:1600], "is cut short or damaged, in or after member 'a.x'"),
         (WHOLE[:2100], "is cut short or damaged, in or after member 'b.x'"),
         (WHOLE[:1540] + b"?" + WHOLE[1541:], "is cut short or damaged, in or after member 'a.x'"),
-        (WHOLE + WHOLE, "is cut short or damaged, in or after member 'b.x'"),
+        (WHOLE[:1536] + bytes(1536) + WHOLE, "is cut short or damaged, in or after member 'a.x'"),
+        (WHOLE + b"<html>", "is cut short or damaged, at byte 10,240"),
         (WHOLE[:1536] + header(tarfile.GNUTYPE_LONGNAME, 2**40), "is cut short or damaged"),
         (WHOLE[:1536] + header(tarfile.REGTYPE, -512) + WHOLE, "is cut short or damaged"),
         (gzip.compress(WHOLE)[:-4], "is cut short or damaged"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_shard_is_named(tmp_path, data, cause):
     with pytest.raises((ValueError, OSError), match=re.escape(f"{tmp_path}/a.tar {cause}")):
@@ -126,3 +128,19 @@ def test_the_chunks_never_change(tmp_path):
     members = [(f"{n}.x", bytes(n * 7919 % 100_000)) for n in range(200)]
     edges = source_of(tmp_path, tar(members)).chunk_edges()
     np.testing.assert_array_equal(edges, np.int64([0, 86, 168, 200]), strict=True)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_joined_and_empty_shards_give_the_samples_of_their_parts(tmp_path, compress):
+    unpadded = tar([("a.y", b"3")])[:2048]
+    (tmp_path / "0.tar").write_bytes(compress(tar([])))
+    source = source_of(tmp_path, b"".join(map(compress, [WHOLE, unpadded, WHOLE])))
+    both = [{"__key__": "a", "x": b"1" * 600}, {"__key__": "b", "x": b"2" * 600}]
+    assert list(source) == [*both, {"__key__": "a", "y": b"3"}, *both]
+
+
+def test_a_failure_says_when_dots_have_made_one_sample_of_many_images(tmp_path):
+    source = source_of(tmp_path, tar([(f"cam.{n}.jpg", b"") for n in range(50)]))
+    assert len(source) == 1
+    with pytest.raises(hl.RecordError, match=r"50 fields that end in \.jpg.*first dot"):
+        hl.Loader(source, 1, transforms=[lambda sample: sample["jpg"]])

@@ -1,17 +1,20 @@
 import os
 import pickle
 import re
+import signal
 import traceback
 
 import pytest
 
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import paths, urls
+from tests.helpers import eventually, start_python, write_script
 from tests.http_server import Server
 
 DATA = bytes(range(256)) * 40
 NAMES = ["_day=1/a.x", "a b.x", "b.x", "b.y", "sub/c.x", "sub/deep/é.x"]
 STRAY = [".hidden.x", "_SUCCESS", "_temporary/0.x", ".git/1.x", "sub/._c.x", "sub_$folder$"]
+STRAY += ["README.md", "LICENSE", "sub/dataset_info.json", "_notes.txt", "_delta_log/0.x"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +59,30 @@ def test_folders_and_globs_are_sorted_and_pass_over_markers(tmp_path, root):
         "_SUCCESS",
         ".hidden.x",
     ]
+
+
+def test_a_name_with_an_underscore_is_data_if_it_is_like_the_others(tmp_path, root):
+    data = ["_Xy.x.gz", "_Z/1.x", "a.x"]
+    write(tmp_path / "d", data + STRAY)
+    assert contents(f"{root}/d") == contents(f"{root}/d/**/*.x*") == data
+    assert contents(f"{root}/d/*.gz") == ["_Xy.x.gz"]
+
+
+@pytest.mark.parametrize(("link", "target"), [("latest", "v1"), ("v1/c", "a")])
+def test_a_file_that_links_lead_to_twice_is_refused_unless_listed(tmp_path, link, target):
+    write(tmp_path, ["v1/a", "v1/b"])
+    (tmp_path / link).symlink_to(target)
+    with pytest.raises(ValueError, match=f"{link}.* read twice"):
+        find(tmp_path)
+    assert contents([tmp_path / link, tmp_path / "v1/a"]).count("v1/a") == 2
+
+
+@pytest.mark.parametrize("pattern", ["", "*/a.x", "**/*.x"])
+def test_a_link_to_nothing_where_a_folder_may_be_is_an_error(tmp_path, pattern):
+    write(tmp_path, ["v1/a.x"])
+    (tmp_path / "v1.2").symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError, match=r"v1\.2"):
+        find(tmp_path / pattern)
 
 
 def test_a_folder_may_have_a_dot_in_its_name(tmp_path, root):
@@ -200,3 +227,20 @@ def test_secrets_reach_the_server_and_no_message(server):
     with pytest.raises(OSError) as raised:
         file.read(3, 9)
     assert secret not in repr(file) + "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_a_program_whose_server_has_stalled(tmp_path, server):
+    body = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hl.json_lines(["{server.url}/data.x?a", "{server.url}/data.x?b"])
+    """
+    server.latency = 600
+    with start_python(write_script(tmp_path, body)) as process:
+        try:
+            eventually(lambda: server.active == 2, 100)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(urls.SILENCE / 2) == -signal.SIGINT
+        finally:
+            process.kill()

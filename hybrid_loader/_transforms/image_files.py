@@ -1,8 +1,12 @@
 """Opening an image with Pillow, and giving it the colours that a viewer shows."""
 
+import functools
 import io
 import os
+import re
 import struct
+import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +15,17 @@ from PIL import ExifTags, Image
 
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._core.limits import RECORD_LIMIT
+from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import LocalFile
 
 PIXEL_LIMIT = 2**27
 _FORMATS = "JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000"
 """Of Pillow's others, some start a program, and some decode before their size is known."""
+_PNG = b"\x89PNG\r\n\x1a\n"
+_ORIENTING_TEXTS = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
+_IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.DOTALL)
+_WHITE_IS_ZERO, _SIGNED, _SEPARATE_PLANES = 0, 2, 2
+"""Values of a TIFF's tags."""
 
 
 def encoded(value: Any) -> bytes:
@@ -43,14 +53,48 @@ def encoded(value: Any) -> bytes:
 
 
 def _read(path: str) -> bytes:
-    file = LocalFile.at(path)
-    if file.size > RECORD_LIMIT:
+    in_zip = _IN_ZIP.fullmatch(path)
+    if urls.is_url(stored := in_zip[2] if in_zip else path):
+        raise MismatchError(
+            f"the image is at {urls.shown(path)}, and hl.DecodeImage reads only local files and "
+            "zips. Let Hugging Face decode it, with datasets.Image(decode=True)."
+        )
+    file = LocalFile.at(stored)
+    if (_zip(file).getinfo(in_zip[1]).file_size if in_zip else file.size) > RECORD_LIMIT:
         raise ValueError(f"{path} has over {RECORD_LIMIT:,} bytes. Store a smaller copy.")
-    return file.read(0, file.size)
+    return _zip(file).read(in_zip[1]) if in_zip else file.read(0, file.size)
+
+
+@functools.lru_cache(64)
+def _zip(file: LocalFile) -> zipfile.ZipFile:
+    """It holds no descriptor. fsspec would read the zip's whole directory again for each image."""
+    return zipfile.ZipFile(file.open())
+
+
+def _checked_png(data: bytes) -> bytes:
+    """Pillow skips the checksums of the pixels, and refuses a large colour profile or text."""
+    view, place = memoryview(data), len(_PNG)
+    kept = [view[:place]]
+    while (end := place + 12 + int.from_bytes(view[place : place + 4])) <= len(data):
+        kind = data[place + 4 : place + 8]
+        if kind == b"IDAT" and zlib.crc32(view[place + 4 : end - 4]) != int.from_bytes(
+            view[end - 4 : end]
+        ):
+            raise ValueError(
+                "the PNG is damaged: its pixels fail their checksum. Replace it, or pass "
+                "on_error='skip'."
+            )
+        if kind == b"IEND" or not kind.isalpha():
+            break
+        if kind not in (b"iCCP", b"zTXt", b"iTXt") or data.startswith(_ORIENTING_TEXTS, place + 8):
+            kept.append(view[place:end])
+        place = end
+    return b"".join([*kept, view[place:]])
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Opens an image and checks its size. This reads only the header."""
+    """Opens an image and checks its size. This decodes only the header."""
+    data = _checked_png(data) if data.startswith(_PNG) else data
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError as error:
@@ -87,19 +131,39 @@ def exif_orientation(image: Image.Image) -> Any:
 
 
 def grey_or_rgb(image: Image.Image) -> Image.Image:
+    tags = getattr(image, "tag_v2", {})
+    bits = max(tags.get(ExifTags.Base.BitsPerSample, [16]))
+    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    if _SIGNED in tags.get(ExifTags.Base.SampleFormat, ()):
+        raise _no_black_and_white("signed numbers")
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES
+    is_raw = image.info.get("compression") == "raw"
+    if in_planes and is_raw and (is_inverted or bits != (1 if image.mode == "1" else 8)):
+        raise ValueError(
+            "the TIFF is inverted or not of 8 bits, in uncompressed planes, which Pillow misreads. "
+            "Store it compressed, or with its channels together."
+        )
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         values = np.asarray(image)  # Pillow's own conversion clips at 255.
-        grey = (values >> 8).astype(np.uint8)
+        grey = (values >> (bits - 8)).astype(np.uint8)
+        if is_inverted:  # Pillow itself inverts only up to 8 bits.
+            grey = ~grey
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)
     if image.mode in ("I", "F"):
-        raise ValueError(
-            f"the image holds 32-bit or signed numbers (Pillow's mode {image.mode}), which have "
-            "no agreed black and white. Scale it to 8 bits in a transform before hl.DecodeImage."
-        )
+        raise _no_black_and_white(f"32-bit or signed numbers (Pillow's mode {image.mode})")
+    if image.mode == "La":
+        image = image.convert("LA")
     if image.has_transparency_data:
         image, white = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         white.paste(image, mask=image)
         return white
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _no_black_and_white(numbers: str) -> ValueError:
+    return ValueError(
+        f"the image holds {numbers}, which have no agreed black and white. Scale it to 8 bits in "
+        "a transform before hl.DecodeImage."
+    )

@@ -1,13 +1,20 @@
-"""Ordinary JPEGs, through simplejpeg.
+"""JPEGs, through simplejpeg.
 
-It gives the same pixels as Pillow, with which a photo takes about 30% longer. It refuses flaws
-that viewers and Pillow overlook, so where a function here gives None, the caller uses Pillow.
+It gives the same pixels as Pillow, with which a photo takes about 30% longer. Unlike Pillow, it
+reports damage, and does not make up what is missing. It also refuses flaws that harm no pixel, so
+where a function here gives None, the caller uses Pillow.
 """
+
+import re
 
 import numpy as np
 import simplejpeg
 
 _APP1, _START_OF_SCAN, _FILL = b"\xff\xe1", b"\xff\xda", b"\xff\xff"
+_END = b"\xff\xd9"
+_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
+_DAMAGE = re.compile(r"premature end|bad \w+ code|instead of RST|\d\d+ extraneous", re.IGNORECASE)
+"""In libjpeg's words. Some cameras leave a few extraneous bytes, but damage leaves many."""
 
 
 def size_of(data: bytes) -> tuple[int, int] | None:
@@ -29,8 +36,36 @@ def may_be_turned(data: bytes) -> bool:
     return False
 
 
-def decode(data: bytes) -> np.ndarray | None:
+def decode(data: bytes, width: int, height: int) -> np.ndarray | None:
+    """The pixels at the smallest scale that has this size. Raises if they are damaged."""
     try:
-        return simplejpeg.decode_jpeg(data)
+        return simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
     except (ValueError, LookupError):
+        refuse_damage(data)
         return None
+
+
+def refuse_damage(data: bytes) -> None:
+    try:
+        simplejpeg.decode_jpeg(_without_harmless_flaws(data), min_width=1, min_height=1)
+    except (ValueError, LookupError) as error:
+        if _DAMAGE.search(str(error)):
+            raise ValueError(
+                f"the JPEG is cut short or damaged ({error}). Replace it, or pass on_error='skip'."
+            ) from None
+
+
+def _without_harmless_flaws(data: bytes) -> bytes:
+    """libjpeg reports only its first complaint, so one about the header would hide the damage.
+
+    This leaves out the metadata, stray bytes between the segments, and padding before the end.
+    """
+    kept, place = [data[:2]], 2
+    while (found := _SEGMENT.search(data, place)) and found[0] != _START_OF_SCAN:
+        place = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+        if found[0][1] < 0xE0:
+            kept.append(data[found.start() : place])
+    scans = data[found.start() if found else place :]
+    scans, end, _ = scans.rpartition(_END) if _END in scans else (scans, b"", b"")
+    # The last few zeros may be the image's own.
+    return b"".join([*kept, scans[: len(scans.rstrip(b"\0")) + 4], end])

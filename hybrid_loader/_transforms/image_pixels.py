@@ -14,6 +14,8 @@ from hybrid_loader._transforms.image_crops import Box
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
 _LEAST_SHRINK = 2
 """A JPEG decoder's own scaling aliases, so the filter is left this much to do after it."""
+_LEAST_SCALED = 16
+"""In a smaller image two scales may give one size, and simplejpeg chooses a scale by size."""
 _LOADING = [threading.Lock() for _ in range(61)]
 """Two threads must not load one lazy PIL image at once. An image's id picks its lock."""
 
@@ -78,11 +80,13 @@ class Picture:
     def _open(self, data: bytes) -> tuple[tuple[int, int], Any]:
         if size := image_jpegs.size_of(data):
             image_files.check_size(*size)
-            self._jpeg = data  # It is decoded once its scale is known.
+            self._jpeg, self._jpeg_size = data, size  # It is decoded once its scale is known.
             if not image_jpegs.may_be_turned(data):
                 return size, None
             return size, image_files.exif_orientation(image_files.open_image(data))
         image = image_files.open_image(data)
+        if image.format in ("JPEG", "MPO"):
+            image_jpegs.refuse_damage(data)
         exif = self._load(image)
         return image.size, exif
 
@@ -90,12 +94,15 @@ class Picture:
         if self._image is not None:
             return _resize(image_files.grey_or_rgb(self._image), box, width, height)
         shrink = max(1, int(min(box.width / width, box.height / height) / _LEAST_SHRINK))
-        if shrink == 1 and (pixels := image_jpegs.decode(self._jpeg)) is not None:
-            return _resize(pixels, box, width, height)
+        size = self._jpeg_size
+        most = min(x // (x // shrink) for x in size) if min(size) >= _LEAST_SCALED else 1
+        scale = max(x for x in (1, 2, 4, 8) if x <= most)
+        pixels = image_jpegs.decode(self._jpeg, *(math.ceil(x / scale) for x in size))
+        if pixels is not None:
+            return _resize(pixels, Box(*(x / scale for x in box)), width, height)
         image = image_files.open_image(self._jpeg)
-        full_width = image.width
-        if scaled := image.draft(None, (image.width // shrink, image.height // shrink)):
-            box = Box(*(x * scaled[1][2] / full_width for x in box))
+        if scaled := image.draft(None, (size[0] // scale, size[1] // scale)):
+            box = Box(*(x * scaled[1][2] / size[0] for x in box))
         return _resize(image, box, width, height)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import pickle
 import struct
+import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ import pytest
 import hybrid_loader as hl
 
 pytest.importorskip("cykooz_resizer")
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 44, 3), np.uint8)
 LEVELS = 2
@@ -301,3 +302,91 @@ def test_both_work_in_a_grain_pipeline():
         flip(PNG)
     with pytest.raises(TypeError, match="takes a function"):
         hl.RandomMap(3)
+
+
+@pytest.mark.parametrize("size", [96, 8], ids=["whole", "scaled"])
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("RGB", {}),
+        ("RGB", {"progressive": True}),
+        ("RGB", {"keep_rgb": True}),
+        ("L", {}),
+        ("CMYK", {}),
+    ],
+    ids=str,
+)
+def test_a_damaged_jpeg_is_refused_and_a_harmless_flaw_changes_nothing(mode, options, size):
+    decode = hl.DecodeImage(size)
+    clean = encode(Image.fromarray(NOISE).resize((128, 96)).convert(mode), "JPEG", **options)
+    stray = clean.replace(b"\xff\xda", bytes(20) + b"\xff\xda", 1)
+    for data in stray, clean[:-2] + bytes(500) + clean[-2:], clean + bytes(500):
+        assert_close(decode(data), decode(clean), 0 if size == 96 else 4)
+    for data in clean, stray:
+        half = data[: len(data) * 2 // 3]
+        zeros = half.ljust(len(data), b"\0")
+        for damaged in zeros, zeros + data[-2:], half + data[-2:]:
+            with pytest.raises(ValueError, match="cut short or damaged"):
+                decode(damaged)
+
+
+def test_a_png_with_one_wrong_bit_in_its_pixels_is_refused():
+    data = bytearray(encode(NOISE, compress_level=0))
+    data[len(data) // 2] ^= 1
+    with pytest.raises(ValueError, match="damaged"):
+        whole(data)
+
+
+def test_a_png_may_have_a_large_profile_or_text():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("notes", "x" * 2**21, zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="3"/>')
+    assert_close(
+        whole(encode(NOISE, icc_profile=bytes(2**21), pnginfo=texts)), NOISE[::-1, ::-1], 0
+    )
+
+
+def tiff(pixels, bits, black_is_zero=1, signed=0, planes=1, channels=1):
+    """One row of two pixels, uncompressed."""
+    tags = {256: 2, 257: 1, 258: bits, 262: black_is_zero, 273: 8, 277: channels, 279: len(pixels)}
+    tags |= {284: planes, 339: 1 + signed}
+    fields = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    start = struct.pack("<2sHI", b"II", 42, 8 + len(pixels))
+    return start + pixels + struct.pack("<H", len(tags)) + fields + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (tiff(b"\0\0\0\xc0", 16, black_is_zero=0), [255, 63]),
+        (tiff(b"\0\xc0", 8, black_is_zero=0), [255, 63]),
+        (tiff(b"\xff\xf4\x00", 12), [255, 64]),
+        (tiff(b"\xff\x40", 8, planes=2), [255, 64]),
+        (tiff(b"\x80\x7f", 8, signed=1), "signed"),
+        (tiff(b"\0\xc0", 8, black_is_zero=0, planes=2), "planes"),
+        (tiff(bytes(12), 16, black_is_zero=2, planes=2, channels=3), "planes"),
+    ],
+    ids=range(7),
+)
+def test_a_tiff_gives_its_shades_and_not_its_stored_numbers(data, expected):
+    decode = hl.DecodeImage((1, 2))
+    for value in data, Image.open(io.BytesIO(data)):
+        if isinstance(expected, str):
+            with pytest.raises(ValueError, match=expected):
+                decode(value)
+        else:
+            assert decode(value)[0, :, 0].tolist() == expected
+
+
+def test_hugging_face_may_leave_an_image_in_a_zip(tmp_path):
+    path = tmp_path / "a.zip"
+    record = {"image": {"bytes": None, "path": f"zip://in/1.png::{path}"}}
+    for pixels in NOISE, NOISE // 2:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("in/1.png", encode(pixels))
+        assert_close(whole(record)["image"], pixels, 0)
+    path.unlink()
+    with pytest.raises(hl.StorageError, match=r"a\.zip"):
+        whole(record)
+    with pytest.raises(ValueError, match="only local files"):
+        whole({"image": {"bytes": None, "path": "zip://1.png::memory://a.zip"}})

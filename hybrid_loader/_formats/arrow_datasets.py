@@ -124,7 +124,7 @@ class ArrowDataset(Source):
         if 0 in column.shape:  # An empty list does not show how deeply it is nested.
             column = column.reshape(column.shape[: column.shape.index(0) + 1])
         x64 = self._x64 or jax.config.read("jax_enable_x64")
-        # Without x64, the batch makes 32 bits of these anyway, and warns if a float overflows.
+        # Without x64, the batch makes 32 bits of these anyway, and refuses a float that overflows.
         if x64 or column.dtype not in (np.int32, np.float32, np.float64):
             column = self._format.cast(column)
         return column.view(self._format)

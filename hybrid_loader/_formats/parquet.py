@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hybrid_loader._formats.parquet_logs import refuse_logged_tables
 from hybrid_loader._sources.source import Source
-from hybrid_loader._storage.paths import Paths, find
+from hybrid_loader._storage.paths import Paths, find, listed
 
 
 def parquet(
@@ -32,5 +33,7 @@ def parquet(
         raise TypeError(f"fill must be a dict by column, as in fill={{'label': {fill!r}}}.")
     from hybrid_loader._formats.parquet_rows import Parquet
 
-    files = find(paths, storage_options, what="hl.parquet")
+    names = listed(paths, "hl.parquet")
+    files = find(names, storage_options, what="hl.parquet")
+    refuse_logged_tables(names, files)
     return Parquet(files, None if columns is None else list(columns), fill or {})

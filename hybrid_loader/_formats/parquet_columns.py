@@ -16,11 +16,14 @@ class Header(NamedTuple):
     path: str
     schema: Any
     keys: Keys
+    all_null: frozenset[str]
+    """The columns that hold only nulls."""
 
 
 def column_types(headers: Sequence[Header], columns: Sequence[str] | None) -> dict[str, Any]:
     """The type of each of `columns`, or of all. A file's own column hides a folder's key."""
-    tables = {header.path: _types(header) for header in _distinct(headers)}
+    headers = _distinct(headers)
+    tables = {header.path: _types(header) for header in headers}
     owners = {name: path for path, kinds in reversed(tables.items()) for name in kinds}
     known = list(dict.fromkeys(name for kinds in tables.values() for name in kinds))
     if columns is None:
@@ -36,7 +39,12 @@ def column_types(headers: Sequence[Header], columns: Sequence[str] | None) -> di
                 f"column {name!r} is in {owners[name]}, but not in {lacking[0]}. Name only the "
                 "columns that all files have, with columns=[...]."
             )
-        found[name] = _common_type(name, {path: kinds[name] for path, kinds in tables.items()})
+        try:
+            found[name] = _common_type(name, {path: kinds[name] for path, kinds in tables.items()})
+        except ValueError:
+            # With no value to go by, a writer guesses the type: pandas makes floats of NaNs.
+            full = [x for x in headers if name not in x.all_null] or headers[:1]
+            found[name] = _common_type(name, {x.path: tables[x.path][name] for x in full})
     return found
 
 
@@ -44,7 +52,7 @@ def _distinct(headers: Sequence[Header]) -> list[Header]:
     """Drops each header that is like the one before it, as most are."""
     kept = [headers[0]]
     for header in headers[1:]:
-        if header.schema != kept[-1].schema or header.keys != kept[-1].keys:
+        if header[1:] != kept[-1][1:]:
             kept.append(header)
     return kept
 

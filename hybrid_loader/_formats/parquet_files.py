@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hybrid_loader._core.errors import StorageError
@@ -47,13 +48,20 @@ class Footer:
 
     def group_sizes(self) -> list[int]:
         """The number of rows in each row group."""
-        return [self._metadata.row_group(x).num_rows for x in range(self._metadata.num_row_groups)]
+        return [group.num_rows for group in self._groups()]
+
+    def all_null(self) -> frozenset[str]:
+        """The columns of scalars in which the statistics count a null for each row."""
+        return frozenset(
+            leaf.path
+            for leaf in self._leaves(set(self.schema.names))
+            if all(_is_all_null(group.column(leaf.number)) for group in self._groups())
+        )
 
     def group_bytes(self, names: set[str]) -> list[int]:
         """About how much memory the named columns of each row group take, once decoded."""
         leaves = self._leaves(names)
-        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
-        return [_decoded_size(group, leaves) for group in groups]
+        return [_decoded_size(group, leaves) for group in self._groups()]
 
     def read(self, number: int, names: set[str]) -> dict[str, Any]:
         """Those of the named columns that the file has, each as one array."""
@@ -63,18 +71,26 @@ class Footer:
         stored = [group.column(leaf.number) for leaf in leaves]
         size = _decoded_size(group, leaves)
         self._check_size(number, size)
+        repeating = [x.path_in_schema for x in stored if _may_pass_limit(x, len(stored))]
         source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
         with self._naming(f"row group {number}"):
-            table = self._open(source).read_row_group(
+            table = self._open(source, as_codes=repeating).read_row_group(
                 number - self._first, sorted(names), use_threads=False
             )
             if names and table.num_rows != group.num_rows:
                 raise OSError(f"it has {table.num_rows} rows, not {group.num_rows}")
+        if repeating:
+            arrays = {x: table[x] for x in names if any(_lies_in(path, {x}) for path in repeating)}
+            chunks = [chunk for column in arrays.values() for chunk in column.chunks]
+            self._check_size(number, size + sum(map(_text_bytes, chunks)))
         arrays = {name: arrow_values.one_array(table[name]) for name in names}
         old = [x.path for x in leaves if x.physical_type == "INT96"]
         if times := {x: arrays[x] for x in names if any(_lies_in(path, {x}) for path in old)}:
             self._check_microseconds(source, number, times)
         return arrays
+
+    def _groups(self) -> Iterator[Any]:
+        return map(self._metadata.row_group, range(self._metadata.num_row_groups))
 
     def _leaves(self, names: set[str]) -> list["_StoredColumn"]:
         return [
@@ -91,11 +107,12 @@ class Footer:
                 "it with a smaller row_group_size."
             )
 
-    def _open(self, source: Any, unit: str = "us") -> Any:
+    def _open(self, source: Any, unit: str = "us", as_codes: list[str] | None = None) -> Any:
         """In nanoseconds, Spark's int96 times would wrap round past the year 2262."""
         return pq.ParquetFile(
             source,
             metadata=self._metadata,
+            read_dictionary=as_codes or None,
             pre_buffer=False,  # It would read on Arrow's threads.
             coerce_int96_timestamp_unit=unit,
             page_checksum_verification=True,
@@ -184,6 +201,35 @@ def _decoded_size(group: Any, leaves: list[_StoredColumn]) -> int:
         column = group.column(leaf.number)
         size += max(column.total_uncompressed_size, column.num_values * leaf.width)
     return size or 8 * group.num_rows
+
+
+def _is_all_null(column: Any) -> bool:
+    counts = column.statistics
+    return not column.num_values or (counts is not None and counts.null_count == column.num_values)
+
+
+def _may_pass_limit(column: Any, columns: int) -> bool:
+    """True for text that is stored as codes, if its repeats could take its share of the limit.
+
+    The footer counts a repeated string once. So such a column is read as a dictionary, which tells
+    its size. Text that is stored in full is not, since Arrow would have to hash each value.
+    """
+    if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
+        return False
+    pages = _byte_range(column)[1] - column.data_page_offset
+    most = column.num_values * column.total_uncompressed_size
+    return pages <= 4 * column.num_values + _GAP and most * columns > CHUNK_LIMIT
+
+
+def _text_bytes(array: Any) -> int:
+    """The size of the text that dictionaries' codes stand for, at any depth."""
+    if isinstance(array, pa.ExtensionArray):
+        return _text_bytes(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if pa.types.is_struct(array.type):
+        return sum(map(_text_bytes, array.flatten()))
+    return _text_bytes(array.values) if pa.types.is_nested(array.type) else 0
 
 
 def _byte_range(column: Any) -> ByteRange:

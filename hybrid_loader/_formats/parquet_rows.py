@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ import pyarrow as pa
 from hybrid_loader._formats import arrow_fill, hive
 from hybrid_loader._formats.parquet_columns import Header, column_types
 from hybrid_loader._formats.parquet_footers import Footers
-from hybrid_loader._schema import arrow_types
+from hybrid_loader._schema import arrow_types, arrow_values
+from hybrid_loader._schema.values import default_float, refuse_rounding
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
@@ -31,7 +32,7 @@ class Parquet(ChunkedSource):
         self._keys = hive.partition_keys([file.path for file in files])
         self._footers = Footers(files)
         found = urls.at_once(functools.partial(self._inspect, columns), range(len(files)))
-        schemas, sizes, nbytes, digests = zip(*found, strict=True)
+        headers, sizes, nbytes, digests = zip(*found, strict=True)
         self._fingerprint = _fingerprint(digests, self._keys)
 
         self.chunk_sizes = [size for of_file in sizes for size in of_file]
@@ -39,10 +40,10 @@ class Parquet(ChunkedSource):
         self._first_groups = np.cumsum([0, *map(len, sizes)])
         self._first_rows = np.cumsum([0, *map(sum, sizes)])
 
-        headers = list(map(Header, (file.path for file in files), schemas, self._keys))
         # Writers give a file with no rows any types, or no columns.
         full = [header for header, of_file in zip(headers, sizes, strict=True) if any(of_file)]
         self._kinds = column_types(full or headers[:1], columns)
+        self._floats = default_float()
         arrow_fill.check(fill, self._kinds)
 
     def __repr__(self) -> str:
@@ -58,14 +59,18 @@ class Parquet(ChunkedSource):
     def read_chunk(self, number: int) -> Any:
         place = _run_of(self._first_groups, number)
         file, group = self._files[place], number - int(self._first_groups[place])
-        stored = self._footers.of_group(place, group).read(group, set(self._kinds))
+        footer = self._footers.of_group(place, group)
+        stored = footer.read(group, set(self._kinds))
         arrays = {}
         for name, kind in self._kinds.items():
             array = stored.get(name)
             if array is None:
                 array = pa.repeat(pa.scalar(self._keys[place][name]), self.chunk_sizes[number])
-            if array.type != kind:
-                array = _cast(array, kind, f"column {name!r} of {file.path}")
+            # A column that was read as a dictionary may stay one.
+            if array.type != kind and (
+                name not in stored or footer.schema.field(name).type != kind
+            ):
+                array = _cast(array, kind, f"column {name!r} of {file.path}", self._floats)
             if name in self._fill:
                 array = arrow_fill.filled(array, self._fill[name])
             arrays[name] = array
@@ -91,11 +96,13 @@ class Parquet(ChunkedSource):
 
     def _inspect(
         self, columns: Sequence[str] | None, place: int
-    ) -> tuple[Any, list[int], list[int], str]:
-        """A file's schema, the rows and the bytes of each row group, and its footer's digest."""
+    ) -> tuple[Header, list[int], list[int], str]:
+        """A file's header, the rows and the bytes of each row group, and its footer's digest."""
         footer, stored = self._footers.whole(place)
         nbytes = footer.group_bytes(set(columns or footer.schema.names))
-        return footer.schema, footer.group_sizes(), nbytes, hashlib.sha256(stored).hexdigest()
+        path = self._files[place].path
+        header = Header(path, footer.schema, self._keys[place], footer.all_null())
+        return header, footer.group_sizes(), nbytes, hashlib.sha256(stored).hexdigest()
 
 
 def _fingerprint(digests: Sequence[str], keys: Sequence[hive.Keys]) -> str:
@@ -107,9 +114,13 @@ def _fingerprint(digests: Sequence[str], keys: Sequence[hive.Keys]) -> str:
     return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
 
 
-def _cast(array: Any, kind: Any, name: str) -> Any:
-    if pa.types.is_null(array.type):
+def _cast(array: Any, kind: Any, name: str, floats: np.dtype) -> Any:
+    """`floats` is the dtype that JAX gives float64."""
+    if array.null_count == len(array):
         return pa.nulls(len(array), kind)
+    for integers in _integers_among_floats(array, kind):
+        remedy = "Other files hold floats in it. Write all with one type."
+        refuse_rounding(integers.drop_null().to_numpy(), floats, name, remedy)
     try:
         return array.cast(kind)
     except pa.ArrowException as error:
@@ -117,6 +128,21 @@ def _cast(array: Any, kind: Any, name: str) -> Any:
             f"{name} does not fit {kind}, the type that other files give it: {error}. Write all "
             "with one type."
         ) from None
+
+
+def _integers_among_floats(array: Any, kind: Any) -> Iterator[Any]:
+    """The integers in the array, at any depth, of which a cast to `kind` makes floats."""
+    array, kind = arrow_values.decoded(array), arrow_types.bare(kind)
+    if pa.types.is_integer(array.type) and pa.types.is_floating(kind):
+        yield array
+    elif pa.types.is_struct(array.type):
+        for name, field in zip(array.type.names, array.flatten(), strict=True):
+            yield from _integers_among_floats(field, kind.field(name).type)
+    elif pa.types.is_map(array.type):
+        yield from _integers_among_floats(array.keys, kind.key_type)
+        yield from _integers_among_floats(array.items, kind.item_type)
+    elif arrow_types.is_list(array.type):
+        yield from _integers_among_floats(array.flatten(), kind.value_type)
 
 
 def _run_of(starts: np.ndarray, index: int) -> int:

@@ -20,6 +20,10 @@ def is_number(kind: Any) -> bool:
     return types.is_integer(kind) or types.is_floating(kind)
 
 
+def is_text(kind: Any) -> bool:
+    return kind in _TEXT or kind in _BYTES
+
+
 def bare(kind: Any) -> Any:
     """The type of the values themselves, whatever their encoding."""
     if isinstance(kind, pa.BaseExtensionType):
@@ -60,7 +64,10 @@ def plain(kind: Any) -> Any:
 
 
 def common(first: Any, second: Any) -> Any:
-    """A type that holds the values of both as what they are. Raises TypeError if none does."""
+    """A type for the values of both. Raises TypeError if there is none.
+
+    For integers and floats it is a float, so whoever casts must check that none is rounded.
+    """
     if first == second or types.is_null(second):
         return first
     if types.is_null(first):
@@ -77,7 +84,8 @@ def common(first: Any, second: Any) -> Any:
         return pa.map_(keys, common(first.item_type, second.item_type))
     if all(map(is_number, both)):
         wide = np.promote_types(first.to_pandas_dtype(), second.to_pandas_dtype())
-        if all(types.is_floating(kind) == (wide.kind == "f") for kind in both):
+        # NumPy would make floats of int64 and uint64.
+        if wide.kind != "f" or any(map(types.is_floating, both)):
             return pa.from_numpy_dtype(wide)
     if all(map(types.is_decimal, both)):
         schemas = [pa.schema([("", kind)]) for kind in both]

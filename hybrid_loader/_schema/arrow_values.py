@@ -60,8 +60,9 @@ def decoded(array: Any) -> Any:
         return decoded(array.storage)
     if isinstance(array, pa.DictionaryArray):
         values = array.dictionary
-        if types.is_string_view(values.type) or types.is_binary_view(values.type):
-            values = values.cast(arrow_types.plain(values.type))  # Arrow cannot `take` from these.
+        if arrow_types.is_text(values.type):
+            # Arrow cannot `take` from views, and the result may overflow offsets of 32 bits.
+            values = values.cast(arrow_types.plain(values.type))
         return decoded(values.take(array.indices))
     return array
 

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._core import notices
 from hybrid_loader._core.errors import MismatchError, ShapeError
 from hybrid_loader._schema.values import (
     FILL_NULLS,
@@ -84,7 +83,9 @@ class Leaf:
         return self._conform(rows, lead=1)
 
     def _conform(self, value: Any, lead: int) -> np.ndarray:
-        array = to_array(value, self.name, self._floats)
+        # In a leaf of integers, whole floats beside them only pass through float64.
+        floats = np.dtype(float) if self._floats is None else self._floats
+        array = to_array(value, self.name, floats)
         # A null list has no shape to compare, so this comes first.
         if array.dtype == OBJECT and self._refuses_none(array, lead):
             raise MismatchError(f"{self.name} {'holds' if array.ndim else 'is'} None. {FILL_NULLS}")
@@ -122,9 +123,11 @@ class Leaf:
         with np.errstate(over="call", call=lambda *event: overflows.append(event)):
             cast = array.astype(self.dtype)
         if overflows:
-            notices.warn(
-                f"{self.name} holds a value too large for {self.dtype}, which has become inf. "
-                "Turn on jax_enable_x64, or scale it in a transform."
+            value = array[np.isfinite(array) & ~np.isfinite(cast)][:1].tolist()
+            raise MismatchError(
+                f"{self.name} holds {value[0] if value else 'a value'}, which is too large for "
+                f"{self.dtype} and would become inf. Turn on jax_enable_x64, or scale, clip or "
+                "cast it in a transform."
             )
         return cast
 

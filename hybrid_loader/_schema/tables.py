@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.errors import MismatchError
-from hybrid_loader._schema.values import default_float, is_null, refuse_rounding
+from hybrid_loader._schema.values import as_integers, default_float, is_null, refuse_rounding
 
 
 def is_arrow_table(value: Any) -> bool:
@@ -129,6 +129,8 @@ def _rows_of(table: Any) -> np.ndarray:
         # `astype(object)` would make integers of times in nanoseconds.
         arrays = [np.fromiter(x.flat, object).reshape(x.shape) for x in arrays]
     rows = np.column_stack(arrays)
+    if rows.dtype.kind == "f" and all(x.dtype.kind in "biu" for x in arrays):
+        return as_integers(np.column_stack([x.astype(object) for x in arrays]), "the table")
     if rows.dtype.kind in "fc":
         for name, column in columns:
             if column.dtype.kind in "iu":

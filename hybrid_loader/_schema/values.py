@@ -1,5 +1,6 @@
 """What counts as one leaf of a record, and how it becomes an array."""
 
+import collections
 import datetime
 import decimal
 import functools
@@ -21,6 +22,7 @@ FILL_NULLS = (
 NUMBERS = frozenset({bool, int, float, complex})
 _TIMES = datetime.date, datetime.time, datetime.timedelta
 _OBJECTS = str, bytes, type(None), decimal.Decimal, *_TIMES
+_SEQUENCES = list, tuple, collections.deque, collections.UserList
 _SCALARS = (*NUMBERS, *_OBJECTS, np.generic)
 
 
@@ -110,7 +112,9 @@ def to_array(value: Any, name: str, floats: np.dtype | None = None) -> np.ndarra
         raise ShapeError(
             f"{name} is a ragged list", "Pad or crop it in a record transform."
         ) from None
-    if array.dtype.kind in "fc" and isinstance(value, list | tuple):
+    if array.dtype.kind in "fc" and isinstance(value, _SEQUENCES):
+        if array.size and _holds_only_integers(value):
+            return as_integers(np.array(value, OBJECT), name)
         _check_integers_among_floats(
             value, array, default_float() if floats is None else floats, name
         )
@@ -122,6 +126,24 @@ def to_array(value: Any, name: str, floats: np.dtype | None = None) -> np.ndarra
             "plain numbers, with one leaf for each field."
         )
     return array
+
+
+def as_integers(objects: np.ndarray, name: str) -> np.ndarray:
+    """Signed integers beside unsigned ones of 64 bits, of which NumPy would make floats."""
+    values = list(map(int, objects.flat))
+    least, most = min(values, default=0), max(values, default=0)
+    if least < 0 and most >= 2**63:
+        raise MismatchError(
+            f"{name} holds both {least} and {most}, which no one dtype of integers can. Keep "
+            "the two apart."
+        )
+    return np.array(values, np.uint64 if most >= 2**63 else np.int64).reshape(objects.shape)
+
+
+def _holds_only_integers(value: Any) -> bool:
+    if isinstance(value, _SEQUENCES):
+        return all(map(_holds_only_integers, value))
+    return np.asarray(value).dtype.kind in "biu"
 
 
 def _check_integers_among_floats(

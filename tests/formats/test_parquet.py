@@ -5,15 +5,18 @@ import pickle
 import shutil
 
 import grain
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._formats import parquet_footers
+from hybrid_loader._formats import parquet_files, parquet_footers
+from hybrid_loader._schema import arrow_types
 from tests import views
 from tests.http_server import Server
+from tests.s3_server import serve_bucket
 
 
 def write(path, data, **options):
@@ -179,7 +182,7 @@ def test_a_null_with_no_fill_names_its_column_and_record(tmp_path, row):
 
 @pytest.mark.parametrize(
     ("other", "message"),
-    [({"x": [1.5]}, "int64 in .*a, but double in .*b"), ({"y": [1]}, "in .*a, but not in .*b")],
+    [({"x": ["1"]}, "int64 in .*a, but string in .*b"), ({"y": [1]}, "in .*a, but not in .*b")],
 )
 def test_files_that_disagree_are_named(tmp_path, other, message):
     write(tmp_path / "a", {"id": [0], "x": [1]})
@@ -318,3 +321,107 @@ def test_a_large_footer_is_parsed_one_row_group_at_a_time(tmp_path, monkeypatch,
     monkeypatch.setattr(pq, "read_metadata", lambda x: parsed.append(parse(x)) or parsed[-1])
     assert whole(source) == {name: column * 2 for name, column in data.items()}
     assert {footer.num_row_groups for footer in parsed} == {1}
+
+
+@pytest.mark.parametrize(
+    ("folder", "log", "cause"),
+    [
+        ("", "_delta_log/0.json", "Delta"),
+        ("year=1/day=2", "_delta_log/0.json", "Delta"),
+        ("Xq", "_delta_log/0.json", "Delta"),
+        ("data/year=1", "metadata/00001-ab.metadata.json", "Iceberg"),
+        ("year=1", ".hoodie/hoodie.properties", "Hudi"),
+        ("2024/001", "2024/001/.hoodie_partition_metadata", "Hudi"),
+        ("", "_spark_metadata/0", "Spark stream"),
+        ("year=1", "year=1/_started_77", "not finished"),
+    ],
+)
+def test_a_table_with_a_log_is_read_only_by_a_list_of_files(tmp_path, folder, log, cause):
+    path = write(tmp_path / folder / "part-0-tid-77-a.parquet", {"id": [1]})
+    assert len(hl.parquet(tmp_path)) == 1
+    (tmp_path / log).parent.mkdir(exist_ok=True)
+    (tmp_path / log).write_text("{}")
+    for paths in tmp_path, tmp_path / "**/*.parquet", iter([path.parent]):
+        with pytest.raises(ValueError, match=f"{cause}.*pass a list"):
+            hl.parquet(paths)
+    assert len(hl.parquet([path])) == 1
+
+
+def test_what_only_resembles_a_log_is_no_obstacle(tmp_path):
+    write(tmp_path / "data/part-0-tid-77-a.parquet", {"id": [1]})
+    write(tmp_path / "data/_temporary/0/part-1.parquet", {"id": [2]})
+    write(tmp_path / "metadata/labels.parquet", {"id": [3]})
+    for name in "_started_77", "_committed_77", "_started_78":
+        (tmp_path / "data" / name).touch()
+    assert whole(hl.parquet(tmp_path / "data")) == {"id": [1]}
+
+
+@pytest.mark.slow
+def test_a_log_is_found_in_a_bucket(tmp_path):
+    with serve_bucket() as bucket:
+        bucket.put("t/data/k=1/a.parquet", write(tmp_path / "a", {"id": [1]}).read_bytes())
+        url, options = f"{bucket.url}/t/data", {"storage_options": bucket.options}
+        assert len(hl.parquet(url, **options)) == 1
+        for log, cause in ("metadata/v1.metadata.json", "Iceberg"), ("data/_delta_log/0", "Delta"):
+            bucket.put(f"t/{log}", b"{}")
+            with pytest.raises(ValueError, match=cause):
+                hl.parquet(f"{url}/*/*.parquet", **options)
+        assert len(hl.parquet([f"{url}/k=1/a.parquet"], **options)) == 1
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_column_of_only_nulls_takes_the_type_of_the_other_files(tmp_path, step):
+    pd = pytest.importorskip("pandas")
+    full = {"text": ["a"], "flag": [True], "ids": [[1, 2]], "at": [datetime.datetime(2020, 1, 1)]}
+    pd.DataFrame(full).to_parquet(tmp_path / "a")
+    pd.DataFrame(dict.fromkeys(full, [np.nan] * 2)).to_parquet(tmp_path / "b", row_group_size=1)
+    paths = [tmp_path / "a", tmp_path / "b"][::step]
+    assert whole(hl.parquet(paths, fill={"flag": False, "ids": [0, 0]})) == {
+        "text": ["a", None, None][::step],
+        "flag": [True, False, False][::step],
+        "ids": [[1, 2], [0, 0], [0, 0]][::step],
+        "at": [*full["at"], None, None][::step],
+    }
+    pd.DataFrame({"text": [np.nan, 0.5]}).to_parquet(tmp_path / "c", row_group_size=1)
+    with pytest.raises(ValueError, match=r"string in .*a, but double in .*c"):
+        hl.parquet([*paths, tmp_path / "c"], columns=["text"])
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: [x], lambda x: {"a": [x]}])
+def test_integers_in_one_file_join_floats_in_another_unless_one_is_rounded(tmp_path, nest):
+    def values(*integers):
+        write(tmp_path / "a", {"x": list(map(nest, integers))})
+        batch = next(iter(hl.Loader(hl.parquet(tmp_path), 8)))
+        return jax.tree.leaves(batch)[0].ravel().tolist()
+
+    write(tmp_path / "b", {"x": [nest(0.5)]})
+    np.testing.assert_array_equal(values(3, None, 2**25), [3, np.nan, 2**25, 0.5])
+    with pytest.raises(hl.RecordError, match=r"column 'x' of .*a holds .* 16777217 exactly"):
+        values(3, 2**24 + 1)
+    with jax.enable_x64(True):
+        assert values(2**24 + 1) == [2**24 + 1, 0.5]
+
+
+@pytest.mark.parametrize("nest", ["", "list", "struct", "map"])
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_binary()])
+@pytest.mark.parametrize("store_schema", [True, False])
+def test_repeated_text_counts_in_full_towards_the_limit(
+    tmp_path, monkeypatch, nest, kind, store_schema
+):
+    text = pa.array(["x" * 1000, None, "y"] * 1000, kind)
+    offsets = np.arange(3001, dtype=np.int32)
+    column = {
+        "": text,
+        "list": pa.ListArray.from_arrays(offsets, text),
+        "struct": pa.StructArray.from_arrays([text], ["a"]),
+        "map": pa.MapArray.from_arrays(offsets, pa.array(["k"] * 3000), text),
+    }[nest]
+    path = write(tmp_path / "a", {"x": column}, store_schema=store_schema)
+    other = write(tmp_path / "b", {"x": column.cast(arrow_types.plain(column.type))})
+    expected = hl.parquet(path).__getitems__(range(3))
+    monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 1_100_000)
+    for paths in path, [path, other]:
+        np.testing.assert_equal(hl.parquet(paths).__getitems__(range(3)), expected)
+    monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 900_000)
+    with pytest.raises(ValueError, match="past the limit"):
+        hl.parquet(path)[0]

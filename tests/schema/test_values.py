@@ -7,7 +7,6 @@ import datetime
 import json
 import re
 import types
-import warnings
 
 import jax
 import numpy as np
@@ -112,13 +111,47 @@ def test_a_transform_sees_the_mask_and_a_batch_never_holds_a_masked_value(source
             epoch(masked, collate=collate)
 
 
-def test_a_float_that_becomes_inf_is_warned_about_once(workers):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = {"x": np.array([1e300, 1, np.inf, -1e300]), "y": np.full(4, np.inf)}
-        found = epoch(data, cache_size=1, num_workers=workers)
-    assert found["x"] == [np.inf, 1, np.inf, -np.inf]
-    assert [str(x.message)[:33] for x in caught] == ["leaf ['x'] holds a value too larg"]
+def test_a_float_never_becomes_inf(workers):
+    data = {"x": np.array([np.inf, 1, np.nan, -1e300]), "y": np.full(4, np.inf)}
+    with pytest.raises(hl.RecordError, match=r"record 3.*\['x'\] holds -1e\+300.* float32"):
+        epoch(data, cache_size=1, num_workers=workers)
+    assert epoch(np.array([np.inf, -np.inf, 1])) == [np.inf, -np.inf, 1]
+
+
+def test_the_in_jit_view_and_narrower_floats_make_no_inf_either():
+    with pytest.raises(hl.RecordError, match="too large for float16"):
+        epoch([np.float16(1), 65536])
+    loader = hl.Loader(np.array([1, 1e300]), 2)
+    with loader, pytest.raises(hl.RecordError, match="too large for float32"):
+        loader.scan(lambda carry, batch, mask: (carry, batch), None, loader.init_state())
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda a, b: [[a, b]],
+        lambda a, b: [(collections.deque([a, b]),)],
+        lambda a, b: {"x": [a, b]},
+        lambda a, b: (pd.DataFrame({"a": [a], "b": [b]}),),
+    ],
+    ids=["list", "deque", "column", "frame"],
+)
+def test_signed_integers_beside_unsigned_ones_stay_integers(hold):
+    def values(a, b):
+        (leaf,) = jax.tree.leaves(next(iter(hl.Loader(hold(a, b), 2))))
+        return leaf.dtype.kind, leaf.ravel().tolist()
+
+    assert values(np.int32(-1), np.uint64(2**24 + 1)) == ("i", [-1, 2**24 + 1])
+    with jax.enable_x64(True):
+        assert values(np.int32(1), np.uint64(2**63 + 1)) == ("u", [1, 2**63 + 1])
+        with pytest.raises((ValueError, hl.RecordError)):
+            values(np.int32(-1), np.uint64(2**63))
+    with pytest.raises((ValueError, hl.RecordError), match="cannot hold 16777217 exactly"):
+        values(0.5, 2**24 + 1)
+
+
+def test_a_whole_float_does_not_spoil_a_leaf_of_integers():
+    assert epoch(lambda: iter([[1, 2], [2**24 + 1, 2.0]])) == [[1, 2], [2**24 + 1, 2]]
 
 
 class Bulk(Numbers):

@@ -12,7 +12,8 @@ def race(run):
 
 
 def test_a_race_fails_if_a_contestant_loses_a_record_or_does_not_shuffle():
-    assert len(race(harness.scanned(hl.Loader(DATA, 8, shuffle=True))).seconds["it"]) == 1
+    shuffled = hl.Loader(DATA, 8, shuffle=True, pad_value=0)
+    assert len(race(harness.scanned(shuffled)).seconds["it"]) == 1
     with pytest.raises(AssertionError, match="it lost or repeated"):
         race(lambda: harness.loop(hl.Loader(DATA, 8, shuffle=True, remainder="drop")))
     with pytest.raises(AssertionError, match="it did not shuffle"):

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import peers
 from harness import ZERO, Results, Run, add, loop, scanned, stored
+from in_memory import shuffled
 
 import hybrid_loader as hl
 
@@ -34,10 +35,7 @@ def note(results: Results, name: str, ratio: float, must: float, aim: float) -> 
 
 def small_batches(results: Results, data: peers.Columns) -> None:
     limit = "batches already on the device"
-    ours = {
-        f"hybrid-loader, unroll={n}": scanned(hl.Loader(data, 128, shuffle=True), unroll=n)
-        for n in (1, 8)
-    }
+    ours = {f"hybrid-loader, unroll={n}": scanned(shuffled(data), unroll=n) for n in (1, 8)}
     runs = ours | {limit: peers.batches_on_device(data, 128)}
     race = results.race(
         "Small batches in scan", runs, stored(data, 128), rounds=15, repeat=4, unshuffled=[limit]

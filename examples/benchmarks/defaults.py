@@ -20,6 +20,7 @@ def compare(
     rounds: int = 5,
     **options: Any,
 ) -> None:
+    options["pad_value"] = 0  # The step sums all rows.
     loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in sizes}
     default = hl.Loader(shuffle=True, **options)
     name = f"default ({default.cache_size})"
@@ -64,7 +65,9 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
             return
 
         def from_new(cache_size: int | None) -> Any:
-            with hl.Loader(source, shuffle=True, cache_size=cache_size, **options) as loader:
+            with hl.Loader(
+                source, shuffle=True, cache_size=cache_size, pad_value=0, **options
+            ) as loader:
                 return scanned(loader, steps=32 * len(loader))()
 
         runs = {

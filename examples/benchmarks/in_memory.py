@@ -22,7 +22,8 @@ CHAINS = 8
 
 
 def shuffled(data: Any, **options: Any) -> hl.Loader:
-    return hl.Loader(data, BATCH, shuffle=True, **options)
+    """Its padding is zeros, so that the step needs no mask and is the same as the peers'."""
+    return hl.Loader(data, BATCH, shuffle=True, pad_value=0, **options)
 
 
 def compiled_epoch(results: Results, data: Columns) -> None:

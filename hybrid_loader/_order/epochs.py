@@ -78,7 +78,7 @@ class EpochOrder(Order):
             mask = live & (position < count)
             if self.pads:
                 repeated = rows % wide(size % self.batch_size)
-                position = position - (position >= count) * (rows - repeated)
+                position = position - (position >= count).astype(wide) * (rows - repeated)
         return self.arrange(seed, epoch.astype(U32), position, rows, walk)._replace(mask=mask)
 
     def arrange(

@@ -128,7 +128,7 @@ def soak(results: Results, data: peers.Columns) -> None:
 
 def ten_times_the_data(results: Results, data: peers.Columns) -> None:
     def cost(data: peers.Columns) -> tuple[float, int]:
-        with hl.Loader(data, 128, shuffle=True) as loader:
+        with hl.Loader(data, 128, shuffle=True, pad_value=0) as loader:
             run, work = scanned(loader), f"Epoch of {peers.length(data):,} images"
             race = results.race(work, {"scan": run}, stored(data, 128), repeat=3)
         return race.medians["scan"], peak_bytes(lambda: loop(hl.Loader(data, 128, shuffle=True)))

@@ -220,7 +220,7 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
         time.sleep(0.7 * seconds * peers.length(rows) / peers.length(data))
         return rows
 
-    loader = hl.Loader(data, 128, shuffle=True, transforms=[hl.BatchMap(wait)])
+    loader = hl.Loader(data, 128, shuffle=True, pad_value=0, transforms=[hl.BatchMap(wait)])
     runs = {"with slow reads": scanned(loader, step, (ZERO, weights)), "with no loader": alone}
     race = results.race(
         "Epoch of real steps", runs, total, 11, repeat=2, unshuffled=["with no loader"]

@@ -9,9 +9,13 @@ _DEFAULT_BYTES = 4 * 2**20
 
 # The most rows in a default block: enough to hide the price of a refill, and no more, since they
 # delay the first batch.
-_COPIED_ROWS = 2**16
+_COPIED_ROWS = 2**18
 CHEAP_ROWS = 2**12
 _ANY_ROWS = 2**10
+
+_LEAST_BATCHES, _LEAST_BATCHES_BYTES = 4, 256 * 2**20
+"""On a CPU, XLA allocates a step's scratch memory anew for each block, which for a large batch
+can take as long as the step. So a block from memory has a few batches, if they fit these bytes."""
 
 
 def cache_size(
@@ -28,7 +32,8 @@ def cache_size(
         only_copies = source is not None and inspection.is_in_memory(source) and not options.host
         # A sampler would run for thousands of epochs to fill such a block of a small source.
         if only_copies and not options.sampler:
-            size = fitting(_COPIED_ROWS // rows, batch_bytes, None)
+            least = min(_LEAST_BATCHES, _LEAST_BATCHES_BYTES // batch_bytes)
+            size = max(least, fitting(_COPIED_ROWS // rows, batch_bytes, None))
         else:
             is_cheap = only_copies or reads_columns or options.num_workers
             most_rows = max(CHEAP_ROWS if is_cheap else _ANY_ROWS, options.readers)

@@ -119,8 +119,10 @@ def test_the_default_cache_follows_the_manuals_table(tmp_path):
     np.save(tmp_path / "column", array)
     files = hl.array_records(write_array_record(tmp_path / "records", [b"x"] * 5000))
     cases = [
-        (array, {}, 65_536),
-        (list(array), {}, 65_536),
+        (array, {}, 262_144),
+        (list(array), {}, 262_144),
+        (np.broadcast_to(np.uint8(0), (100, 2**20)), {}, 32),
+        (np.broadcast_to(np.uint8(0), (100, 2**24)), {}, 8),
         (np.zeros((5000, 1024), np.uint8), {}, 4088),
         (np.load(tmp_path / "column.npy", mmap_mode="r"), {}, 4096),
         (array, {"transforms": [hl.BatchMap(abs)]}, 4096),

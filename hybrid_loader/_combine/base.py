@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._combine.integers import digest
+from hybrid_loader._combine.fingerprints import fingerprint_of
 from hybrid_loader._core.arguments import integer
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
@@ -45,6 +45,15 @@ class MadeOf(NamedTuple):
     parts: tuple[Any, ...] = ()
 
 
+class Drawn(NamedTuple):
+    """The records of one source that go into some records of a combined one."""
+
+    source: Source
+    places: np.ndarray
+    """For each of them, which of the combined source's indices it goes into."""
+    indices: np.ndarray
+
+
 class Combined(Source):
     """A source whose records are made from those of others."""
 
@@ -63,11 +72,10 @@ class Combined(Source):
         return self.sources
 
     def fingerprint(self) -> str | None:
-        """None only if none of its sources has one."""
-        inner = [source.fingerprint() for source in self.sources]
-        if all(x is None for x in inner):
-            return None
-        return digest(type(self).__name__, self.digest, inner, list(map(len, self.sources)))
+        """That of its one source, with whatever decides its own records."""
+        (source,) = self.sources
+        inner = source.fingerprint()
+        return inner if inner is None or not self.digest else fingerprint_of([self.digest, inner])
 
     def close(self) -> None:
         for source in self.sources:
@@ -89,6 +97,10 @@ class Combined(Source):
         return found
 
     @abc.abstractmethod
+    def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
+        """The records of its own sources that go into these."""
+
+    @abc.abstractmethod
     def _made_of(self, index: int) -> MadeOf: ...
 
     def _provenance(self, row: int, index: int, outer: tuple[Any, ...]) -> Iterator[Provenance]:
@@ -102,6 +114,16 @@ class Combined(Source):
 
 class Selection(Combined):
     """A combined source that only maps indices, and hands on its sources' records unchanged."""
+
+
+def trace(source: Source, indices: np.ndarray) -> Iterator[Drawn]:
+    """Follows these records down to the sources that the user began with. It reads none."""
+    if not isinstance(source, Combined):
+        yield Drawn(source, np.arange(len(indices)), indices)
+        return
+    for inner, places, own in source.drawn_from(indices):
+        for drawn in trace(inner, own):
+            yield drawn._replace(places=places[drawn.places])
 
 
 def parts_of(source: Source) -> list[tuple[str, range]]:

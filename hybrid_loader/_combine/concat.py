@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import MadeOf, Selection, finite, is_listed, is_ordered, parts_of
+from hybrid_loader._combine.base import (
+    Drawn,
+    MadeOf,
+    Selection,
+    finite,
+    is_listed,
+    is_ordered,
+    parts_of,
+)
+from hybrid_loader._combine.classes import check_same_classes
+from hybrid_loader._combine.fingerprints import fingerprint_of, stable_name
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.joining import join
@@ -32,6 +42,15 @@ class Concat(Selection):
             number, _, own = wanted[0]
             return self.sources[number].read(own)
         return join(self._read_parts(wanted), len(indices))
+
+    def fingerprint(self) -> str:
+        """It always has one, since parts in another order give other records."""
+        parts = zip(self._keys, self.sources, strict=True)
+        return fingerprint_of([[stable_name(key), len(x), x.fingerprint()] for key, x in parts])
+
+    def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
+        for number, places, own in chunks.split(self.starts, indices):
+            yield Drawn(self.sources[number], places, own)
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         found = np.empty(len(indices), np.int64)
@@ -107,7 +126,9 @@ def open_parts(sources: Any, caller: str) -> tuple[list[Source], list[Any]]:
     named = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
     if not named:
         raise ValueError(f"{caller} needs at least one source.")
-    return [finite(x, f"part {name!r} of {caller}") for name, x in named.items()], list(named)
+    opened = {name: finite(x, f"part {name!r} of {caller}") for name, x in named.items()}
+    check_same_classes(opened, caller)
+    return list(opened.values()), list(opened)
 
 
 def concat(sources: Iterable[Any]) -> Concat:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._combine.base import parts_of
+from hybrid_loader._combine.base import is_listed, parts_of
 from hybrid_loader._core.errors import (
     FILTERED,
     Failure,
@@ -20,6 +20,7 @@ from hybrid_loader._core.errors import (
     pass_on_interrupt,
 )
 from hybrid_loader._schema.schema import Schema
+from hybrid_loader._schema.values import is_python_number
 from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.reading import read_record, read_records
@@ -105,7 +106,7 @@ class DocumentForm:
             index, record = self._first(range(len(source)))
             try:
                 length_of(record)
-                self._learn(index, {k: _listed(x) for k, x in as_dict(record).items()})
+                self._learn(index, _lists_by_key(record))
             except MismatchError as error:
                 raise Failure.of_record(_reworded(error), index, source).to_error() from None
             for name, indices in parts_of(source):
@@ -149,7 +150,7 @@ class DocumentForm:
                 "of this very source, and keep randomness out of hl.mapped."
             )
         try:
-            values = {key: _listed(value) for key, value in as_dict(record).items()}
+            values = _lists_by_key(record)
             return self.schema.conform(values, length) if length else [np.empty(0)] * len(self.keys)
         except MismatchError as error:
             raise _reworded(error) from None
@@ -172,6 +173,9 @@ class DocumentForm:
                 "dicts. Convert them with hl.mapped."
             )
         self.keys = [leaf.path[0].key for leaf in self.schema.leaves]
+        if is_listed(self._source) and any(map(is_python_number, values.values())):
+            records = self._source.read(np.arange(len(self._source)))
+            self.schema = self.schema.promoted([_lists_by_key(x) for x in records])
 
     def _first(self, indices: range) -> tuple[int, Any]:
         failure = None
@@ -189,6 +193,6 @@ def _reworded(error: MismatchError) -> MismatchError:
     return MismatchError(re.sub("in a (record )?transform", "with hl.mapped", str(error)))
 
 
-def _listed(value: Any) -> Any:
-    """JAX would take each item of a tuple for a leaf."""
-    return list(value) if type(value) is tuple else value
+def _lists_by_key(record: Any) -> dict[Any, Any]:
+    """With lists in the place of tuples, each of whose items JAX would take for a leaf."""
+    return {key: list(x) if type(x) is tuple else x for key, x in as_dict(record).items()}

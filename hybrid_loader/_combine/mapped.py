@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, MadeOf, finite, parts_of
+from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, parts_of
 from hybrid_loader._core.errors import FILTERED
 from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
@@ -23,6 +23,9 @@ class Mapped(Combined):
     def read(self, indices: np.ndarray) -> Iterator[Any]:
         for record in as_records(self._source.read(indices), len(indices), copy=True):
             yield record if record is FILTERED else self._fn(record)
+
+    def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
+        yield Drawn(self._source, np.arange(len(indices)), indices)
 
     def parts(self) -> list[tuple[str, range]]:
         return parts_of(self._source)

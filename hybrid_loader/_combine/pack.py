@@ -3,12 +3,13 @@
 import functools
 import operator
 import reprlib
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from hybrid_loader._combine import documents
-from hybrid_loader._combine.base import Combined, MadeOf, finite, is_listed
+from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, is_listed
 from hybrid_loader._combine.integers import compact, digest, search
 from hybrid_loader._combine.lengths import measure
 from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Segments
@@ -81,6 +82,10 @@ class Packed(Combined):
         added = {key: buffers.empty(shape, np.dtype(np.int32)) for key in documents.ADDED_KEYS}
         filler.number(*added.values())
         return rows | added
+
+    def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
+        segments = self._plan.segments(indices)
+        yield Drawn(self._source, segments.place, segments.record.astype(np.int64))
 
     def padding_row(self) -> dict[str, np.ndarray]:
         """A row that holds no record, as the masked rows of a loader do."""

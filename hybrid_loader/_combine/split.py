@@ -9,21 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import finite, is_ordered
+from hybrid_loader._combine.base import finite, is_ordered, trace
 from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.subset import Subset
+from hybrid_loader._combine.windows import Windows
 from hybrid_loader._core.arguments import fraction, integer
 from hybrid_loader._core.limits import MAX_NARROW_RECORDS
+from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._order import words
 from hybrid_loader._order.permutation import permute, round_keys, walk_in_numpy
+from hybrid_loader._sources.source import Source, walk
 
 _AT_ONCE = 2**16
+_TRACED_AT_ONCE = 2**21
 
 
 def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]:
     """Disjoint random subsets that cover a finite source, each in storage order.
 
-    Split before `pack`, or the pieces of one document land on both sides.
+    Split before `pack`, or the pieces of one document land on both sides. For the same
+    reason it refuses windows that share more than one row.
 
     Args:
         source: Anything finite that `Loader` takes.
@@ -40,6 +45,12 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
             f"has {count}. Take slices with hl.subset, or hold out whole files."
         )
     counts = _counts(sizes, count)
+    if np.count_nonzero(counts) > 1 and _has_overlapping_windows(opened):
+        raise ValueError(
+            "hl.split got windows that overlap, so the same rows would be on both sides. Split "
+            "the series first, and then take windows of each part, as in hl.windows(series[:cut], "
+            "length) and hl.windows(series[cut:], length)."
+        )
     seed_words = words.split_seed(integer("seed", seed, 0, 2**32 - 1))
     keys = round_keys(words.derive(seed_words, words.Use.SPLIT, np.zeros(1, np.uint32)), count or 1)
     owners, ends = np.empty(count, np.min_scalar_type(len(counts))), np.cumsum(counts)
@@ -48,6 +59,25 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
         owners[indices] = ends.searchsorted(permute(keys, indices, count, walk_in_numpy), "right")
     order = compact(owners.argsort(kind="stable"))
     return [Subset(opened, order[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _has_overlapping_windows(source: Source) -> bool:
+    """It goes by the records that the source has, since a subset may keep windows far apart."""
+    if not any(_overlap(x, 1) for x in walk(source)):
+        return False
+    for start in range(0, len(source), _TRACED_AT_ONCE):
+        indices = np.arange(max(0, start - 1), min(len(source), start + _TRACED_AT_ONCE))
+        for inner, _, own in trace(source, indices):
+            distances = np.diff(np.sort(own))
+            distances = distances[distances > 0]
+            if len(distances) and _overlap(inner, int(distances.min())):
+                return True
+    return False
+
+
+def _overlap(source: Source, distance: int) -> bool:
+    columns = source.arrays if isinstance(source, Columns) else ()
+    return any(isinstance(x, Windows) and x.overlap(distance) for x in columns)
 
 
 def _counts(sizes: Any, count: int) -> list[int]:

@@ -1,11 +1,12 @@
 """Some of the records of a source."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import MadeOf, Selection, finite, parts_of
+from hybrid_loader._combine.base import Drawn, MadeOf, Selection, finite, parts_of
 from hybrid_loader._combine.integers import compact, digest, search
 from hybrid_loader._sources.source import Source
 
@@ -30,6 +31,9 @@ class Subset(Selection):
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         return self._source.lengths_of(self._own(indices))
+
+    def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
+        yield Drawn(self._source, np.arange(len(indices)), self._own(indices))
 
     def parts(self) -> list[tuple[str, range]]:
         parts = parts_of(self._source) if self._is_ascending else []

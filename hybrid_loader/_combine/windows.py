@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._formats.chunked_arrays import ChunkedArray, by_chunks
+from hybrid_loader._formats.chunked_arrays import ChunkedArray, open_array
+from hybrid_loader._formats.detection import is_group
 from hybrid_loader._schema.tables import as_one_array
 from hybrid_loader._sources.arrays import LazyArray, as_array, is_array, take_rows
 from hybrid_loader._sources.pickling import by_path
@@ -21,7 +22,7 @@ class Windows(LazyArray):
     """An array of shape [windows, length, ...] whose rows are cut out on demand."""
 
     def __init__(self, array: Any, length: int, stride: int) -> None:
-        self._array = array = by_chunks(array)
+        self._array = array = open_array(array, "the array of hl.windows")
         self._stride = stride
         self.dtype = array.dtype
         self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
@@ -44,6 +45,12 @@ class Windows(LazyArray):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def overlap(self, distance: int) -> bool:
+        """True if two windows this far apart share more than a row, as inputs and targets do."""
+        shared = self.shape[1] - distance * self._stride
+        inner = self._array
+        return shared > 1 or (isinstance(inner, Windows) and inner.overlap(1 - shared))
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self._array, ChunkedArray):
@@ -80,11 +87,16 @@ def windows(array: Any, length: int, stride: int = 1) -> Windows:
     >>> windows(np.arange(7), 3, stride=2)[1]
     array([2, 3, 4])
     """
+    if is_group(array):
+        raise TypeError(
+            f"hl.windows takes one array, but got a {type(array).__name__} of several. Call it on "
+            "each, as in {name: hl.windows(group[name], length) for name in group}."
+        )
     array = as_one_array(array)
     if not is_array(array) or hasattr(array, "__dlpack__") or hasattr(array, "to_numpy"):
         array = np.asanyarray(array)
     if not array.shape:
-        raise TypeError("array must have a first axis. For a dict, call windows on each value.")
+        raise TypeError(f"hl.windows needs an array with a first axis, but got {array!r}.")
     length, stride = operator.index(length), operator.index(stride)
     if stride < 1:
         raise ValueError(f"stride must be at least 1, but is {stride}.")

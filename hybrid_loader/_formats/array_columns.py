@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.copies import is_mapped
-from hybrid_loader._formats.chunked_arrays import by_chunks, common_chunk_rows
+from hybrid_loader._formats.chunked_arrays import common_chunk_rows, open_array
 from hybrid_loader._schema.tables import without_tables
 from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
 from hybrid_loader._sources.arrays import LazyArray, is_array, is_sequence, rows_at_once, take_rows
@@ -29,7 +29,9 @@ class Columns(Source):
         if not pairs:
             raise ValueError("the source is empty. A loader needs at least one column.")
         self._length = _common_length(pairs)
-        self._columns = columns = [_prepare(x, leaf_name(path, "column")) for path, x in pairs]
+        self._columns = columns = [
+            _prepare(x, leaf_name(path, "column") if path else "the array") for path, x in pairs
+        ]
         self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in columns)
         self._chunk_rows = common_chunk_rows(columns)
         self._in_numpy = all(isinstance(column, np.ndarray) for column in columns)
@@ -41,6 +43,10 @@ class Columns(Source):
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def arrays(self) -> list[Any]:
+        return self._columns
 
     def read(self, indices: np.ndarray) -> Any:
         if len(indices) == 1 and self._in_numpy:
@@ -104,4 +110,4 @@ def _prepare(column: Any, name: str) -> Any:
     is_unmasked = isinstance(column, np.ma.MaskedArray) and not np.ma.is_masked(column)
     if hasattr(column, "detach") or isinstance(column, jax.Array) or is_unmasked:
         column = to_array(column, name)
-    return by_chunks(column)
+    return open_array(column, name)

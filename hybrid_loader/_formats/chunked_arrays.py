@@ -8,14 +8,19 @@ import numpy as np
 
 from hybrid_loader._core import buffers
 from hybrid_loader._core.limits import CHUNK_LIMIT
-from hybrid_loader._sources.arrays import LazyArray, as_array, take_rows
+from hybrid_loader._formats.encoded_arrays import refuse_encoded
+from hybrid_loader._sources.arrays import LazyArray, as_array, by_rows, take_rows
 from hybrid_loader._sources.chunks import Chunks, current_reading
 from hybrid_loader._sources.pickling import by_path
 
 
-def by_chunks(array: Any) -> Any:
-    """The array behind the chunk cache, if it has a regular grid of chunks."""
-    grid = None if isinstance(array, np.ndarray) else getattr(array, "chunks", None)
+def open_array(array: Any, name: str) -> Any:
+    """The array in a form that gives rows: behind the chunk cache, if it has regular chunks."""
+    if isinstance(array, np.ndarray):
+        return array
+    array = by_rows(array)
+    refuse_encoded(array, name)
+    grid = getattr(array, "chunks", None)
     is_regular = isinstance(grid, tuple) and grid and isinstance(grid[0], int | np.integer)
     return ChunkedArray(array) if is_regular and array.shape[0] else array
 

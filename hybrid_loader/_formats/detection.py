@@ -1,6 +1,7 @@
 """Telling what kind of source the user has passed."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.tables import open_arrow
 from hybrid_loader._schema.schema import plain_columns
 from hybrid_loader._schema.tables import is_column, is_table
-from hybrid_loader._sources.arrays import is_array, is_sequence
+from hybrid_loader._sources.arrays import by_rows, is_array, is_sequence
 from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.openers import GrainOpener, IterableOpener
 from hybrid_loader._streams.stream import Stream
@@ -28,6 +29,11 @@ def open_source(source: Any) -> Source | Stream:
         generate = internals.generator_of(source)
         return Stream(IterableOpener(source, generate) if generate else GrainOpener(source))
     if isinstance(source, str | bytes | os.PathLike):
+        if re.search(r"\.[ct]sv(\.\w+)?$", os.fsdecode(source), re.IGNORECASE):
+            raise TypeError(
+                f"source is the path {source!r}. Read it with pandas.read_csv or polars.read_csv, "
+                "and pass the frame. If it does not fit memory, convert it to Parquet."
+            )
         raise TypeError(
             f"source is the path {source!r}. Open it first, with hl.parquet, hl.json_lines, "
             "hl.tar_shards, hl.image_folder, hl.array_records, hl.datasets.mnist or "
@@ -37,10 +43,10 @@ def open_source(source: Any) -> Source | Stream:
         return opened
     if is_table(source) or is_column(source):
         return Columns(source)
-    if isinstance(source, getattr(sys.modules.get("zarr"), "Group", ())):
-        source = _zarr_members(source)
-    if isinstance(source, Mapping):
-        return Columns(plain_columns(source))
+    if is_group(source):
+        # A group is a mapping in HDF5 and in zarr-python 2, but not in zarr-python 3.
+        members = source if isinstance(source, Mapping) else _zarr_members(source)
+        return Columns(plain_columns(jax.tree.map(by_rows, members, is_leaf=_is_list)))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
     if type(source) in (list, tuple):
@@ -60,6 +66,16 @@ def open_source(source: Any) -> Source | Stream:
     )
 
 
+def is_group(source: Any) -> bool:
+    """True for a mapping, and for a zarr or HDF5 group."""
+    kinds = Mapping, getattr(sys.modules.get("zarr"), "Group", ())
+    return isinstance(source, kinds) and not is_array(source)  # SciPy's `dok_matrix` is a dict.
+
+
+def _is_list(node: Any) -> bool:
+    return type(node) is list
+
+
 def _zarr_members(group: Any) -> dict[str, Any]:
     return {name: x if is_array(x) else _zarr_members(x) for name, x in group.members()}
 
@@ -76,7 +92,7 @@ def _has_getitem(source: Any) -> bool:
 
 
 def _are_columns(source: tuple[Any, ...]) -> bool:
-    leaves = jax.tree.leaves(source, lambda node: type(node) is list)
+    leaves = jax.tree.leaves(source, _is_list)
     if any(map(is_column, leaves)):
         return True
     return any(map(is_array, source)) or all(is_array(leaf) or is_sequence(leaf) for leaf in leaves)

@@ -38,6 +38,11 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
 
 
+def by_rows(value: Any) -> Any:
+    """A sparse matrix as CSR, since SciPy's other formats give rows slowly or not at all."""
+    return value.tocsr() if hasattr(type(value), "tocsr") and hasattr(value, "toarray") else value
+
+
 def as_array(rows: Any) -> np.ndarray:
     """What an array-like gave, in NumPy, with its mask if it has one."""
     if isinstance(rows, np.ma.MaskedArray):

@@ -354,5 +354,6 @@ def test_a_fingerprint_passes_through_the_wrappers(folder):
         ]
         return [x.fingerprint() for x in wrapped]
 
-    assert prints(None) == [None] * 7
+    assert [x is None for x in prints(None)] == [True] * 3 + [False] * 2 + [True] * 2
+    assert prints("a")[2] == "a"
     assert prints("a") == prints("a") and len({*prints("a"), *prints("b")} - {None}) == 14

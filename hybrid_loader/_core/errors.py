@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import traceback
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 
 class RecordError(RuntimeError):
@@ -43,6 +43,13 @@ class _StoredRecordError(RecordError, StorageError):
 
 class MismatchError(ValueError):
     """A record or batch has the wrong form. `on_error="skip"` never hides this."""
+
+    origin: int | None = None
+    """The record from which the form was learnt, which may itself be the odd one."""
+
+    def against(self, origin: int) -> Self:
+        self.origin = origin
+        return self
 
 
 class ShapeError(MismatchError):
@@ -90,11 +97,12 @@ class Failure:
             message, blamed = f"in packed row {index}, {inner.message}", error.index
             return cls(message, index, inner.file, inner.cause, blamed, inner.kind)
         file = None if source is None else source.file_of(index)
-        place = None if source is None else source.place_of(index)
-        where = ", ".join(filter(None, [file, place]))
+        where = _where(source, index)
         name = f"record {index}" + (f" (in {where})" if where else "")
         if isinstance(error, MismatchError):
-            return cls(f"{name}: {error}", index, file)
+            origin = None if error.origin in (None, index) else _where(source, error.origin)
+            other = f" Record {error.origin} is in {origin}." if origin else ""
+            return cls(f"{name}: {error}{other}", index, file)
         summary = "".join(traceback.format_exception_only(error)).strip()
         kind = StorageError if isinstance(error, StorageError) else RuntimeError
         return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error, kind=kind)
@@ -116,6 +124,11 @@ class Failure:
             error = kind(self.message, index, self.file)
         error.__cause__ = self.cause
         return error
+
+
+def _where(source: Places | None, index: Any) -> str:
+    found = () if source is None else (source.file_of(index), source.place_of(index))
+    return ", ".join(filter(None, found))
 
 
 class _InnerError(RecordError):

@@ -1,11 +1,12 @@
-"""Where each record of a file lies, in one table for each chunk.
+"""Where each record of a file lies, in one table for each section of about 4 MiB.
+
+A section of a plain file is a chunk. All the sections of a compressed file make one chunk.
 
 A table has a row for each record, and then the records' labels. It is loaded when first needed,
 so that to read a part of a large file takes only that part of its index.
 """
 
 import array
-import math
 import threading
 import time
 import zlib
@@ -21,7 +22,7 @@ from hybrid_loader._storage.files import ByteRange, File, LocalFile
 from hybrid_loader._storage.index_cache import CacheEntry
 
 CHUNK_BYTES = 4 * 2**20
-"""A record that starts this far from its chunk's start opens a new one. Checkpoints rest on it."""
+"""A record that starts this far into its section opens a new one. Checkpoints rest on it."""
 _CLOCK_TICK = 0.01
 
 Location = tuple[int, int, bytes]
@@ -40,8 +41,8 @@ class Scanner(NamedTuple):
     """
 
 
-class Chunk(NamedTuple):
-    """Where a chunk lies in its file, and where its table lies in the cache's entry."""
+class Section(NamedTuple):
+    """Where a section lies in its file, and where its table lies in the cache's entry."""
 
     records: int
     start: int
@@ -51,16 +52,24 @@ class Chunk(NamedTuple):
     table_checksum: int
 
 
-class ChunkTable:
-    """Where the records of one chunk lie. Each is given by its offset from the chunk's first."""
+class Chunk(NamedTuple):
+    """Where a chunk lies in its decompressed file."""
+
+    records: int
+    start: int
+    stop: int
+
+
+class SectionTable:
+    """Where the records of one section lie. Each is given by its offset from the first."""
 
     def __init__(self, data: bytes, records: int) -> None:
-        # A row has a record's start in its chunk, its size, and its label's start and stop.
+        # A row has a record's start in its section, its size, and its label's start and stop.
         self._rows = np.frombuffer(data, "<u4", 4 * records).reshape(records, 4)
         self._data = data
 
     def ranges(self, offsets: np.ndarray, first: int = 0) -> list[ByteRange]:
-        """The records' bytes, if the chunk starts at `first`."""
+        """The records' bytes, if the section starts at `first`."""
         rows = self._rows.take(offsets, 0)
         starts, sizes = rows[:, 0].tolist(), rows[:, 1].tolist()
         return [(first + x, first + x + size) for x, size in zip(starts, sizes, strict=True)]
@@ -77,16 +86,25 @@ class FileIndex:
     """The chunks of one file. It holds their tables only if the cache cannot, and pickles none."""
 
     def __init__(
-        self, file: File, scanner: Scanner, is_compressed: bool, chunks: list[Chunk], digest: str
+        self,
+        file: File,
+        scanner: Scanner,
+        is_compressed: bool,
+        sections: list[Section],
+        digest: str,
     ) -> None:
-        self.file, self.is_compressed, self.chunks = file, is_compressed, chunks
+        self.file, self.is_compressed, self.sections = file, is_compressed, sections
+        self.chunks = [Chunk(x.records, x.start, x.stop) for x in sections]
+        if is_compressed and sections:
+            records = sum(x.records for x in sections)
+            self.chunks = [Chunk(records, sections[0].start, sections[-1].stop)]
         self.digest = digest
         self._scanner, self._entry = scanner, CacheEntry(file, scanner.name)
         self._tables: list[bytes] = []
         self._building = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileIndex, (self.file, self._scanner, self.is_compressed, self.chunks, self.digest)
+        return FileIndex, (self.file, self._scanner, self.is_compressed, self.sections, self.digest)
 
     @classmethod
     def of(cls, file: File, scanner: Scanner) -> tuple["FileIndex", dict[str, Any]]:
@@ -96,26 +114,24 @@ class FileIndex:
         if summary is None:
             summary, tables = _build(file, scanner)
             unstored = [] if entry.store(tables, summary) else tables
-        is_compressed, chunks, notes = summary
-        index = cls(
-            file, scanner, is_compressed, [Chunk(*chunk) for chunk in chunks], notes["digest"]
-        )
+        is_compressed, sections, notes = summary
+        index = cls(file, scanner, is_compressed, [Section(*x) for x in sections], notes["digest"])
         index._tables = unstored
         return index, notes
 
-    def table(self, number: int) -> ChunkTable:
-        return ChunkTable(self._table_bytes(number), self.chunks[number].records)
+    def table(self, number: int) -> SectionTable:
+        return SectionTable(self._table_bytes(number), self.sections[number].records)
 
     def _table_bytes(self, number: int) -> bytes:
         """If the cache has lost the table, the file is scanned again."""
-        chunk = self.chunks[number]
-        place = chunk.table_start, chunk.table_stop, chunk.table_checksum
+        section = self.sections[number]
+        place = section.table_start, section.table_stop, section.table_checksum
         if not self._tables and (table := self._entry.table(*place)):
             return table
         with self._building:
             if not self._tables:
                 summary, tables = _build(self.file, self._scanner)
-                if summary[1] != self.chunks or summary[2]["digest"] != self.digest:
+                if summary[1] != self.sections or summary[2]["digest"] != self.digest:
                     raise errors.changed(self.file.path)
                 self._entry.store(tables, summary)
                 self._tables = tables
@@ -133,29 +149,28 @@ def index_files(files: list[File], scanner: Scanner) -> tuple[list[FileIndex], l
 
 
 def _build(file: File, scanner: Scanner) -> tuple[Any, list[bytes]]:
-    """The summary that the cache keeps for a file, and the tables of its chunks."""
+    """The summary that the cache keeps for a file, and the tables of its sections."""
     if isinstance(file, LocalFile) and abs(time.time() - file.modified_ns / 1e9) < _CLOCK_TICK:
         time.sleep(_CLOCK_TICK)  # A write within the same tick would not alter the version.
     notes: dict[str, Any] = {}
-    chunks, tables, written = [], [], 0
+    sections, tables, written = [], [], 0
     contents, is_compressed = open_contents(file)
     with contents:
         locations = scanner.scan(file.path, contents, notes)
-        size = math.inf if is_compressed else CHUNK_BYTES
-        for records, start, stop, table in _tables(locations, size):
+        for records, start, stop, table in _tables(locations):
             place = written, written + len(table), zlib.crc32(table)
-            chunks.append(Chunk(records, start, stop, *place))
+            sections.append(Section(records, start, stop, *place))
             tables.append(table)
             written += len(table)
-    return (is_compressed, chunks, notes), tables
+    return (is_compressed, sections, notes), tables
 
 
-def _tables(locations: Iterator[Location], size: float) -> Iterator[tuple[int, int, int, bytes]]:
-    """For each chunk its number of records, its start, its stop and its table."""
+def _tables(locations: Iterator[Location]) -> Iterator[tuple[int, int, int, bytes]]:
+    """For each section its number of records, its start, its stop and its table."""
     location = next(locations, None)
     while location:
         first, rows, labels = location[0], array.array("I"), bytearray()
-        while location and location[0] - first < size:
+        while location and location[0] - first < CHUNK_BYTES:
             start, stop, label = location
             rows.extend((start - first, stop - start, len(labels), len(labels) + len(label)))
             labels += label

@@ -11,18 +11,20 @@ import numpy as np
 
 from hybrid_loader._core import limits
 from hybrid_loader._formats.bounded_reads import read_bounded
-from hybrid_loader._formats.file_index import ChunkTable, FileIndex
+from hybrid_loader._formats.file_index import FileIndex, SectionTable
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
-from hybrid_loader._storage import urls
+from hybrid_loader._storage import forward_reads, urls
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange
 
 _RECORD_OVERHEAD = 128
 """The most bytes that Python's objects add to a record in the chunk cache."""
 _RANGES_AT_ONCE = 2**14
+_KEPT_TABLES = 4
+"""How many stay loaded while a compressed file is read from front to back."""
 
 RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
 
@@ -30,19 +32,24 @@ RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
 class IndexedFiles(Source):
     """The records of several files in turn. A format says what a record's bytes and label mean.
 
-    A record is fetched alone where that is cheap, and else taken from its whole chunk.
+    A record is fetched alone where that is cheap, and else taken from its whole chunk. It is cheap
+    in a large compressed file too, as long as the reads go from front to back.
     """
 
     def __init__(self, indexes: Sequence[FileIndex]) -> None:
         self._indexes = indexes
         self._whole_chunks = _WholeChunks(indexes, self._raw_records)
-        self._owners, self._edges = self._whole_chunks.owners, self._whole_chunks.chunk_edges()
+        self._owners = [(x, within) for x in indexes for within in range(len(x.sections))]
+        """For each section, the index of its file and its number within that file."""
+        every = [section for index in indexes for section in index.sections]
+        self._edges = np.cumsum([0, *(section.records for section in every)])
         self._is_compressed = np.array([index.is_compressed for index, _ in self._owners])
         self._is_remote = np.array([index.file.is_remote for index, _ in self._owners])
         self._has_urls = any(index.file.is_remote for index in indexes)
-        every = [chunk for index in indexes for chunk in index.chunks]
+        self._has_large_compressed = any(map(_is_large_compressed, indexes))
         self._nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in every)
-        self._tables: dict[int, ChunkTable] = {}
+        self._tables: dict[int, SectionTable] = {}
+        self._forward = forward_reads.ForwardReads()
 
     @staticmethod
     @abc.abstractmethod
@@ -69,10 +76,10 @@ class IndexedFiles(Source):
         return hashlib.sha256("".join(x.digest for x in self._indexes).encode()).hexdigest()
 
     def file_of(self, index: int) -> str:
-        return self._owners[self._chunk_of(index)][0].file.path
+        return self._owners[self._section_of(index)][0].file.path
 
     def place_of(self, index: int) -> str | None:
-        number = self._chunk_of(index)
+        number = self._section_of(index)
         try:
             (label,) = self._table(number).labels(np.array([index - self._edges[number]]))
         except (OSError, ValueError):  # The error that is being described says why.
@@ -80,7 +87,7 @@ class IndexedFiles(Source):
         return self._place(label)
 
     def chunk_edges(self) -> np.ndarray:
-        return self._edges
+        return self._whole_chunks.chunk_edges()
 
     def inner_sources(self) -> Sequence[Source]:
         """A loader plans for chunks if it finds a `ChunkedSource`. Plain files need no plan."""
@@ -89,6 +96,7 @@ class IndexedFiles(Source):
     def close(self) -> None:
         self._whole_chunks.close()
         self._tables.clear()
+        self._forward = forward_reads.ForwardReads()
 
     @property
     def _paths(self) -> list[str]:
@@ -99,6 +107,8 @@ class IndexedFiles(Source):
 
     def _read_raw(self, indices: np.ndarray) -> list[Any]:
         whole = self._wants_whole_chunk(indices)
+        if self._has_large_compressed:
+            whole &= ~self._goes_forward(indices)
         if whole.all():
             return self._whole_chunks.read(indices)
         if not whole.any():
@@ -111,33 +121,59 @@ class IndexedFiles(Source):
         reading = chunks.current_reading()
         if reading and reading.pattern.lifetime is not None:
             return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
-        numbers = self._chunk_of(indices)
+        numbers = self._section_of(indices)
         cached_size = self._nbytes + _RECORD_OVERHEAD * len(self)
         all_fit = reading is not None and cached_size <= reading.cache.memory
         return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
+
+    def _goes_forward(self, indices: np.ndarray) -> np.ndarray:
+        """Which records lie in a large compressed file that is being read from front to back."""
+        reading, numbers = chunks.current_reading(), self._section_of(indices)
+        # An order goes back once where its epoch ends. A shuffled subset does so all the time.
+        if (reading and not reading.pattern.in_order) or (np.diff(numbers) < -1).sum() > 2:
+            return np.zeros(len(indices), bool)
+        found, places = np.unique(numbers, return_inverse=True)
+        owners = [self._owners[number][0] for number in found.tolist()]
+        return np.array([_is_large_compressed(x) and self._forward.suits(x.file) for x in owners])[
+            places
+        ]
 
     def _fetch(self, indices: np.ndarray) -> list[Any]:
         """Reads only these records' bytes, with one call for each file."""
         by_file: dict[FileIndex, list[ByteRange]] = collections.defaultdict(list)
         places, labels = [], []
-        for number, places_of_chunk, offsets in chunks.split(self._edges, indices):
+        for number, places_of_section, offsets in chunks.split(self._edges, indices):
             (index, within), table = self._owners[number], self._table(number)
-            by_file[index] += table.ranges(offsets, index.chunks[within].start)
-            places.append(places_of_chunk)
+            by_file[index] += table.ranges(offsets, index.sections[within].start)
+            places.append(places_of_section)
             labels.append(table.labels(offsets))
         each: Any = urls.at_once if self._has_urls else map
-        fetched = each(lambda index: index.file.read_ranges(by_file[index]), list(by_file))
+        fetched = each(lambda index: self._read_ranges(index, by_file[index]), list(by_file))
         records = self._raw_records(list(itertools.chain(*fetched)), itertools.chain(*labels))
         return results.take(records, np.concatenate(places).argsort())
 
-    def _table(self, number: int) -> ChunkTable:
+    def _read_ranges(self, index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
+        if index.is_compressed:
+            return self._forward.read_ranges(index.file, index.chunks[0].stop, ranges)
+        return index.file.read_ranges(ranges)
+
+    def _table(self, number: int) -> SectionTable:
         if (table := self._tables.get(number)) is None:
             index, within = self._owners[number]
+            if index.is_compressed:
+                loaded = [x for x in list(self._tables) if self._is_compressed[x]]
+                for old in loaded[:-_KEPT_TABLES]:
+                    self._tables.pop(old, None)
             table = self._tables[number] = index.table(within)
         return table
 
-    def _chunk_of(self, index: Any) -> Any:
+    def _section_of(self, index: Any) -> Any:
         return self._edges.searchsorted(index, side="right") - 1
+
+
+def _is_large_compressed(index: FileIndex) -> bool:
+    kept = forward_reads.KEPT_BLOCKS * forward_reads.BLOCK_BYTES
+    return index.is_compressed and index.chunks[0].stop > kept
 
 
 class _WholeChunks(ChunkedSource):
@@ -153,23 +189,24 @@ class _WholeChunks(ChunkedSource):
 
     def read_chunk(self, number: int) -> list[Any]:
         index, within = self.owners[number]
+        if index.is_compressed:
+            return self._decompress(index)
         chunk, table = index.chunks[within], index.table(within)
         offsets = np.arange(chunk.records)
-        if index.is_compressed:
-            contents = _decompress(index, table, offsets)
-        else:
-            data = index.file.read(chunk.start, chunk.stop)
-            contents = [data[start:stop] for start, stop in table.ranges(offsets)]
+        data = index.file.read(chunk.start, chunk.stop)
+        contents = [data[start:stop] for start, stop in table.ranges(offsets)]
         return self._raw_records(contents, table.labels(offsets))
 
-
-def _decompress(index: FileIndex, table: ChunkTable, offsets: np.ndarray) -> list[bytes]:
-    """It goes record by record, so that neither the file nor all its ranges are held as well."""
-    contents = []
-    with open_contents(index.file)[0] as file:
-        for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
-            for start, stop in table.ranges(some, index.chunks[0].start):
-                file.seek(start)
-                contents.append(file.read(stop - start))
-        file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
-    return contents
+    def _decompress(self, index: FileIndex) -> list[Any]:
+        """It goes section by section, so that the file is not held as well as its records."""
+        records = []
+        with open_contents(index.file)[0] as file:
+            for number, section in enumerate(index.sections):
+                table, offsets = index.table(number), np.arange(section.records)
+                file.seek(section.start)
+                data = file.read(section.stop - section.start)
+                for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
+                    contents = [data[start:stop] for start, stop in table.ranges(some)]
+                    records += self._raw_records(contents, table.labels(some))
+            file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
+        return records

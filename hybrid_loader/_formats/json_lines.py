@@ -34,7 +34,7 @@ class JsonLines(IndexedFiles):
         self,
         indexes: Sequence[FileIndex],
         all_valid: bool,
-        mixed_fields: Sequence[json_numbers.Field],
+        mixed_fields: Sequence[json_numbers.MixedField],
         float_bits: int,
     ) -> None:
         super().__init__(indexes)
@@ -56,8 +56,8 @@ class JsonLines(IndexedFiles):
             records = _parse_line(b"[%s]" % b",".join(lines))
         else:
             records = list(map(self._parse_alone, lines, indices.tolist()))
-        for field in self._mixed_fields:
-            records = [json_numbers.make_floats(x, field, self._float_bits) for x in records]
+        for field, kind in self._mixed_fields:
+            records = [json_numbers.make_floats(x, field, kind, self._float_bits) for x in records]
         return records
 
     def _parse_alone(self, line: bytes, index: int) -> Any:
@@ -188,4 +188,4 @@ def _check_kind(path: str, trial: list[_TrialLine]) -> None:
         )
 
 
-_SCANNER = Scanner("json lines 4", _scan)
+_SCANNER = Scanner("json lines 5", _scan)

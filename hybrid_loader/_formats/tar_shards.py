@@ -213,4 +213,4 @@ class _Headers:
         return self.file.tell()
 
 
-_SCANNER = Scanner("tar shards 2", _scan)
+_SCANNER = Scanner("tar shards 3", _scan)

@@ -46,6 +46,8 @@ class Leaf:
     x64: bool
     was_none: bool = dataclasses.field(default=False, compare=False)
     """True if the origin has None here. That passes for text, but may be a null among numbers."""
+    rounded: int | None = dataclasses.field(default=None, compare=False, repr=False)
+    """An integer that the origin has here, and that JAX's floats would round."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -93,13 +95,13 @@ class Leaf:
             raise MismatchError(
                 f"{self.name} has dtype {array.dtype}, but is None in record {self.origin}. "
                 + FILL_NULLS
-            )
+            ).against(self.origin)
         if array.ndim < lead or array.shape[lead:] != self.shape:
             raise ShapeError(
                 f"{self.name} has shape {array.shape[lead:]}, but record {self.origin} "
                 f"has {self.shape}",
                 "Pad or crop it in a record transform.",
-            )
+            ).against(self.origin)
         if array.dtype != self.dtype:
             return self._cast(array, is_python_number(value))
         # Pillow stores true as the byte 255, which XLA would take for -1.
@@ -114,7 +116,7 @@ class Leaf:
         if self.dtype == OBJECT and all(map(is_null, array.flat)):
             return np.full(array.shape, None)
         if array.size and not self._accepts(array, untyped):
-            raise self._dtype_error(array.dtype)
+            raise self._dtype_error(array.dtype).against(self.origin)
         if self.dtype.kind in "iu" and array.size:
             self._check_range(array)
         if self._floats is not None and array.dtype.kind in "iu":
@@ -132,6 +134,12 @@ class Leaf:
         return cast
 
     def _dtype_error(self, dtype: np.dtype) -> MismatchError:
+        if self.rounded is not None and dtype.kind == "f":
+            return MismatchError(
+                f"{self.name} holds a float, but record {self.origin} has the integer "
+                f"{self.rounded} there, which {jax_dtype(np.dtype(float), self.x64)} cannot hold "
+                "exactly. Make it a float yourself, or keep it apart from the floats."
+            )
         held = " (text, a time or None)" if self.dtype == OBJECT else ""
         is_numeric = not self.host_only and dtype != OBJECT
         return MismatchError(

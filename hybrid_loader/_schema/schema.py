@@ -13,6 +13,7 @@ from hybrid_loader._schema import dataclass_nodes
 from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.values import (
     OBJECT,
+    first_rounded,
     is_leaf,
     is_python_number,
     leaf_name,
@@ -55,7 +56,9 @@ class Schema:
                 )
             dtype = jax_dtype(array.dtype, x64=True)
             was_none = dtype == OBJECT and array.size > 0 and all(x is None for x in array.flat)
-            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64, was_none))
+            is_whole = dtype.kind in "iu" and is_python_number(value)
+            rounded = first_rounded(array, jax_dtype(np.dtype(float), x64)) if is_whole else None
+            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64, was_none, rounded))
         return cls(treedef, tuple(leaves))
 
     @property
@@ -172,7 +175,7 @@ class Schema:
             f"it has the structure {treedef}, but record {self.leaves[0].origin} has "
             f"{self.treedef}",
             "Give every record the same keys in a record transform.",
-        )
+        ).against(self.leaves[0].origin)
 
 
 def plain(tree: Any) -> Any:

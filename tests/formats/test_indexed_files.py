@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._formats import file_index
-from hybrid_loader._storage import urls
+from hybrid_loader._storage import forward_reads, urls
 from tests.formats.test_tar_shards import tar
 from tests.http_server import Server
 
@@ -170,3 +171,44 @@ def test_a_server_that_stays_down_is_an_error_that_names_the_url(server):
     server.fail_every, server.failures = 1, [503]
     with pytest.raises(hl.RecordError, match=r"a\.jsonl in 6 attempts"):
         list(loader)
+
+
+@pytest.fixture
+def large(path, monkeypatch):
+    """A compressed file of 2,000 rows, which is far larger than the blocks that are kept."""
+    monkeypatch.setattr(forward_reads, "BLOCK_BYTES", 2**12)
+    write(path, [{"n": n, "text": "x" * (n * 37 % 5000)} for n in range(2000)])
+    (large := path.with_name("large.gz")).write_bytes(gzip.compress(path.read_bytes(), 1))
+    return large
+
+
+def test_a_large_compressed_file_in_order_is_neither_held_nor_fetched_often(path, large, server):
+    source, plain = hl.json_lines(large), hl.json_lines(path)
+    assert source.chunk_edges().tolist() == [0, 2000]
+    assert source.__getitems__(range(2000)) == plain.__getitems__(range(2000))
+    for made, most in (hl.json_lines(large), 3), (hl.json_lines(server.url + "/large.gz"), None):
+        server.reset()
+        tracemalloc.start()
+        try:
+            assert numbers(
+                made, transforms=[lambda x: {"n": x["n"]}], num_threads=0, cache_size=1
+            ) == list(range(2000))
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert most is None or peak < path.stat().st_size / most
+        assert server.bytes <= 3 * large.stat().st_size
+
+
+@pytest.mark.parametrize("threads", [0, 4])
+def test_a_large_compressed_file_gives_the_same_rows_in_any_order(large, server, threads):
+    source, every = hl.json_lines(server.url + "/large.gz"), np.arange(2000)
+    shuffled = np.random.default_rng(0).permutation(2000)
+    for order in every, every[::-1], shuffled:
+        source.close()
+        server.reset()
+        assert numbers(hl.subset(source, order), num_threads=threads) == order.tolist()
+        assert server.gets < 20
+    source.close()
+    assert [source[n]["n"] for n in shuffled[:200]] == shuffled[:200].tolist()
+    assert server.gets < 60

@@ -188,3 +188,34 @@ def test_a_document_beside_the_shards_is_a_record_only_if_it_is_named(tmp_path, 
         hl.json_lines(tmp_path)
     names = [shard, "dataset_infos.json", note]
     assert list(hl.json_lines(tmp_path / name for name in names)) == [*ROWS, {}, {}]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([b"[3, 0.5]\n[4, 1]", b"[5, 2]"], [[3, 0.5], [4, 1.0], [5, 2.0]]),
+        ([b"[[1, 2], [1, 1]]\n[[3, 4], [0.5, 2]]"], [[[1, 2], [1.0, 1]], [[3, 4], [0.5, 2]]]),
+        ([b"[[1, 1]]\n[[2, 0.5], [3, 1]]"], [[[1, 1.0]], [[2, 0.5], [3, 1.0]]]),
+        ([b"[1, 0.5]", b"[2]"], [[1, 0.5], [2.0]]),
+        ([b"[0.5, 1.5]\n[1.5, null]"], [[0.5, 1.5], [1.5, np.nan]]),
+    ],
+    ids=["row", "row of lists", "list of rows", "lengths vary", "null"],
+)
+def test_each_place_of_a_short_list_of_one_length_has_its_own_type(tmp_path, files, expected):
+    assert repr(list(source_of(tmp_path, *files))) == repr(expected)
+
+
+@pytest.mark.parametrize("form", [b"%s", b'{"x": [%s, 1]}'])
+@pytest.mark.parametrize("lines", [(b"16777217", b"0.5"), (b"0.5", b"16777217")], ids=range(2))
+def test_an_integer_that_would_be_rounded_is_named_wherever_it_lies(tmp_path, form, lines):
+    source = source_of(tmp_path, *(form % line for line in lines))
+    halves = [hl.json_lines(path) for path in sorted(tmp_path.iterdir())]
+    for made in source, hl.split(source, [1.0])[0], hl.subset(source, [1, 0]), hl.concat(halves):
+        with pytest.raises((hl.RecordError, ValueError), match=r"16777217.* exactly"):
+            list(hl.Loader(made, 2))
+
+
+@pytest.mark.parametrize("odd", [b'{"x": "a"}', b'{"x": [1]}', b'{"y": 1}', b'{"x": null}'])
+def test_an_odd_first_line_is_named_beside_the_line_that_fails(tmp_path, odd):
+    with pytest.raises(hl.RecordError, match=r"a\.jsonl, line 3\).* is in .*a\.jsonl, line 1\."):
+        list(hl.Loader(source_of(tmp_path, odd + b'\n\n{"x": 1}\n'), 2))

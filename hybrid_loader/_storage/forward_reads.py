@@ -1,0 +1,71 @@
+"""Reading large compressed files from front to back, without holding them."""
+
+import collections
+import threading
+from collections.abc import Sequence
+from io import BufferedReader
+
+from hybrid_loader._storage.compression import open_contents
+from hybrid_loader._storage.files import ByteRange, File
+
+BLOCK_BYTES = 2**20
+KEPT_BLOCKS = 16
+"""Threads read a little out of order, so the latest blocks are kept for those that lag."""
+_MOST_STARTS = 12
+"""A file that must be started so often in one pass is not being read from front to back."""
+
+
+class ForwardReads:
+    """Ranges of the decompressed contents of files. A decompressor goes on where it stopped."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks: dict[tuple[File, int], bytes] = {}
+        self._open: list[tuple[File, BufferedReader]] = []
+        """The least recently used comes first."""
+        self._starts = collections.Counter[File]()
+
+    def suits(self, file: File) -> bool:
+        """False once its reads have gone back so often that it had better be held whole."""
+        return self._starts[file] < _MOST_STARTS
+
+    def read_ranges(self, file: File, size: int, ranges: Sequence[ByteRange]) -> list[bytes]:
+        """`size` is that of the decompressed file."""
+        contents = [b""] * len(ranges)
+        with self._lock:
+            if max(ranges)[1] < size // 16 and self.suits(file):
+                self._starts[file] = 0  # A new pass has begun.
+            first, block = 0, b""
+            for place in sorted(range(len(ranges)), key=ranges.__getitem__):
+                start, stop = ranges[place]
+                if first <= start and stop <= first + len(block):
+                    contents[place] = block[start - first : stop - first]
+                    continue
+                found = []
+                for first in range(start - start % BLOCK_BYTES, stop, BLOCK_BYTES):
+                    block = self._block(file, first)
+                    found.append(block[max(0, start - first) : stop - first])
+                contents[place] = b"".join(found)
+        return contents
+
+    def _block(self, file: File, first: int) -> bytes:
+        if (file, first) not in self._blocks:
+            contents = self._take(file, first)
+            while (position := contents.tell()) <= first and (block := contents.read(BLOCK_BYTES)):
+                self._blocks.pop((file, position), None)
+                self._blocks[file, position] = block
+                if len(self._blocks) > KEPT_BLOCKS:
+                    del self._blocks[next(iter(self._blocks))]
+            self._open = self._open[-_MOST_STARTS:]
+            if contents.peek(1):
+                self._open.append((file, contents))
+        return self._blocks[file, first]
+
+    def _take(self, file: File, position: int) -> BufferedReader:
+        """The decompressor that is nearest before the position. One that fails is not put back."""
+        before = [x for x in self._open if x[0] == file and x[1].tell() <= position]
+        if not before:
+            self._starts[file] += 1
+            return open_contents(file)[0]
+        self._open.remove(nearest := max(before, key=lambda x: x[1].tell()))
+        return nearest[1]

@@ -55,7 +55,7 @@ def as_lists(rows: Any) -> Any:
     return list(map(as_lists, rows)) if isinstance(rows, np.ndarray | list) else rows
 
 
-def _keeps_values(values: list[Any]) -> bool:
+def _keeps_values(values: list[Any], in_lists: bool = False) -> bool:
     """True if Arrow would change none of these Python objects.
 
     It settles on one type without a word: text beside bytes becomes bytes, a datetime beside a
@@ -66,9 +66,11 @@ def _keeps_values(values: list[Any]) -> bool:
         values = [x for x in values if not is_null(x) and type(x).__name__ != "NaTType"]
         kinds = set(map(type, values))
     if kinds == {int, float}:
-        return first_rounded([x for x in values if type(x) is int], default_float()) is None
+        # One field has one type. But a list, as in `[label, weight]`, may stand for several fields.
+        integers = [x for x in values if type(x) is int]
+        return not in_lists and first_rounded(integers, default_float()) is None
     if kinds == {list}:
-        return _keeps_values(list(itertools.chain.from_iterable(values)))
+        return _keeps_values(list(itertools.chain.from_iterable(values)), in_lists=True)
     if kinds == {dict}:
         keys = set().union(*values)
         return all(type(key) is str and _keeps_values([x.get(key) for x in values]) for key in keys)

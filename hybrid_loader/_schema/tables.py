@@ -10,7 +10,13 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.errors import MismatchError
-from hybrid_loader._schema.values import as_integers, default_float, is_null, refuse_rounding
+from hybrid_loader._schema.values import (
+    as_integers,
+    default_float,
+    is_null,
+    refuse_rounding,
+    to_array,
+)
 
 
 def is_arrow_table(value: Any) -> bool:
@@ -46,12 +52,15 @@ def without_tables(tree: Any) -> Any:
 
 
 def as_one_array(value: Any) -> Any:
-    """A table as rows of numbers, and a series or an Arrow array as a NumPy array.
+    """A table as rows of numbers, and a series, an Arrow array or a list as a NumPy array.
 
     Anything else is returned as it is.
     """
     if is_table(value):
         return _rows_of(value)
+    if isinstance(value, list | tuple):
+        array = np.asarray(value)
+        return to_array(value, "the list") if array.dtype.kind in "fc" else array
     if not is_column(value):
         return value
     column = _column(value)

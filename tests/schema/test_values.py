@@ -132,9 +132,10 @@ def test_the_in_jit_view_and_narrower_floats_make_no_inf_either():
         lambda a, b: [[a, b]],
         lambda a, b: [(collections.deque([a, b]),)],
         lambda a, b: {"x": [a, b]},
+        lambda a, b: hl.windows([a, b], 2),
         lambda a, b: (pd.DataFrame({"a": [a], "b": [b]}),),
     ],
-    ids=["list", "deque", "column", "frame"],
+    ids=["list", "deque", "column", "windows", "frame"],
 )
 def test_signed_integers_beside_unsigned_ones_stay_integers(hold):
     def values(a, b):
@@ -148,6 +149,14 @@ def test_signed_integers_beside_unsigned_ones_stay_integers(hold):
             values(np.int32(-1), np.uint64(2**63))
     with pytest.raises((ValueError, hl.RecordError), match="cannot hold 16777217 exactly"):
         values(0.5, 2**24 + 1)
+
+
+def test_a_float_in_a_frames_list_leaves_the_integers_beside_it():
+    for rows in [[1, 0.5], [2, 1.5]], [[[1], [0.5]], [[2], [1.5]]]:
+        frame = pd.DataFrame({"pair": rows})
+        (batch,) = hl.Loader(frame, 2, transforms=[lambda record: record["pair"][0]])
+        assert (batch.dtype, batch.ravel().tolist()) == (np.int32, [1, 2])
+        assert epoch(frame)["pair"] == rows
 
 
 def test_a_whole_float_does_not_spoil_a_leaf_of_integers():

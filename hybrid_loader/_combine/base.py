@@ -19,6 +19,10 @@ class Endless:
     """What only a loader takes, and no other source."""
 
 
+class TooManyChunksError(ValueError):
+    """The chunks are past the limit, so no table of their edges is made."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Provenance:
     """A record of one of the sources that the user began with: `source[index]` reads it.
@@ -76,6 +80,12 @@ class Combined(Source):
         (source,) = self.sources
         inner = source.fingerprint()
         return inner if inner is None or not self.digest else fingerprint_of([self.digest, inner])
+
+    def longest_chunk(self) -> int:
+        try:
+            return super().longest_chunk()
+        except TooManyChunksError:  # Only a `ChunkShuffle` needs the table.
+            return max(source.longest_chunk() for source in self.sources)
 
     def close(self) -> None:
         for source in self.sources:

@@ -11,6 +11,7 @@ from hybrid_loader._combine.base import (
     Drawn,
     MadeOf,
     Selection,
+    TooManyChunksError,
     finite,
     is_listed,
     is_ordered,
@@ -19,6 +20,7 @@ from hybrid_loader._combine.base import (
 from hybrid_loader._combine.classes import check_same_classes
 from hybrid_loader._combine.fingerprints import fingerprint_of, stable_name
 from hybrid_loader._core.buffers import Buffers
+from hybrid_loader._order.chunks import MAX_CHUNKS
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
@@ -81,6 +83,12 @@ class Concat(Selection):
         """A part that has no chunks is cut into some as long as the others' longest."""
         if not (size := self.longest_chunk()):
             return None
+        fewest = sum(len(x) // (x.longest_chunk() or size) for x in self.sources)
+        if fewest > MAX_CHUNKS:
+            raise TooManyChunksError(
+                f"the concat has at least {fewest} chunks, past ChunkShuffle's limit of 2^24. Give "
+                f"ChunkShuffle a size of at least {-(-len(self) // MAX_CHUNKS)} records."
+            )
         found = []
         for source, start in zip(self.sources, self.starts, strict=False):
             edges = source.chunk_edges()

@@ -39,6 +39,9 @@ class Mapped(Combined):
     def chunk_edges(self) -> np.ndarray | None:
         return self._source.chunk_edges()
 
+    def chunk_bytes(self) -> np.ndarray | None:
+        return self._source.chunk_bytes()
+
     def longest_chunk(self) -> int:
         return self._source.longest_chunk()
 

@@ -51,10 +51,17 @@ class Subset(Selection):
         edges = self._source.chunk_edges()
         if edges is None or self._is_ascending:
             return None if edges is None else self._before(edges)
+        if isinstance(which := self._which, range):
+            return np.unique(((which.start - edges) // -which.step + 1).clip(0, len(which)))
         numbers = edges.searchsorted(self.indices, side="right")
         firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
         is_local = len(firsts) <= 2 * len(np.unique(numbers[firsts]))
         return np.append(firsts, len(self)) if is_local else None
+
+    @property
+    def is_scattered(self) -> bool:
+        """True if its records neither ascend nor form a range."""
+        return not (isinstance(self._which, range) or self._is_ascending)
 
     @functools.cached_property
     def _is_ascending(self) -> bool:

@@ -1,7 +1,6 @@
 """Sliding windows over a long array."""
 
 import functools
-import math
 import operator
 from typing import Any
 
@@ -29,10 +28,11 @@ class Windows(LazyArray):
         if isinstance(array, ChunkedArray):
             # A window may reach into the next chunks, which a `ChunkShuffle` then decodes twice.
             rows = array.chunk_rows
-            is_small = rows * math.prod(array.shape[1:]) * array.dtype.itemsize <= _SMALL_CHUNK
+            is_small = rows * array.stored_row_bytes <= _SMALL_CHUNK
             spilled = 0 if rows % stride == 0 and length <= stride else -(-(length - 1) // rows)
             count = max(1, spilled * (_SPILL_RATIO if is_small else 1))
             self.chunk_rows = max(1, count * rows // stride)
+            self.stored_row_bytes = min(stride, rows) * array.stored_row_bytes
             self.decodes_chunks = array.decodes_chunks
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -52,6 +52,16 @@ def is_mapped(array: np.ndarray) -> bool:
     return isinstance(base, mmap.mmap)
 
 
+def _is_stored(array: np.ndarray) -> bool:
+    """False for a mapping that others may fill again, such as a camera's shared memory."""
+    base: Any = array
+    while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    if isinstance(base, np.memmap):
+        return is_mapped(base)
+    return isinstance(base, mmap.mmap) and memoryview(base).readonly
+
+
 def _holds_only_scalars(items: list[Any]) -> bool:
     if items and type(items[0]) in _NUMBERS and type(items[-1]) in _NUMBERS:
         # This is five times as fast as a look at each type. With a list, an array or a text
@@ -69,7 +79,7 @@ def _copy_other(record: Any) -> Any:
     if isinstance(record, np.ndarray):
         if record.dtype == object:
             return _copy_items(record, np.ndindex(record.shape))
-        return record if record.nbytes > _LARGE and is_mapped(record) else record.copy("K")
+        return record if record.nbytes > _LARGE and _is_stored(record) else record.copy("K")
     if isinstance(record, dict | collections.UserDict):
         return _copy_items(record, list(record))
     if isinstance(record, list | collections.deque | collections.UserList):

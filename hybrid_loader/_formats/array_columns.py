@@ -9,6 +9,7 @@ import numpy as np
 
 from hybrid_loader._core.copies import is_mapped
 from hybrid_loader._formats.chunked_arrays import common_chunk_rows, open_array
+from hybrid_loader._formats.listed_images import decode_images, holds_images
 from hybrid_loader._schema.tables import without_tables
 from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
 from hybrid_loader._sources.arrays import LazyArray, is_array, is_sequence, rows_at_once, take_rows
@@ -37,6 +38,7 @@ class Columns(Source):
         self._in_numpy = all(isinstance(column, np.ndarray) for column in columns)
         self.is_in_memory = self._in_numpy and not any(map(is_mapped, columns))
         self.decodes_chunks = any(isinstance(x, LazyArray) and x.decodes_chunks for x in columns)
+        self._with_images = [number for number, x in enumerate(columns) if _holds_images(x)]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_columns": list(map(by_path, self._columns))}
@@ -49,6 +51,8 @@ class Columns(Source):
         return self._columns
 
     def read(self, indices: np.ndarray) -> Any:
+        for number in self._with_images:
+            decode_images(self._columns[number][indices].tolist())
         if len(indices) == 1 and self._in_numpy:
             # Views, since the loader reads one record for its form, and it may be huge.
             index = int(indices[0])
@@ -63,6 +67,12 @@ class Columns(Source):
             return None
         return np.append(np.arange(0, len(self), self._chunk_rows), len(self))
 
+    def chunk_bytes(self) -> np.ndarray | None:
+        if (edges := self.chunk_edges()) is None:
+            return None
+        lazy = [x for x in self._columns if isinstance(x, LazyArray)]
+        return np.diff(edges) * sum(x.stored_row_bytes for x in lazy)
+
     def longest_chunk(self) -> int:
         return self._chunk_rows or 0
 
@@ -71,6 +81,11 @@ class Columns(Source):
         for start in range(0, len(indices), size):
             some = indices[start : start + size]
             yield from as_records(self.read(some), len(some))
+
+
+def _holds_images(column: Any) -> bool:
+    is_listed = isinstance(column, np.ndarray) and column.dtype == object
+    return is_listed and holds_images(column[:1].tolist())
 
 
 def _is_column(node: Any) -> bool:

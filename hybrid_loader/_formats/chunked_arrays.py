@@ -31,7 +31,8 @@ class ChunkedArray(LazyArray):
     def __init__(self, array: Any) -> None:
         self._array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
         self.chunk_rows = min(int(array.chunks[0]), self.shape[0])
-        self._chunk_bytes = self.chunk_rows * math.prod(self.shape[1:]) * self.dtype.itemsize
+        self.stored_row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._chunk_bytes = self.chunk_rows * self.stored_row_bytes
         self._chunks = Chunks(self.chunk_rows)
         # HDF5 reads a row of a plain chunk by itself. What is open for writing may yet change.
         is_hdf5 = hasattr(array, "compression") and hasattr(array, "file")

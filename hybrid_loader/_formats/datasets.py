@@ -9,6 +9,7 @@ import numpy as np
 from hybrid_loader._core import internals
 from hybrid_loader._core.errors import FILTERED
 from hybrid_loader._formats import hugging_face
+from hybrid_loader._formats.listed_images import decode_images, holds_images
 from hybrid_loader._sources.source import Source
 
 
@@ -17,6 +18,7 @@ class RecordList(Source):
 
     def __init__(self, records: Sequence[Any]) -> None:
         self.records, self._length = records, len(records)
+        self._has_images = holds_images(records[:1])
 
     def __len__(self) -> int:
         return self._length
@@ -25,7 +27,10 @@ class RecordList(Source):
         return f"Records({len(self)} records)"  # Grain's checkpoints hold this text.
 
     def read(self, indices: np.ndarray) -> list[Any]:
-        return list(map(self.records.__getitem__, indices.tolist()))
+        records = list(map(self.records.__getitem__, indices.tolist()))
+        if self._has_images:
+            decode_images(records)
+        return records
 
 
 class Records(Source):

@@ -89,6 +89,10 @@ class IndexedFiles(Source):
     def chunk_edges(self) -> np.ndarray:
         return self._whole_chunks.chunk_edges()
 
+    def chunk_bytes(self) -> np.ndarray:
+        every = [chunk for index in self._indexes for chunk in index.chunks]
+        return np.array([x.stop - x.start + _RECORD_OVERHEAD * x.records for x in every], np.int64)
+
     def inner_sources(self) -> Sequence[Source]:
         """A loader plans for chunks if it finds a `ChunkedSource`. Plain files need no plan."""
         return [self._whole_chunks] if self._has_urls or self._is_compressed.any() else []

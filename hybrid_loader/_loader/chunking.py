@@ -3,7 +3,7 @@
 import math
 
 from hybrid_loader._combine.concat import Concat
-from hybrid_loader._loader import inspection
+from hybrid_loader._loader import chunk_costs, inspection
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.chunks import ChunkOrder
@@ -20,6 +20,10 @@ def chunk_use(
     cache: ChunkCache, source: Source | None, order: Order, options: Options, share: float
 ) -> ChunkUse:
     """`share` is this process's part of each batch."""
+    remedy = AccessPattern().remedy
+    if source is not None and chunk_costs.has_chunks(source):
+        remedy = chunk_costs.remedy(source, options)
+        chunk_costs.check(source, order, options, share)
     share /= max(1, options.num_workers)
     size = options.chunk_shuffle and options.chunk_shuffle.size
 
@@ -30,7 +34,7 @@ def chunk_use(
         decodes = inspection.decodes_chunks(source)
         # A `size` that cuts the source's chunks comes back to each of them at random.
         if not records or (not in_order and size and size < longest and decodes):
-            return AccessPattern(None, in_order and not decodes)
+            return AccessPattern(None, in_order and not decodes, remedy=remedy)
         slack = options.num_threads * _RECORDS_A_THREAD
         lifetime = int((records + order.batch_size) * share) + slack
         capacity = 2 * math.ceil(by.window * share) if isinstance(by, ChunkOrder) else 0
@@ -42,5 +46,5 @@ def chunk_use(
         return ChunkUse(cache, pattern(source, order), pattern(source, None))
     parts = tuple(map(pattern, source.sources, order.parts))
     has_windows = any(x.lifetime is not None for x in parts)
-    whole = AccessPattern(in_order=order.in_order)
+    whole = AccessPattern(in_order=order.in_order, remedy=remedy)
     return ChunkUse(cache, whole, whole, parts if has_windows else ())

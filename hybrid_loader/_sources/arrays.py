@@ -16,6 +16,8 @@ class LazyArray(abc.ABC):
     dtype: np.dtype
     chunk_rows = 0
     """0 if it has no chunks."""
+    stored_row_bytes = 0
+    """What each row adds to a decoded chunk."""
     decodes_chunks = False
     """True if to read one row costs as much as to read its whole chunk."""
 

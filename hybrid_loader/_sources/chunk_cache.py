@@ -30,6 +30,8 @@ class AccessPattern(NamedTuple):
     capacity: int = 0
     """Idle chunks with unread records stay while the window has no more chunks than this. A
     `ChunkShuffle` reads some chunks in part at an epoch's start, and the rest at its end."""
+    remedy: str = "Use shuffle=hl.ChunkShuffle()"
+    """What a user can do about random reads of chunks that do not fit."""
 
     @property
     def is_random(self) -> bool:
@@ -164,9 +166,9 @@ class ChunkCache:
             if self._nbytes > self.memory and not window.pattern.in_order:
                 # The words stay the same, since the loader gives each message only once.
                 self._window_warning = self._window_warning or (
-                    f"the open window of chunks takes {_size(self._nbytes)}, and is held although "
-                    f"chunk_memory is {_size(self.memory)}. Lower ChunkShuffle's window, write "
-                    "smaller chunks, or raise chunk_memory."
+                    f"the open window of chunks takes {in_mebibytes(self._nbytes)}, and is held "
+                    f"although chunk_memory is {in_mebibytes(self.memory)}. Lower ChunkShuffle's "
+                    "window, write smaller chunks, or raise chunk_memory."
                 )
                 notices.warn(self._window_warning)
 
@@ -190,8 +192,8 @@ class ChunkCache:
             self._drop(chunk)
         if dropped and window.pattern.is_random:
             notices.warn(
-                f"the data's chunks do not fit chunk_memory ({_size(self.memory)}), so random "
-                "reads decode them again and again. Use shuffle=hl.ChunkShuffle(), or raise "
+                f"the data's chunks do not fit chunk_memory ({in_mebibytes(self.memory)}), so "
+                f"random reads decode them again and again. {window.pattern.remedy}, or raise "
                 "chunk_memory."
             )
 
@@ -202,5 +204,5 @@ class ChunkCache:
             chunk.window.remove(chunk)
 
 
-def _size(nbytes: int) -> str:
+def in_mebibytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.1f} MiB"

@@ -14,6 +14,10 @@ from hybrid_loader._sources.chunk_cache import AccessPattern, CachedChunk, Chunk
 
 Decode = Callable[[int], tuple[Any, int]]
 """Gives the chunk with a number, in any form but None, and the bytes that it takes."""
+_NO_MEMORY = (
+    "No record is at fault: memory ran out while a chunk was decoded. Lower chunk_memory or "
+    "ChunkShuffle's window, or write smaller chunks."
+)
 
 
 @dataclasses.dataclass
@@ -70,6 +74,8 @@ class Reading:
                     self.cache.fill(chunk, *decode(number), self.window)
             except BaseException as error:
                 pass_on_interrupt(error)
+                if isinstance(error, MemoryError):
+                    error.add_note(_NO_MEMORY)
                 self.failures[chunk.key] = error, error.__traceback__
                 raise
         return chunk.value

@@ -65,6 +65,13 @@ class Source(abc.ABC):
         """
         return None
 
+    def chunk_bytes(self) -> np.ndarray | None:
+        """About how much memory each chunk takes once decoded, or None if that is not known.
+
+        With it, a loader refuses at once an order whose chunks it could not hold.
+        """
+        return None
+
     def longest_chunk(self) -> int:
         """The most records in a chunk, or 0. Override it if `chunk_edges` is costly."""
         edges = self.chunk_edges()

@@ -204,7 +204,7 @@ def test_a_checkpoint_of_another_plan_is_refused_by_name():
         ([[1]], {"method": "first"}, "method must be"),
         ([[1]], {"max_records": 0}, "max_records must be from 1"),
         ([np.uint8([1])], {"pad_value": -1}, "does not fit"),
-        (hl.concat([[[1]], [[0.5]]]), {}, "part 1 differs in form"),
+        (hl.concat([[[1]], [np.array([0.5])]]), {}, "part 1 differs in form"),
     ],
 )
 def test_bad_input_is_refused_at_once(records, options, message):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import mmap
 import types
 
 import h5py
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import hybrid_loader as hl
 from hybrid_loader._core.copies import copy_record
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -81,3 +83,78 @@ def test_tensors_are_copied():
     record = [1, torch.ones(()), 2]
     copy_record(record)[1].zero_()
     assert record[1] == 1
+
+
+@pytest.mark.parametrize("kind", ["list", "dicts", "dataclasses", "column", "concat"])
+def test_a_transform_cannot_change_an_opened_image_that_a_list_keeps(tmp_path, kind):
+    def brighten(record):
+        image = record["x"] if isinstance(record, dict) else getattr(record, "x", record)
+        image.putpixel((0, 0), image.getpixel((0, 0)) + 1)
+        return np.asarray(image)
+
+    Image.new("L", (1, 1), 7).save(tmp_path / "a.png")
+    images = [Image.open(tmp_path / "a.png") for _ in range(4)]
+    source = {
+        "list": images,
+        "dicts": [{"x": x} for x in images],
+        "dataclasses": list(map(Box, images)),
+        "column": {"x": images},
+        "concat": hl.concat([images[:2], images[2:]]),
+    }[kind]
+    loader = hl.Loader(source, 4, transforms=[brighten])
+    assert [batch.ravel().tolist() for _ in range(2) for batch in loader] == [[8] * 4] * 2
+
+
+class Frames:
+    """Fills one buffer for each record."""
+
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.buffer[:] = index
+        return self.buffer
+
+
+class BulkFrames(hl.Source):
+    def __init__(self):
+        self.buffer = np.empty((64, 2), np.uint8)
+
+    def __len__(self):
+        return 4
+
+    def read(self, indices):
+        self.buffer[: len(indices)] = indices[:, None]
+        return self.buffer[: len(indices)]
+
+
+REFILLED = {
+    "small": lambda: Frames(np.zeros(2, np.uint8)),
+    "large": lambda: Frames(np.zeros(2**22 + 1, np.uint8)),
+    "shared memory": lambda: Frames(np.frombuffer(mmap.mmap(-1, 2**22 + 1), np.uint8)),
+    "in bulk": BulkFrames,
+    "mapped": lambda: hl.mapped(range(4), Frames(np.zeros(2, np.uint8)).__getitem__),
+}
+
+
+@pytest.mark.parametrize("kind", REFILLED)
+@pytest.mark.parametrize("options", [{}, {"collate": np.stack}], ids=["stacked", "collated"])
+def test_a_source_that_fills_one_buffer_gives_each_record_in_every_nesting(kind, options):
+    source = REFILLED[kind]()
+    halves = [hl.subset(source, [0, 1]), hl.subset(source, [2, 3])]
+    for nested, expected in (
+        (source, [0, 1, 2, 3]),
+        (hl.concat(halves), [0, 1, 2, 3]),
+        (hl.mapped(hl.concat(halves[::-1]), lambda x: x), [2, 3, 0, 1]),
+        (hl.mix(halves, [1, 0]), [0, 1, 0, 1]),
+    ):
+        with hl.Loader(nested, 4, num_threads=0, cache_size=1, **options) as loader:
+            assert next(loader.iterate())[0][:, -1].tolist() == expected
+    size = len(source[0])
+    assert hl.pack(hl.concat(halves), 2 * size, method="concat")[1]["tokens"][::size].tolist() == [
+        2,
+        3,
+    ]

@@ -41,10 +41,11 @@ class Footer:
 
     def __init__(self, file: File, stored: bytes, first: int = 0) -> None:
         self._file, self._first = file, first
+        self._metadata: Any = None
         data = b"".join([_MAGIC, stored, len(stored).to_bytes(4, "little"), _MAGIC])
         with self._naming("its footer"):
-            self._metadata = pq.read_metadata(pa.BufferReader(data))
-            self.schema = self._open(pa.BufferReader(data)).schema_arrow
+            opened = self._open(pa.BufferReader(data))
+            self._metadata, self.schema = opened.metadata, opened.schema_arrow
 
     def group_sizes(self) -> list[int]:
         """The number of rows in each row group."""
@@ -71,8 +72,15 @@ class Footer:
         stored = [group.column(leaf.number) for leaf in leaves]
         size = _decoded_size(group, leaves)
         self._check_size(number, size)
-        repeating = [x.path_in_schema for x in stored if _may_pass_limit(x, len(stored))]
+        # The footer counts repeated text only once. Columns whose repeats may take a good
+        # part of the limit are read in a way that tells their size first.
+        unknown = [x for x in stored if _may_pass(x, CHUNK_LIMIT // 16 // len(stored))]
+        repeating = [x.path_in_schema for x in unknown if _holds_only_codes(x)]
+        prefixed = [x.path_in_schema for x in unknown if "DELTA_BYTE_ARRAY" in x.encodings]
         source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
+        if prefixed:
+            size += self._measure(source, number, prefixed)
+            self._check_size(number, size)
         with self._naming(f"row group {number}"):
             table = self._open(source, as_codes=repeating).read_row_group(
                 number - self._first, sorted(names), use_threads=False
@@ -98,6 +106,13 @@ class Footer:
             for number, x in enumerate(self._metadata.schema)
             if _lies_in(x.path, names)
         ]
+
+    def _measure(self, source: Any, number: int, paths: list[str]) -> int:
+        """Decodes a few rows at a time and keeps none, for text that repeats its row before."""
+        with self._naming(f"row group {number}"):
+            groups = [number - self._first]
+            batches = self._open(source).iter_batches(256, groups, paths, use_threads=False)
+            return sum(batch.nbytes for batch in batches)
 
     def _check_size(self, number: int, size: int) -> None:
         if size > CHUNK_LIMIT:
@@ -208,17 +223,17 @@ def _is_all_null(column: Any) -> bool:
     return not column.num_values or (counts is not None and counts.null_count == column.num_values)
 
 
-def _may_pass_limit(column: Any, columns: int) -> bool:
-    """True for text that is stored as codes, if its repeats could take its share of the limit.
-
-    The footer counts a repeated string once. So such a column is read as a dictionary, which tells
-    its size. Text that is stored in full is not, since Arrow would have to hash each value.
-    """
-    if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
-        return False
-    pages = _byte_range(column)[1] - column.data_page_offset
+def _may_pass(column: Any, limit: int) -> bool:
+    """True for text that would be larger if each value were as long as all that is stored."""
     most = column.num_values * column.total_uncompressed_size
-    return pages <= 4 * column.num_values + _GAP and most * columns > CHUNK_LIMIT
+    return most > limit and column.physical_type == "BYTE_ARRAY"
+
+
+def _holds_only_codes(column: Any) -> bool:
+    """Such a column is cheap to read as a dictionary. For another, Arrow would hash each value."""
+    if not column.has_dictionary_page or "DELTA_BYTE_ARRAY" in column.encodings:
+        return False
+    return _byte_range(column)[1] - column.data_page_offset <= 4 * column.num_values + _GAP
 
 
 def _text_bytes(array: Any) -> int:

@@ -10,6 +10,8 @@ from hybrid_loader._storage.files import File
 
 _PARSED_BYTES = 2**23
 """How much of the footers to keep parsed, by their stored size. They take about ten times that."""
+_FEW_FILES = 16
+"""The footers of so few files stay parsed, however large they are."""
 _STORED_BYTES = 2**27
 """How much of the other footers to keep as they are stored."""
 
@@ -57,7 +59,7 @@ class Footers:
         return Footer(file, shorter, first=group)
 
     def _stays_parsed(self, stored: bytes) -> bool:
-        return len(stored) * len(self._files) <= _PARSED_BYTES
+        return len(self._files) <= _FEW_FILES or len(stored) * len(self._files) <= _PARSED_BYTES
 
     def _keep(self, place: int, stored: bytes) -> None:
         with self._lock:

@@ -21,6 +21,8 @@ def to_columns(array: Any) -> Any:
     """An Arrow array as a NumPy array, which may be a view, or a struct as a dict of them."""
     if isinstance(array, pa.ChunkedArray):
         array = one_array(array)
+    if _repeats_text(array):
+        return _shared_text(array)
     array = decoded(array)
     if types.is_struct(array.type):
         return dict(zip(array.type.names, map(to_columns, array.flatten()), strict=True))
@@ -91,6 +93,8 @@ def view(array: Any) -> np.ndarray | None:
 
 def _plain_array(array: Any) -> np.ndarray | None:
     """Scalars, or lists of them, as one array. None if the rows do not stack."""
+    if _repeats_text(array):
+        return _shared_text(array)
     array = decoded(array)
     kind = array.type
     if arrow_types.is_list(kind):
@@ -106,6 +110,17 @@ def _plain_array(array: Any) -> np.ndarray | None:
         counts = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         array = counts.cast(pa.int64()).view(pa.duration(kind.unit))
     return array.to_numpy(zero_copy_only=False)
+
+
+def _repeats_text(array: Any) -> bool:
+    is_text = isinstance(array, pa.DictionaryArray) and arrow_types.is_text(array.type.value_type)
+    return is_text and len(array.dictionary) < len(array)
+
+
+def _shared_text(array: Any) -> np.ndarray:
+    """The rows with one code hold one object, so a long string takes its memory only once."""
+    values = np.append(to_columns(array.dictionary), objects([None]))
+    return values[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
 
 
 def _rows(array: Any) -> list[Any]:

@@ -316,9 +316,12 @@ def test_a_large_footer_is_parsed_one_row_group_at_a_time(tmp_path, monkeypatch,
     write(tmp_path / "0", data, row_group_size=2, use_deprecated_int96_timestamps=True, **options)
     pl.DataFrame(data).write_parquet(tmp_path / "1", row_group_size=10)
     monkeypatch.setattr(parquet_footers, "_PARSED_BYTES", 0)
+    monkeypatch.setattr(parquet_footers, "_FEW_FILES", 0)
     monkeypatch.setattr(parquet_footers, "_STORED_BYTES", stored_bytes)
-    source, parsed, parse = hl.parquet(tmp_path), [], pq.read_metadata
-    monkeypatch.setattr(pq, "read_metadata", lambda x: parsed.append(parse(x)) or parsed[-1])
+    source, parsed, parse = hl.parquet(tmp_path), [], pq.ParquetFile
+    monkeypatch.setattr(
+        pq, "ParquetFile", lambda x, **k: parsed.append(parse(x, **k)) or parsed[-1]
+    )
     assert whole(source) == {name: column * 2 for name, column in data.items()}
     assert {footer.num_row_groups for footer in parsed} == {1}
 
@@ -425,3 +428,21 @@ def test_repeated_text_counts_in_full_towards_the_limit(
     monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 900_000)
     with pytest.raises(ValueError, match="past the limit"):
         hl.parquet(path)[0]
+
+
+def test_text_that_repeats_the_row_before_counts_in_full_too(tmp_path, monkeypatch):
+    texts = [f"{'x' * 1000}{i}" for i in range(1000)]
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    path = write(tmp_path / "a", {"x": texts}, **options)
+    monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 1_100_000)
+    assert whole(hl.parquet(path)) == {"x": texts}
+    monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 900_000)
+    with pytest.raises(ValueError, match="past the limit"):
+        hl.parquet(path)[0]
+
+
+def test_a_long_string_that_repeats_is_in_memory_once(tmp_path):
+    column = pa.DictionaryArray.from_arrays([0, None, 0] * 10_000, [b"x" * 200_000])
+    rows = hl.parquet(write(tmp_path / "a", {"x": column}, store_schema=False)).read(np.arange(3))
+    assert rows["x"].tolist() == [b"x" * 200_000, None, b"x" * 200_000]
+    assert rows["x"][0] is rows["x"][2]

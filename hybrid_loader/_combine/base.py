@@ -10,6 +10,7 @@ import numpy as np
 
 from hybrid_loader._combine.fingerprints import fingerprint_of
 from hybrid_loader._core.arguments import integer
+from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
 from hybrid_loader._sources.source import Source, walk
@@ -143,6 +144,14 @@ def parts_of(source: Source) -> list[tuple[str, range]]:
 def is_listed(source: Source) -> bool:
     """True if all its records lie in plain lists, so that a read is free and changes none."""
     return all(isinstance(x, RecordList | Selection) for x in walk(source))
+
+
+def is_in_memory(source: Source) -> bool:
+    """True if a read neither waits on a file nor runs the user's code."""
+    return all(
+        isinstance(x, RecordList | Selection) or (isinstance(x, Columns) and x.is_in_memory)
+        for x in walk(source)
+    )
 
 
 def finite(given: Any, name: str) -> Source:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._combine.base import is_listed, parts_of
+from hybrid_loader._combine.base import is_in_memory, parts_of
 from hybrid_loader._core.errors import (
     FILTERED,
     Failure,
@@ -24,6 +24,7 @@ from hybrid_loader._schema.values import is_python_number
 from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.reading import read_record, read_records
+from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -173,8 +174,9 @@ class DocumentForm:
                 "dicts. Convert them with hl.mapped."
             )
         self.keys = [leaf.path[0].key for leaf in self.schema.leaves]
-        if is_listed(self._source) and any(map(is_python_number, values.values())):
-            records = self._source.read(np.arange(len(self._source)))
+        if is_in_memory(self._source) and any(map(is_python_number, values.values())):
+            count = len(self._source)
+            records = as_records(self._source.read(np.arange(count)), count)
             self.schema = self.schema.promoted([_lists_by_key(x) for x in records])
 
     def _first(self, indices: range) -> tuple[int, Any]:

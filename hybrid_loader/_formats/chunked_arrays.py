@@ -61,7 +61,7 @@ class ChunkedArray(LazyArray):
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         """`array[start : start + length]` for each start, stacked."""
         if not self._uses_cache():
-            return np.stack([as_array(self._array[x : x + length]) for x in starts.tolist()])
+            return np.stack([self._slice(x, x + length) for x in starts.tolist()])
         size, rows = self.chunk_rows, np.empty(0)
         # A piece is the part of one window that lies in one chunk.
         counts = (starts + length - 1) // size - starts // size + 1
@@ -88,9 +88,14 @@ class ChunkedArray(LazyArray):
         fits = self._chunk_bytes <= reading.cache.memory
         return fits and self.decodes_chunks and not self._is_writable
 
+    def _slice(self, start: int, stop: int) -> np.ndarray:
+        """zarr's and HDF5's arrays, which have `attrs`, give new memory. Others may not."""
+        rows = as_array(self._array[start:stop])
+        return rows if hasattr(self._array, "attrs") else rows.copy()
+
     def _decode(self, number: int) -> tuple[np.ndarray, int]:
         first = number * self.chunk_rows
-        chunk = as_array(self._array[first : min(first + self.chunk_rows, self.shape[0])])
+        chunk = self._slice(first, min(first + self.chunk_rows, self.shape[0]))
         objects = chunk.ravel().tolist() if chunk.dtype.hasobject else ()
         held = sum(getattr(x, "nbytes", None) or operator.length_hint(x) for x in objects)
         return chunk, chunk.nbytes + held

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Selection, is_listed
+from hybrid_loader._combine.base import is_in_memory as is_in_memory
+from hybrid_loader._combine.base import is_listed
 from hybrid_loader._combine.integers import digest
 from hybrid_loader._combine.pack import Packed
 from hybrid_loader._combine.subset import Subset
@@ -17,14 +18,6 @@ from hybrid_loader._sources.source import Source, walk
 
 def is_endless(source: Source) -> bool:
     return isinstance(source, Records) and source.is_endless
-
-
-def is_in_memory(source: Source) -> bool:
-    """True if a read neither waits on a file nor runs the user's code."""
-    return all(
-        isinstance(x, RecordList | Selection) or (isinstance(x, Columns) and x.is_in_memory)
-        for x in walk(source)
-    )
 
 
 def needs_whole_batches(source: Source) -> bool:

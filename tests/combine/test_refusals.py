@@ -139,7 +139,8 @@ def test_every_sparse_format_gives_its_rows(kind):
 
 
 def test_whole_numbers_before_floats_are_packed_as_floats():
-    for source in [(1, 1), [0.5]], hl.concat([[[1, 1]], [[], [0.5]]]):
+    column = {"tokens": [[1, 1], [0.5]]}
+    for source in [(1, 1), [0.5]], hl.concat([[[1, 1]], [[], [0.5]]]), column:
         assert hl.pack(source, 4)[0]["tokens"].tolist() == [1, 1, 0.5, 0]
 
 

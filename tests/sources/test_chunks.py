@@ -26,6 +26,7 @@ class Logged:
     def __init__(self, array, folder, hook=None):
         self.array, self.folder, self.hook = array, folder, hook
         self.shape, self.dtype, self.chunks = array.shape, array.dtype, array.chunks
+        self.attrs = array.attrs  # So that the cache holds the very rows that it gives.
         self.held, self.most_held = [], 0
 
     def __getitem__(self, which):

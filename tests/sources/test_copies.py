@@ -158,3 +158,19 @@ def test_a_source_that_fills_one_buffer_gives_each_record_in_every_nesting(kind,
         2,
         3,
     ]
+
+
+@pytest.mark.parametrize("memory", [0, 2**20])
+def test_a_chunked_array_that_fills_one_buffer(memory):
+    class Refilled:
+        shape, dtype, chunks, buffer = (8,), np.dtype(np.int32), (2,), np.zeros(8, np.int32)
+
+        def __getitem__(self, which):
+            rows = np.arange(8)[which]
+            self.buffer[: len(rows)] = rows
+            return self.buffer[: len(rows)]
+
+    for source in Refilled(), hl.windows(Refilled(), 2, 2):
+        loader = hl.Loader(source, 4, num_threads=0, chunk_memory=memory, shuffle=True)
+        for _ in range(2):
+            assert sorted(np.concatenate(list(loader)).ravel()) == list(range(8))

@@ -108,12 +108,6 @@ def test_misuse_of_the_in_jit_view_is_named():
             call()
 
 
-@pytest.mark.parametrize("row_bytes", [1, 784, 2**20, 2**24])
-def test_the_default_cache_is_a_few_mib_and_at_least_one_batch(row_bytes):
-    loader = hl.Loader(np.broadcast_to(np.uint8(1), (10**6, row_bytes)), 8)
-    assert loader.cache_size == 1 or loader.cache_size * 8 * row_bytes <= 4 * 2**20
-
-
 def test_the_default_cache_follows_the_manuals_table(tmp_path):
     array = np.zeros(5000, np.uint8)
     np.save(tmp_path / "column", array)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 
 from hybrid_loader._core import buffers
-from hybrid_loader._schema import arrow_values
+from hybrid_loader._schema import arrow_types, arrow_values
 
 _FEW_ROWS = 8
 """Up to so many rows, to slice each is quicker than Arrow's `take`."""
@@ -28,11 +28,13 @@ class ArrowColumn:
         self._shape_ids: dict[tuple[int, ...], int] = {}
         self._shapes = np.full(len(arrays), _UNSEEN)
         """For each array, the id of the shape of its rows."""
+        self._lists: dict[int, tuple[np.ndarray, np.ndarray] | None] = {}
 
     def take(self, numbers: np.ndarray, rows: np.ndarray) -> Any:
         """Row `rows[i]` of array `numbers[i]` for each i, as `to_columns` gives them."""
         if not self._have_views(numbers):
-            return self._take_with_arrow(numbers, rows)
+            ragged = self._take_ragged(numbers, rows)
+            return self._take_with_arrow(numbers, rows) if ragged is None else ragged
         first = self._views[int(numbers[0])]
         if first[0].nbytes <= _MOST_ROW_BYTES and numbers.min() < numbers.max():
             return self._take_by_address(numbers, rows)
@@ -74,6 +76,18 @@ class ArrowColumn:
         taken = as_strided(first, (int(places.max()) + 1,), (1,), writeable=False)[places]
         return taken.view(lowest.dtype).reshape(len(rows), *lowest.shape[1:])
 
+    def _take_ragged(self, numbers: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+        """A view of each row, if they are lists of numbers that differ in length."""
+        taken = []
+        for number, row in zip(numbers.tolist(), rows.tolist(), strict=True):
+            if number not in self._lists:
+                self._lists[number] = _items_and_offsets(self._arrays[number])
+            if (lists := self._lists[number]) is None:
+                return None
+            items, offsets = lists
+            taken.append(items[offsets[row] : offsets[row + 1]])
+        return arrow_values.objects(taken) if len(set(map(len, taken))) > 1 else None
+
     def _take_with_arrow(self, numbers: np.ndarray, rows: np.ndarray) -> Any:
         order = numbers.argsort(kind="stable")
         numbers, rows = numbers[order], rows[order].tolist()
@@ -83,6 +97,15 @@ class ArrowColumn:
             taken += _take(self._arrays[numbers[start]], rows[start:stop])
         columns = arrow_values.to_columns(arrow_values.joined(taken))
         return _reordered(columns, order.argsort())
+
+
+def _items_and_offsets(array: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """Views of what lists of numbers hold, and of where each starts. None if there is a null."""
+    if not isinstance(array, pa.ListArray | pa.LargeListArray) or array.null_count:
+        return None
+    if not arrow_types.is_number(array.values.type) or array.values.null_count:
+        return None
+    return array.values.to_numpy(), array.offsets.to_numpy()
 
 
 def _take(array: Any, rows: list[int]) -> list[Any]:

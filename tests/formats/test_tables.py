@@ -420,3 +420,19 @@ def test_dataclasses_pass_through_transforms_and_workers(workers):
     with pytest.raises(TypeError, match=r"\.name holds str"):
         hl.Loader(given, 2, transforms=[name]).init_state()
     jax.tree_util.register_dataclass(Named)
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
+def test_ragged_rows_of_sliced_arrays_are_pyarrows_and_a_transform_cannot_change_them(kind):
+    lists = pa.array([list(range(i, i + i % 4)) for i in range(30)], kind(pa.int16()))
+    column = pa.chunked_array([lists[17:], lists[3:11]])
+    expected = column.to_pylist()
+
+    def spoil(record):
+        found = np.pad(record["x"], (0, 3 - len(record["x"])))
+        record["x"][:] = -1
+        return found
+
+    batch = first(pa.table({"x": column}), len(column), transforms=[spoil])
+    assert batch.dtype == np.int16 and column.to_pylist() == expected
+    assert batch.tolist() == [[*row, 0, 0, 0][:3] for row in expected]

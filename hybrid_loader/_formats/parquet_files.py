@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hybrid_loader._core.errors import StorageError
+from hybrid_loader._core.errors import MismatchError, StorageError
 from hybrid_loader._core.limits import CHUNK_LIMIT, RECORD_LIMIT
 from hybrid_loader._schema import arrow_values
 from hybrid_loader._storage.files import ByteRange, File, SeekableFile
@@ -116,7 +116,8 @@ class Footer:
 
     def _check_size(self, number: int, size: int) -> None:
         if size > CHUNK_LIMIT:
-            raise ValueError(
+            # Its records are good, and `on_error="skip"` never hides an error of this class.
+            raise MismatchError(
                 f"row group {number} of {self._file.path} would take {size / 2**30:,.1f} GiB, "
                 f"past the limit of {CHUNK_LIMIT / 2**30:g} GiB. Ask for fewer columns, or write "
                 "it with a smaller row_group_size."

@@ -441,6 +441,14 @@ def test_text_that_repeats_the_row_before_counts_in_full_too(tmp_path, monkeypat
         hl.parquet(path)[0]
 
 
+def test_a_row_group_past_the_limit_is_not_skipped(tmp_path, monkeypatch):
+    write(tmp_path / "a", {"x": [1]})
+    write(tmp_path / "b", {"x": range(1000)})
+    monkeypatch.setattr(parquet_files, "CHUNK_LIMIT", 1000)
+    with pytest.raises(hl.RecordError, match="past the limit"):
+        whole(hl.parquet(tmp_path), on_error="skip")
+
+
 def test_a_long_string_that_repeats_is_in_memory_once(tmp_path):
     column = pa.DictionaryArray.from_arrays([0, None, 0] * 10_000, [b"x" * 200_000])
     rows = hl.parquet(write(tmp_path / "a", {"x": column}, store_schema=False)).read(np.arange(3))

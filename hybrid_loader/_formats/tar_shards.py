@@ -24,13 +24,16 @@ _DIGESTED = 2**12
 """So many bytes of each member go into the fingerprint. They are fetched with its header."""
 _SUSPECT_FIELDS = 10
 """So many fields with one ending were probably meant to be samples."""
+_STOPS = 2**31
+"""No field stops this far into its sample."""
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 
 
 class TarShards(IndexedFiles):
     """The samples of several shards in turn.
 
-    A record's label is JSON: its key, and for each suffix the start and stop in its bytes.
+    A record's label is the sample as JSON, with one number in the place of each field's bytes:
+    their start times `_STOPS`, plus their stop. A pair of numbers is slower to parse.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,16 +47,16 @@ class TarShards(IndexedFiles):
         return list(zip(contents, labels, strict=True))
 
     def _parse(self, raw_records: list[tuple[bytes, bytes]], indices: np.ndarray) -> list[Any]:
-        labels = json.loads(b"[%s]" % b",".join([label for _, label in raw_records]))
-        samples = []
-        for (data, _), (key, members) in zip(raw_records, labels, strict=True):
-            samples.append(sample := {"__key__": key})
-            for suffix, (start, stop) in members.items():
-                sample[suffix] = data[start:stop]
+        samples = json.loads(b"[%s]" % b",".join([label for _, label in raw_records]))
+        for (data, _), sample in zip(raw_records, samples, strict=True):
+            for suffix, place in sample.items():
+                if suffix != "__key__":
+                    sample[suffix] = data[place // _STOPS : place % _STOPS]
         return samples
 
     def _place(self, label: bytes) -> str:
-        key, members = json.loads(label)
+        members = json.loads(label)
+        key = members.pop("__key__")
         endings = collections.Counter(suffix.rpartition(".")[2] for suffix in members)
         ((ending, count),) = endings.most_common(1)
         if count < _SUSPECT_FIELDS:
@@ -109,10 +112,10 @@ def _is_field(member: tarfile.TarInfo) -> bool:
 
 def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location]:
     seen: set[str] = set()
-    key, start, stop, ranges = "", 0, 0, dict[str, tuple[int, int]]()
+    key, start, stop, ranges = "", 0, 0, dict[str, int]()
 
     def sample() -> Location:
-        return start, stop, json.dumps([key, ranges], separators=(",", ":")).encode()
+        return start, stop, json.dumps({"__key__": key, **ranges}, separators=(",", ":")).encode()
 
     for member in members:
         folder, slash, name = member.name.rpartition("/")
@@ -141,7 +144,7 @@ def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location
                 f"{where}: its sample takes {stop - start:,} bytes, and a record may take "
                 f"{limits.RECORD_LIMIT:,}. Split it into smaller samples."
             )
-        ranges[suffix] = member.offset_data - start, stop - start
+        ranges[suffix] = (member.offset_data - start) * _STOPS + stop - start
     if ranges:
         yield sample()
 
@@ -213,4 +216,4 @@ class _Headers:
         return self.file.tell()
 
 
-_SCANNER = Scanner("tar shards 3", _scan)
+_SCANNER = Scanner("tar shards 4", _scan)

@@ -1,5 +1,6 @@
 """What the sources of files say of their data, which a checkpoint stores."""
 
+import os
 import pickle
 import shutil
 
@@ -39,6 +40,17 @@ def test_it_follows_the_content_and_the_order_and_not_the_names(tmp_path, kind):
     if kind != "array_records":
         with Server(tmp_path) as server:
             assert fingerprint(kind, server.url + "/{a,b}.x") == found
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_file_that_is_written_over_after_a_read_is_not_read_again(tmp_path, kind):
+    WRITERS[kind](path := tmp_path / "a.x", [b"1", b"2"])
+    os.utime(path, (1, 1))
+    source = getattr(hl, kind)(path)
+    source[0]
+    WRITERS[kind](path, [b"3", b"4"])
+    with pytest.raises(hl.StorageError, match=r"a\.x has changed"):
+        source[1]
 
 
 def test_that_of_an_image_folder_follows_its_classes_and_names(tmp_path):

@@ -37,3 +37,13 @@ def test_parquet_by_a_glob(bucket, view, shuffle):
         batches, masks = view(loader, 15)
     assert masks.all() and sorted(indices.ravel()) == list(range(120))
     views.assert_same(batches, jax.tree.map(lambda column: column[indices], COLUMNS))
+
+
+def test_an_image_must_be_the_one_that_was_listed(bucket):
+    for name in "1.jpg", "2.jpg":
+        bucket.put(f"pets/cat/{name}", b"old")
+    source = hl.image_folder(f"{bucket.url}/pets", storage_options=bucket.options)
+    bucket.put("pets/cat/2.jpg", b"new")
+    assert source[0]["image"] == b"old"
+    with pytest.raises(hl.StorageError, match=r"2\.jpg has changed"):
+        source[1]

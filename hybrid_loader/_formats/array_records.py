@@ -22,6 +22,8 @@ from hybrid_loader._storage.paths import Paths, expand_braces, find_local, liste
 
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _OWN_SCHEME = "gs://"
+_CHECKED = 8
+"""The most files that one read checks for a change. To check hundreds would add a quarter."""
 
 
 class RecordFile(NamedTuple):
@@ -42,6 +44,7 @@ class ArrayRecords(Source):
         self._files = files
         self._starts = np.cumsum([0, *(file.records for file in files)])
         self._handles = open_files.OpenFiles(functools.partial(_open_for_reads, files))
+        self._reads = 0
         self._too_many = len(files) > open_files.most_open()
         self._record_bytes = max(file.size // max(1, file.records) for file in files)
 
@@ -83,9 +86,19 @@ class ArrayRecords(Source):
         if self._too_many and numbers[0] != numbers[-1] and (np.diff(order) < 0).sum() > 1:
             notices.warn(self._too_many_message())
         records: list[bytes] = []
-        for number, count in collections.Counter(numbers.tolist()).items():
+        counts = collections.Counter(numbers.tolist())
+        for number, count in counts.items():
             records += self._read_file(number, positions[len(records) : len(records) + count])
+        self._check_some(list(counts))
         return [records[place] for place in order.argsort().tolist()]
+
+    def _check_some(self, numbers: list[int]) -> None:
+        """An open file gives records that were written over it, if they lie where the old did."""
+        self._reads += 1
+        step = -(-len(numbers) // _CHECKED)
+        for number in numbers[self._reads % step :: step]:
+            if local := self._files[number].local:
+                local.check_unchanged()
 
     def _read_file(self, number: int, positions: list[int]) -> list[bytes]:
         file, handle = self._files[number], self._handles.take(number)
@@ -99,8 +112,8 @@ class ArrayRecords(Source):
                 raise StorageError(f"could not read {file.path} ({error}).") from None
             file.local.check_unchanged()
             raise errors.damaged(file.path, error) from None
-        # An open file gives the records that were written over it, and b"" for those cut from it.
-        if file.local:
+        # ArrayRecord gives b"" for what was cut from a file after it was opened.
+        if file.local and not all(records):
             file.local.check_unchanged()
         self._handles.give_back(number, handle)
         return records

@@ -83,9 +83,7 @@ class Assigner:
         places = np.flatnonzero(wanted)
         which = own if len(places) == len(wanted) else start + places
         counters = None if located.counters is None else located.counters[which]
-        # A copy, since the user's `read` may sort its indices in place.
-        indices = located.indices[which].copy()
-        return Assignment(task, steps.start * width + places, indices, counters)
+        return Assignment(task, steps.start * width + places, located.indices[which], counters)
 
     def _shares(self, task: Task, located: _Located, own: slice) -> np.ndarray:
         """The share that each position falls in. A worker's shares have consecutive numbers."""

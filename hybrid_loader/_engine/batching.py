@@ -53,6 +53,9 @@ def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) ->
     if leaves is None:
         plan.pad(targets, 0)
         return arrays
+    if plan.schemas.rowless:
+        # Such leaves number the records as `collate` got them, so the rows must leave no gap.
+        rows = np.arange(len(rows))
     mask[0, rows] = True
     is_full = len(rows) == mask.size
     for number, (target, leaf) in enumerate(zip(targets, leaves, strict=True)):

@@ -47,9 +47,7 @@ class Cursor:
 
     def plan(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
-        is_quick = self._plan.is_in_memory and not self._plan.transforms
-        shares = self._sizes.shares
-        waited = self._sizes.cache_size if request.run or is_quick else 1
+        shares, waited = self._sizes.shares, self._sizes.result_steps(request)
         while self.planned < min(stop, request.end) and not self.stop:
             steps = self._sizes.task_steps(request, self.planned, self.planned - self._first)
             tasks = (Task(self.series, steps, waited, share, shares) for share in range(shares))
@@ -115,6 +113,9 @@ class Cursor:
             for job in self._jobs.pop():
                 job.cancel()
         self.planned = self.ready
+
+    def __del__(self) -> None:
+        self.cancel()
 
     def _take_results(self, jobs: list[Job], reached: int) -> None:
         found = []

@@ -206,7 +206,8 @@ class Engine:
         except BaseException:
             cursor.cancel()
             raise
-        self._cursors.put(cursor)
+        if not self.closed:
+            self._cursors.put(cursor)
 
     def _wait(self, cursor: Cursor, request: Request, needed: int) -> None:
         """Waits for the request's steps, or for as many as there will be.

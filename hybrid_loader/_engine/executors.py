@@ -57,6 +57,7 @@ class LocalExecutor(Executor):
     ) -> None:
         self._assigner, self._source, self._stream, self._plan = assigner, source, stream, plan
         self._size, self._limit = threads, limit
+        self._callers: set[object] = set()
         self._stream_thread, close = None, functools.partial(_close_source, source, plan)
         if stream and threads > 1:  # One thread iterates, and the others share the transforms.
             self._stream_thread = Threads(1, stream.close)
@@ -81,7 +82,7 @@ class LocalExecutor(Executor):
         self._threads.stop()
         if self._stream_thread:
             self._stream_thread.close()
-        if self._size or not self._limit.is_taken():
+        if not self._callers:
             self._threads.close()
 
     def _read_later(self, job: Job, assignment: Assignment) -> None:
@@ -95,11 +96,15 @@ class LocalExecutor(Executor):
             with self._limit.taken():
                 reading.run()
         else:
-            job.advance = functools.partial(self._advance, reading)
+            job.advance = functools.partial(self._advance, reading.stepwise())
 
-    def _advance(self, reading: TaskReading) -> None:
-        with self._limit.taken():
-            reading.run(only_one=True)
+    def _advance(self, read_one: Callable[[], None]) -> None:
+        self._callers.add(caller := object())
+        try:
+            with self._limit.taken():
+                read_one()
+        finally:
+            self._callers.discard(caller)
         if self.closed:  # Another thread has closed the loader during this read.
             self.close()
 

@@ -17,9 +17,6 @@ class ReadLimit:
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadLimit, (self._size,)
 
-    def is_taken(self) -> bool:
-        return bool(self._queue()[1])
-
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         (changed, line), own = self._queue(), object()

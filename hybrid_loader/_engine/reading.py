@@ -1,5 +1,7 @@
 """Reading a task: from its records, through the transforms, to results."""
 
+import collections
+import functools
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,15 +60,21 @@ class TaskReading:
         self._records_read = self._text_bytes = 0
         self._clock = 0.0, 0.0
         self._notices: set[str] = set()
-        self._pauses = self._read_all()
 
-    def run(self, *, only_one: bool = False) -> None:
-        """Gives the job its next result, or all. Whatever goes wrong, that finishes the job."""
+    def run(self) -> None:
+        """Gives the job all its results, and finishes it whatever goes wrong."""
+        self._run(self._read_all(), only_one=False)
+
+    def stepwise(self) -> Callable[[], None]:
+        """A function that gives the job its next result, or finishes it."""
+        return functools.partial(self._run, self._read_all(), only_one=True)
+
+    def _run(self, pauses: Iterator[None], only_one: bool) -> None:
         self._clock = time.perf_counter(), time.thread_time()
         try:
             with notices.collected() as self._notices, jax_on_cpu(), self._plan.buffers.serving():
                 self._notices.update(self._assignment.notices)
-                for _ in self._pauses:
+                for _ in pauses:
                     if only_one:
                         return
             self._job.finish(self._assignment.stop)
@@ -81,11 +89,14 @@ class TaskReading:
         if elements is not None:
             for step, records in enumerate(elements, task.steps.start):
                 steps = range(step, step + 1)
-                self._build(steps, *self._transform(self._numbers(steps), records), self._batch)
+                loaded = self._transform(self._numbers(steps), records := iter(records))
+                # After a bad record, the rest still tells whether this batch is dropped anyway.
+                collections.deque(records, maxlen=0)
+                self._build(steps, *loaded, self._batch)
                 yield
         elif plan.reads_columns:
-            most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else len(task.steps)
-            for steps in _groups(task.steps, most):
+            most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else task.result_steps
+            for steps in _groups(task.steps, min(most, task.result_steps)):
                 yield from self._read_columns(steps)
         else:
             yield from self._read_records(task.steps)
@@ -142,7 +153,7 @@ class TaskReading:
         copy = bool(plan.transforms)
         for group in _groups(steps, most):
             numbers = self._numbers(group)
-            indices = self._assignment.indices[numbers.start : numbers.stop].copy()
+            indices = self._assignment.indices[numbers.start : numbers.stop]
             with self._chunks.of(len(numbers)):
                 records = read_records(self._source, indices, copy=copy) if numbers else ()
                 loaded = self._transform(numbers, records)

@@ -40,6 +40,8 @@ class TaskSizes:
     reads_ahead: bool
     one_batch: bool
     """True if an iterator's task is one batch: a stream must not hold it back for the next."""
+    reads_at_once: bool
+    """True if an iterator, too, gets a whole block's records from one read."""
     holds_text: bool
     _text_bytes: float | None = None
 
@@ -58,12 +60,17 @@ class TaskSizes:
             # An iterator's first tasks are short, so that its first batch comes soon.
             steps = min(steps, max(1, 3 * planned // side_by_side))
         elif side_by_side == 1:
-            # A block that lies in one result needs no copy. Each run starts its blocks anew.
+            # A block that lies in one result needs no copy. Each run starts its blocks anew:
+            # runs of 10 steps in blocks of 4 have blocks that end at 4, 8, 10, 14 and so on.
             extra = (start + steps - request.run.start) % len(request.run) % self.cache_size
             steps -= extra if extra < steps else 0
         if self.steps_per_epoch and not (self.reads_ahead or request.run):
             steps = min(steps, self.steps_per_epoch - start % self.steps_per_epoch)
         return range(start, min(start + steps, request.end))
+
+    def result_steps(self, request: Request) -> int:
+        """How many steps may be read before any of them is handed out."""
+        return self.cache_size if request.run or self.reads_at_once else 1
 
     def steps_ahead(self, request: Request) -> int:
         """Two blocks, or two tasks for each reader. Chains keep the readers busy with one each."""
@@ -82,7 +89,7 @@ class TaskSizes:
         steps = self.blocks * self.cache_size
         if not (self.holds_text or request.series.loose):
             return steps
-        if self._text_bytes is None:
+        if self._text_bytes is None or self.one_batch:
             return 1
         return max(1, min(steps, _TEXT_BLOCK_BYTES // self._real_step_bytes()))
 

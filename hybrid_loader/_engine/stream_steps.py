@@ -24,12 +24,21 @@ class StreamSteps:
     ) -> None:
         self._stream, self._batch_size, self._pads = stream, batch_size, pads
         self._bookmark_steps = bookmark_steps
+        self._failed: tuple[Job, Stop] | None = None
         self._is_own = np.isin(np.arange(batch_size), plan.order_rows).tolist()
         # A transform gets each element before the stream moves on, which may close its file.
         self._at_once = 1 if plan.transforms.record else batch_size
 
     def elements(self, job: Job) -> Iterator[Iterator[Any]]:
         """For each step, this process's elements, which are read when they are asked for."""
+        # A job that was queued behind a failure would read the stream again, up to that failure.
+        # Once the loop has seen it, its cursor has cancelled the job, and asking again tries again.
+        failed, stop = self._failed or (job, None)
+        is_behind = (
+            failed.task.series == job.task.series and failed.task.steps.stop <= job.task.steps.start
+        )
+        if stop and is_behind and not failed.cancelled:
+            raise StoppedError(stop)
         for step in job.task.steps:
             yield itertools.chain.from_iterable(self._elements_of(job, step))
 
@@ -68,7 +77,8 @@ class StreamSteps:
             failed_at = stream.position
             stream.close()  # An iterator that has raised cannot be trusted to go on.
             pass_on_interrupt(error)
-            raise StoppedError(Stop(Failure.of_record(error, failed_at, None))) from None
+            self._failed = job, Stop(Failure.of_record(error, failed_at, None))
+            raise StoppedError(self._failed[1]) from None
         if job.cancelled:
             raise StoppedError
         return elements

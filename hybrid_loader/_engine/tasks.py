@@ -19,7 +19,7 @@ class Task(NamedTuple):
     series: Series
     steps: range
     result_steps: int = 1
-    """The most steps in a result, if records are read one by one: as many as a loop waits for."""
+    """The most steps in a result."""
     share: int = 0
     shares: int = 1
 

@@ -96,6 +96,8 @@ def _task_sizes(
         worth_a_trip = sizing.fitting(
             rows // len(plan.rows), plan.step_bytes, order.steps_per_epoch
         )
+    # A timeout is for one batch, which must not wait for the slow read of many.
+    only_copies = plan.is_in_memory and not plan.transforms
     return TaskSizes(
         cache_size=cache_size,
         blocks=max(1, worth_a_trip // cache_size),
@@ -105,6 +107,7 @@ def _task_sizes(
         shares=shares,
         reads_ahead=options.num_threads > 0,
         one_batch=is_stream and (options.readers > 1 or options.num_workers > 0),
+        reads_at_once=only_copies or (plan.reads_columns and options.timeout is None),
         holds_text=any(dtype.hasobject for _, dtype in plan.specs),
     )
 

@@ -65,7 +65,7 @@ class Loader:
         chunk_memory: Bytes of decoded chunks, such as row groups, that a process may keep.
         num_workers: Grain worker processes. With 0, this process reads.
         num_threads: Threads that read at once, here or in each worker. With 0, the
-            caller reads and nothing is read ahead.
+            caller reads, and nothing is read in the background.
         callback: "pure" refills through `pure_callback`, where JAX refuses `io_callback`.
         on_error: "skip" masks the row of a record that raises, and counts it.
         timeout: Seconds to wait for a batch, or a block in `jit`, before `TimeoutError`.

@@ -18,7 +18,8 @@ def read_records(source: Source, indices: np.ndarray, *, copy: bool = False) -> 
     """
     given = 0
     try:
-        for record in as_records(source.read(indices), len(indices), copy=copy):
+        # A copy of the indices, since `read` may change them and then raise.
+        for record in as_records(source.read(indices.copy()), len(indices), copy=copy):
             given += 1
             yield record
         return

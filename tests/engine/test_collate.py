@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hybrid_loader as hl
-from tests.helpers import eventually
+from tests.helpers import Keep, eventually
 
 TEXTS = [list(range(1, size + 1)) for size in np.random.default_rng(0).integers(1, 9, 23)]
 Graph = collections.namedtuple("Graph", "nodes sizes")
@@ -178,3 +178,13 @@ def test_what_collate_returns_needs_no_row_axis(view, sharding):
     assert found["nodes"][found["nodes"] > 0].tolist() == [x for text in TEXTS for x in text]
     assert found["label"].ravel().tolist() == [*(x[-1] for x in TEXTS), 0]
     assert loader.element_spec["nodes"].shape == (40,)
+
+
+def test_the_rows_of_a_graph_follow_collates_numbering_after_a_filter():
+    def collate(records):
+        return {"owner": np.resize(np.arange(len(records)), 5), "label": np.array(records)}
+
+    loader = hl.Loader(range(1, 5), 4, collate=collate, transforms=[Keep(lambda x: x != 2)])
+    batch, mask = next(loader.iterate())
+    assert mask.tolist() == [True, True, True, False]
+    assert batch["label"][batch["owner"]].tolist() == [1, 3, 4, 1, 3]

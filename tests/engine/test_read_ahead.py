@@ -1,6 +1,8 @@
+import gc
 import threading
 import time
 import tracemalloc
+import weakref
 
 import grain
 import jax
@@ -214,3 +216,42 @@ def test_no_more_than_the_next_epoch_is_read_ahead(by_scan):
         totals.append(np.sum(batches if by_scan else list(loader)))
         data[:] = 1
     assert (totals[0], totals[2]) == (0, 1000)
+
+
+class Columns(hl.Source):
+    def __init__(self, bad=None):
+        self.sizes, self.bad = [], bad
+
+    def __len__(self):
+        return 400
+
+    def read(self, indices):
+        self.sizes.append(len(indices))
+        indices += 1000
+        if self.bad in indices:
+            raise ValueError("bad record")
+        return indices - 1000
+
+
+@pytest.mark.parametrize(("timeout", "is_one_batch"), [(None, False), (60, True)])
+def test_columns_are_read_in_bulk_unless_a_batch_has_a_timeout(timeout, is_one_batch):
+    assert len(list(hl.Loader(source := Columns(), 4, timeout=timeout))) == 100
+    assert (max(source.sizes) == 4) == is_one_batch
+
+
+@pytest.mark.filterwarnings("ignore:on_error")
+def test_a_read_may_change_its_indices_and_then_raise():
+    found = np.concatenate(list(hl.Loader(Columns(bad=1005), 4, on_error="skip")))
+    assert found.tolist() == [x for x in range(400) if x != 5]
+
+
+def test_a_read_that_the_caller_has_begun_does_not_keep_the_source():
+    loader = hl.Loader(source := Numbers(1000), 4, num_threads=0)
+    assert len(list(loader.iterate(steps=2))) == 2
+    reference = weakref.ref(source)
+    gc.disable()
+    try:
+        del source, loader
+        assert reference() is None
+    finally:
+        gc.enable()

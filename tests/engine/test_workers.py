@@ -309,3 +309,22 @@ def test_a_full_temporary_folder_is_named_with_the_remedy(tmp_path):
         """,
     )
     assert out.split() == ["True", "True"]
+
+
+def test_a_small_leaf_keeps_no_large_one_alive_and_a_bad_batch_fails_at_its_step():
+    def owner(array):
+        while (base := getattr(array, "base", getattr(array, "obj", None))) is not None:
+            array = base
+        return array
+
+    def collate(records):
+        return {"large": np.zeros((len(records), 2**16)), "small": np.array(records)} | (
+            {"lock": threading.Lock()} if records == [20, 21] else {}
+        )
+
+    with hl.Loader(range(100), 2, collate=collate, num_workers=1) as loader:
+        assert owner(next(loader.iterate())[0]["small"]).nbytes < 2**10
+        taken = []
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            taken.extend(loader)
+    assert len(taken) == 10

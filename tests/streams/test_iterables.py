@@ -419,3 +419,20 @@ def test_passes_that_have_ended_leave_nothing_behind():
         list(itertools.islice(loader, 3))
     assert 0 < sum(type(item) is State for item in gc.get_objects()) < 30
     assert len(flat(oldest)) == 36
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_a_stream_that_raises_is_not_read_again_for_what_was_queued(threads):
+    source = Shuffled()
+    source.order = lambda: (100 // (500 - x) for x in range(5000))
+    with hl.Loader(source, 4, num_threads=threads) as loader:
+        for passes in 1, 2:
+            with pytest.raises(hl.RecordError, match="record 500 raised"):
+                list(loader)
+            assert source.passes <= 2 * passes
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_a_bad_record_in_a_dropped_tail_is_no_error(threads):
+    options = {"transforms": [lambda x: 9 // (8 - x)], "remainder": "drop", "num_threads": threads}
+    assert len(list(hl.Loader(lambda: range(10), 4, **options))) == 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import pickle
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ _SMALL = 2048
 """So many bytes go through Grain's pipe, in one atomic write."""
 _IN_FLIGHT = 8
 """More segments than a worker can have made that the main process has not received."""
-_ALIGNMENT = 64
 
 
 class WorkerConfig(NamedTuple):
@@ -63,10 +63,8 @@ class Envelope:
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(list(map(_portable, reports)), 5, buffer_callback=buffers.append)
         pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
-        self._places, size = [], 0
-        for piece in pieces:
-            self._places.append(slice(size, size + len(piece)))
-            size += -(-len(piece) // _ALIGNMENT) * _ALIGNMENT
+        edges = np.cumsum([0, *map(len, pieces)]).tolist()
+        self._places, size = list(itertools.starmap(slice, itertools.pairwise(edges))), edges[-1]
         shared = _shared_array(segment_name, size) if size > _SMALL else None
         self._data = np.zeros(size, np.uint8) if shared is None else shared
         for place, piece in zip(self._places, pieces, strict=True):
@@ -76,11 +74,8 @@ class Envelope:
         """The reports, copied out of the segment, which holds two descriptors while it lives."""
         if isinstance(self._data, grain.multiprocessing.SharedMemoryArray):
             self._data.shm.unlink()
-        size = len(self._data)
-        # Sizes are rounded up, so that the next envelope can use the same memory.
-        data = buffers.empty((2 ** size.bit_length() if size > 2**17 else size,), self._data.dtype)
-        data[:size] = self._data
-        head, *arrays = (data[place].data for place in self._places)
+        # Each leaf has memory of its own, so that to keep the labels does not keep the images.
+        head, *arrays = (_copy(np.asarray(self._data)[x], buffers) for x in self._places)
         return list(map(_restored, pickle.loads(head, buffers=arrays)))
 
 
@@ -103,22 +98,30 @@ def remove_segments(prefix: str, received: int) -> None:
             memory.unlink()
 
 
+def _copy(data: np.ndarray, buffers: Buffers) -> memoryview:
+    # A large size is rounded up, so that the next envelope can use the same memory.
+    size = len(data) if len(data) <= 2**17 else 2 ** (len(data) - 1).bit_length()
+    copy = buffers.empty((size,), data.dtype)[: len(data)]
+    copy[:] = data
+    return copy.data
+
+
 def _portable(report: Report) -> Report:
     """Pickles the user's objects apart, since any of them may fail to be pickled or loaded."""
-    result, stop = report.result, report.stop
-    if result is not None:
-        skipped = [(step, dataclasses.replace(x, cause=None)) for step, x in result.skipped]
+    if (result := report.result) is not None:
+        loose: list[bytes] = []
         try:
-            result = result._replace(loose=list(map(pickling.dumps, result.loose)), skipped=skipped)
+            loose.extend(map(pickling.dumps, result.loose))
         except Exception as error:
             message = (
                 f"what collate returned cannot be pickled, so a worker cannot send it: {error}. "
                 "Use num_threads in the place of num_workers."
             )
-            return Report(
-                report.number, None, report.cost, True, Stop(Failure(message, kind=TypeError))
-            )
-    return report._replace(result=result, stop=_with_cause(stop, cloudpickle.dumps))
+            result = result.cut(result.steps.start, result.steps.start + len(loose))
+            report = report._replace(is_done=True, stop=Stop(Failure(message, kind=TypeError)))
+        skipped = [(step, dataclasses.replace(x, cause=None)) for step, x in result.skipped]
+        result = result._replace(loose=loose, skipped=skipped) if result.steps else None
+    return report._replace(result=result, stop=_with_cause(report.stop, cloudpickle.dumps))
 
 
 def _restored(report: Report) -> Report:

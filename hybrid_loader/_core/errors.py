@@ -93,7 +93,8 @@ class Failure:
     @classmethod
     def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
         if isinstance(error, _InnerError):
-            inner = error.failure
+            if (inner := error.failure).index is None:
+                return inner
             message, blamed = f"in packed row {index}, {inner.message}", error.index
             return cls(message, index, inner.file, inner.cause, blamed, inner.kind)
         file = None if source is None else source.file_of(index)
@@ -103,6 +104,9 @@ class Failure:
             origin = None if error.origin in (None, index) else _where(source, error.origin)
             other = f" Record {error.origin} is in {origin}." if origin else ""
             return cls(f"{name}: {error}{other}", index, file)
+        if isinstance(error, MemoryError):
+            message = f"the process ran out of memory while it read {name}.\n\n{describe(error)}"
+            return cls(message, cause=error, kind=MemoryError)
         summary = "".join(traceback.format_exception_only(error)).strip()
         kind = StorageError if isinstance(error, StorageError) else RuntimeError
         return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error, kind=kind)

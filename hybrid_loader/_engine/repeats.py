@@ -26,7 +26,7 @@ class RowRepeats:
         """For each position in these steps, whether it is to be read although it is masked."""
         if self._has_all_rows or not self._applies(series):
             return np.False_
-        is_repeat, _, is_own = self._originals(series, steps)
+        is_repeat, _, is_own = self._originals(self._order.real_counts(series.seed, steps))
         return (is_repeat & ~is_own).reshape(-1)
 
     def fill(self, series: Series, result: Result) -> None:
@@ -36,24 +36,30 @@ class RowRepeats:
         *leaves, mask = result.arrays
         if self._has_all_rows and 0 not in mask.tobytes():
             return
-        is_repeat, originals, is_own = self._originals(series, result.steps)
-        copied, schemas = is_repeat & is_own, self._plan.schemas
-        holes, (steps, rows) = ~mask & ~copied, np.nonzero(copied)
+        counts, schemas = self._order.real_counts(series.seed, result.steps), self._plan.schemas
+        short = np.flatnonzero(~mask.all(1) | (counts < self._order.batch_size))
+        is_repeat, originals, is_own = self._originals(counts[short])
+        copied = is_repeat & is_own
+        (hole_steps, hole_rows), (steps, rows) = (
+            np.nonzero(~mask[short] & ~copied),
+            np.nonzero(copied),
+        )
         for number, (leaf, first) in enumerate(zip(leaves, schemas.first_row, strict=True)):
             if number in schemas.rowless:
                 leaf[~mask.any(1)] = first
             else:
-                leaf[holes] = first
-                leaf[steps, rows] = leaf[steps, originals[steps, rows]]
-        mask &= ~is_repeat
+                leaf[short[hole_steps], hole_rows] = first
+                leaf[short[steps], rows] = leaf[short[steps], originals[steps, rows]]
+        mask[short] &= ~is_repeat
 
     def _applies(self, series: Series) -> bool:
         """An element that is a whole batch is filled where it is read."""
         return self._plan.repeats_rows(series) and self._plan.schemas.rows is None
 
-    def _originals(self, series: Series, steps: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each row here: if it repeats another, where that one is, and if that is here."""
-        counts, rows = self._order.real_counts(series.seed, steps)[:, None], self._plan.rows
+    def _originals(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For steps with so many real rows, and each row here: whether it repeats another, where
+        that one is, and whether that is here."""
+        counts, rows = counts[:, None], self._plan.rows
         wanted = rows % np.maximum(counts, 1)
         places = rows.searchsorted(wanted).clip(None, len(rows) - 1)
         return (rows >= counts) & (counts > 0), places, rows[places] == wanted

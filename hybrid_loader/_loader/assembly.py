@@ -27,7 +27,7 @@ from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._engine.schemas import Schemas
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.detection import open_source
-from hybrid_loader._loader import chunking, engines, inspection, sampling, sizing
+from hybrid_loader._loader import chunk_costs, chunking, engines, inspection, sampling, sizing
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
 from hybrid_loader._loader.checkpoint_data import DataMarks
 from hybrid_loader._loader.components import Components, check_one_form, loops_are_loose
@@ -64,6 +64,10 @@ def assemble(given: Any, options: Options) -> Components:
 
     with contextlib.ExitStack() as on_error:
         on_error.callback(opened.close)
+        if source is not None and chunk_costs.has_chunks(source):  # Before any is decoded.
+            devices: Any = options.sharding.device_set if options.sharding else ()
+            processes = len({device.process_index for device in devices}) or 1
+            chunk_costs.check(source, order, options, 1 / processes)
         user_code = None
         if options.num_workers and not columns:
             # At once, before the first read can open files in the source.

@@ -23,7 +23,6 @@ def chunk_use(
     remedy = AccessPattern().remedy
     if source is not None and chunk_costs.has_chunks(source):
         remedy = chunk_costs.remedy(source, options)
-        chunk_costs.check(source, order, options, share)
     share /= max(1, options.num_workers)
     size = options.chunk_shuffle and options.chunk_shuffle.size
 

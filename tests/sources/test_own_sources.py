@@ -232,9 +232,9 @@ def test_a_failed_storage_or_machine_is_never_skipped(kind, folder, error):
         hl.subset(source, slice(7, None)),  # The constructor meets it.
         hl.pack(source, 6, lengths=[3] * 24),
     ):
-        with pytest.raises(hl.RecordError, match="torn row") as caught:
+        with pytest.raises(error, match="torn row") as caught:
             epoch(wrapped, on_error="skip")
-        assert isinstance(caught.value, hl.StorageError) == (error is hl.StorageError)
+        assert isinstance(caught.value, hl.RecordError) == (error is hl.StorageError)
 
 
 @pytest.mark.parametrize("form", ["dict", "list", "generator"])

@@ -8,18 +8,16 @@ from hybrid_loader._formats import parquet_thrift
 from hybrid_loader._formats.parquet_files import Footer, read_footer
 from hybrid_loader._storage.files import File
 
-_PARSED_BYTES = 2**23
+_PARSED_BYTES = 2**25
 """How much of the footers to keep parsed, by their stored size. They take about ten times that."""
-_FEW_FILES = 16
-"""The footers of so few files stay parsed, however large they are."""
 _STORED_BYTES = 2**27
 """How much of the other footers to keep as they are stored."""
 
 
 class Footers:
-    """A file's footer stays parsed if it is within its share of the memory.
+    """The footers of the first files stay parsed, as far as the memory for that goes.
 
-    Of a larger one, only the part for one row group is parsed, each time that is read. So a read
+    Of the others, only the part for one row group is parsed, each time that is read. So a read
     costs the same however many row groups and files there are.
     """
 
@@ -38,7 +36,7 @@ class Footers:
         """The footer of the file at this place, parsed and as it is stored."""
         stored = read_footer(self._files[place])
         footer = Footer(self._files[place], stored)
-        if self._stays_parsed(stored):
+        if self._stays_parsed(place, stored):
             self._parsed[place] = footer
         else:
             self._keep(place, stored)
@@ -50,7 +48,7 @@ class Footers:
             return footer
         file = self._files[place]
         stored = self._stored.get(place) or read_footer(file)
-        if self._stays_parsed(stored):
+        if self._stays_parsed(place, stored):
             return self._parsed.setdefault(place, Footer(file, stored))
         self._keep(place, stored)
         if place not in self._offsets:
@@ -58,8 +56,9 @@ class Footers:
         shorter = parquet_thrift.with_one_group(stored, self._offsets[place], group)
         return Footer(file, shorter, first=group)
 
-    def _stays_parsed(self, stored: bytes) -> bool:
-        return len(self._files) <= _FEW_FILES or len(stored) * len(self._files) <= _PARSED_BYTES
+    def _stays_parsed(self, place: int, stored: bytes) -> bool:
+        """True if there is room for the footers before it, taking them to be of its size."""
+        return place * len(stored) < _PARSED_BYTES
 
     def _keep(self, place: int, stored: bytes) -> None:
         with self._lock:

@@ -316,7 +316,6 @@ def test_a_large_footer_is_parsed_one_row_group_at_a_time(tmp_path, monkeypatch,
     write(tmp_path / "0", data, row_group_size=2, use_deprecated_int96_timestamps=True, **options)
     pl.DataFrame(data).write_parquet(tmp_path / "1", row_group_size=10)
     monkeypatch.setattr(parquet_footers, "_PARSED_BYTES", 0)
-    monkeypatch.setattr(parquet_footers, "_FEW_FILES", 0)
     monkeypatch.setattr(parquet_footers, "_STORED_BYTES", stored_bytes)
     source, parsed, parse = hl.parquet(tmp_path), [], pq.ParquetFile
     monkeypatch.setattr(

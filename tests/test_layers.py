@@ -44,7 +44,7 @@ TEXTS = {
 IMPORTS = {name: imports_of(text) for name, text in TEXTS.items()}
 
 
-@pytest.mark.parametrize("layer", BELOW)
+@pytest.mark.parametrize("layer", sorted(BELOW))
 def test_a_layer_imports_only_what_is_below_it(layer):
     modules = [module for module in IMPORTS if module.split(".")[1] == layer]
     assert modules

@@ -105,8 +105,7 @@ class Failure:
             other = f" Record {error.origin} is in {origin}." if origin else ""
             return cls(f"{name}: {error}{other}", index, file)
         if isinstance(error, MemoryError):
-            message = f"the process ran out of memory while it read {name}.\n\n{describe(error)}"
-            return cls(message, cause=error, kind=MemoryError)
+            return cls._of_memory(error, name)
         summary = "".join(traceback.format_exception_only(error)).strip()
         kind = StorageError if isinstance(error, StorageError) else RuntimeError
         return cls(f"{name} raised {summary}\n\n{describe(error)}", index, file, error, kind=kind)
@@ -115,8 +114,17 @@ class Failure:
     def of_loader(cls, error: BaseException) -> "Failure":
         """For an error that no record explains."""
         if isinstance(error, MemoryError):
-            return cls(f"no memory for a block: {error}. Lower cache_size.")
+            return cls._of_memory(error, "a block")
         return cls(f"the loader could not read a batch.\n\n{describe(error)}", cause=error)
+
+    @classmethod
+    def _of_memory(cls, error: MemoryError, what: str) -> "Failure":
+        """Its cause is a copy, since the error's frames hold on to what has filled the memory."""
+        message = (
+            f"the process ran out of memory while it read {what}. Lower cache_size or batch_size."
+        )
+        cause = MemoryError(str(error))
+        return cls(f"{message}\n\n{describe(error)}", cause=cause, kind=MemoryError)
 
     def to_error(self) -> Exception:
         """A new exception each time, so that no stored one pins its caller's frames."""

@@ -20,3 +20,7 @@ def step_limit_error(step: int) -> OverflowError:
         f"step {step} is outside the limit of 2^31 - 1 steps. Start again from step 0 "
         "with a new seed, or use a larger batch_size."
     )
+
+
+BLOCK_LIMIT = 4 * 2**30
+"""The most bytes in a block."""

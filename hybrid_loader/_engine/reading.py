@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,6 +33,8 @@ from hybrid_loader._transforms.host import jax_on_cpu
 _RECORDS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**23
 """Of rows that are not yet in the form of a batch."""
+_CALLER_SECONDS = 0.002
+"""The caller reads on for this long. To start again for each light batch takes twice the time."""
 _TEXT_LIMIT = 2**24
 """A task whose text turns out larger than this ends early, and the rest is planned anew."""
 _MAP_NEEDS_ALL = (
@@ -63,19 +66,20 @@ class TaskReading:
 
     def run(self) -> None:
         """Gives the job all its results, and finishes it whatever goes wrong."""
-        self._run(self._read_all(), only_one=False)
+        self._run(self._read_all(), seconds=math.inf)
 
     def stepwise(self) -> Callable[[], None]:
-        """A function that gives the job its next result, or finishes it."""
-        return functools.partial(self._run, self._read_all(), only_one=True)
+        """A function that gives the job its next results, or finishes it."""
+        return functools.partial(self._run, self._read_all(), seconds=_CALLER_SECONDS)
 
-    def _run(self, pauses: Iterator[None], only_one: bool) -> None:
+    def _run(self, pauses: Iterator[None], seconds: float) -> None:
         self._clock = time.perf_counter(), time.thread_time()
+        deadline = self._clock[0] + seconds
         try:
             with notices.collected() as self._notices, jax_on_cpu(), self._plan.buffers.serving():
                 self._notices.update(self._assignment.notices)
                 for _ in pauses:
-                    if only_one:
+                    if self._clock[0] >= deadline:
                         return
             self._job.finish(self._assignment.stop)
         except StoppedError as stopped:

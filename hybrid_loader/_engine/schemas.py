@@ -9,6 +9,7 @@ import numpy as np
 
 from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import MismatchError
+from hybrid_loader._core.limits import BLOCK_LIMIT
 from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.loose import loosen
 from hybrid_loader._schema.schema import Schema, plain
@@ -81,9 +82,11 @@ def learn_schemas(
         rows = len(stacked.conform(record, None)[0])
         if not rows:
             raise MismatchError("it has no rows, but the first batch sets the batch size.")
+    narrowed = stacked.narrowed()
+    if narrowed.row_bytes > BLOCK_LIMIT and not transforms.batch:
+        return Schemas(narrowed, narrowed, x64, [], rows)  # The loader refuses it, so copy nothing.
     leaves = stacked.conform(record, rows) if rows else stacked.stack([record])
     if not transforms.batch:
-        narrowed = stacked.narrowed()
         return Schemas(narrowed, narrowed, x64, _first_row(narrowed, leaves), rows)
 
     batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))

@@ -1,11 +1,13 @@
 """How many batches a block has. It follows from shapes and options, and never from a timing."""
 
+from hybrid_loader._core.limits import BLOCK_LIMIT
 from hybrid_loader._loader import inspection
 from hybrid_loader._loader.options import Options
 from hybrid_loader._sources.source import Source
 
-_BLOCK_LIMIT = 4 * 2**30
 _DEFAULT_BYTES = 4 * 2**20
+_COPIED_BYTES = 8 * 2**20
+"""A block from memory is made so fast that at 4 MiB the refills take a fifth of a short epoch."""
 
 # The most rows in a default block: enough to hide the price of a refill, and no more, since they
 # delay the first batch.
@@ -33,13 +35,13 @@ def cache_size(
         # A sampler would run for thousands of epochs to fill such a block of a small source.
         if only_copies and not options.sampler:
             least = min(_LEAST_BATCHES, _LEAST_BATCHES_BYTES // batch_bytes)
-            size = max(least, fitting(_COPIED_ROWS // rows, batch_bytes, None))
+            size = max(1, least, min(_COPIED_ROWS // rows, _COPIED_BYTES // batch_bytes))
         else:
             is_cheap = only_copies or reads_columns or options.num_workers
             most_rows = max(CHEAP_ROWS if is_cheap else _ANY_ROWS, options.readers)
             size = fitting(most_rows // rows, batch_bytes, steps_per_epoch)
-    if size * batch_bytes > _BLOCK_LIMIT:
-        most = _BLOCK_LIMIT // batch_bytes
+    if size * batch_bytes > BLOCK_LIMIT:
+        most = BLOCK_LIMIT // batch_bytes
         remedy = f"Lower cache_size to {most} or less" if most else "Lower batch_size"
         raise ValueError(
             f"a block of cache_size {size} x {rows} rows (from batch_size) x {batch_bytes // rows} "

@@ -59,8 +59,8 @@ def test_a_worker_is_ours_to_start_to_read_from_and_to_clean_up(tmp_path):
     pid, booted, array = next(elements)
     (tmp_path / "got").touch()
     assert (pid, booted) == (process.pid, "yes")
-    assert isinstance(array, grain.multiprocessing.SharedMemoryArray) and array._unlink_on_del
-    internals.unlink_now(array)
+    assert isinstance(array, grain.multiprocessing.SharedMemoryArray)
+    array.shm.unlink()
     with pytest.raises(FileNotFoundError):
         SharedMemory(array.metadata.name)
     assert array.sum() == 499_500
@@ -68,7 +68,6 @@ def test_a_worker_is_ours_to_start_to_read_from_and_to_clean_up(tmp_path):
     with pytest.raises(EOFError):  # Though it exits with 0.
         next(elements)
     process.join()
-    assert {"_stop_prefetch", "_process_failed"} <= set(dir(type(elements)))
     gc.disable()
     try:
         before = psutil.Process().num_fds()
@@ -77,6 +76,18 @@ def test_a_worker_is_ours_to_start_to_read_from_and_to_clean_up(tmp_path):
     finally:
         gc.enable()
     elements.close()
+
+
+def test_a_grain_that_lacks_what_workers_rely_on_is_named_before_a_process_starts():
+    class WithoutWorkers(grain.IterDataset):
+        def __iter__(self):
+            raise AssertionError
+
+        def mp_prefetch(self, options):
+            return self
+
+    with pytest.raises(RuntimeError, match=r"Grain's _datasets, which grain 0\..* num_threads"):
+        internals.start_worker(WithoutWorkers(), os.devnull)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")

@@ -117,7 +117,7 @@ def test_the_default_cache_follows_the_manuals_table(tmp_path):
         (list(array), {}, 262_144),
         (np.broadcast_to(np.uint8(0), (100, 2**20)), {}, 32),
         (np.broadcast_to(np.uint8(0), (100, 2**24)), {}, 8),
-        (np.zeros((5000, 1024), np.uint8), {}, 4088),
+        (np.zeros((5000, 1024), np.uint8), {}, 8184),
         (np.load(tmp_path / "column.npy", mmap_mode="r"), {}, 4096),
         (array, {"transforms": [hl.BatchMap(abs)]}, 4096),
         (array, {"transforms": [abs]}, 1024),
@@ -161,23 +161,23 @@ def test_limits_are_refused_before_allocating(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_block_that_memory_cannot_hold_says_what_to_lower(tmp_path):
+@pytest.mark.parametrize("threads", [0, 1])
+def test_a_block_that_memory_cannot_hold_says_what_to_lower(tmp_path, threads):
     out, _ = run_script(
         tmp_path,
-        """
+        f"""
         import resource, psutil
-        data = np.zeros((8, 2**20), np.uint8)
-        loaders = [hl.Loader(data, 8, cache_size=400, num_threads=n) for n in (0, 1, 2)]
+        data = np.broadcast_to(np.uint8(0), (3200, 2**20))
+        loader = hl.Loader(data, 3200, num_threads={threads})
         cap = psutil.Process().memory_info().vms + 2**30
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-        for loader in loaders:
-            try:
-                next(iter(loader))
-            except RuntimeError as error:
-                print("Lower cache_size" in str(error))
+        try:
+            next(iter(loader))
+        except MemoryError as error:
+            print(error)
         """,
     )
-    assert out.split() == ["True"] * 3
+    assert "Lower cache_size or batch_size" in out
 
 
 def test_the_largest_source_works():

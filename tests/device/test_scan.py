@@ -45,6 +45,13 @@ def polynomial(carry, batch, mask):
     return 3 * carry + (batch["id"] * mask).sum() + 1, batch["id"]
 
 
+def expected_of_polynomial(steps):
+    """Its carry from 1, and the ids of these steps and of the next."""
+    batches, masks = reference.batches(DATA, 4, range(steps.start, steps.stop + 1), shuffle=True)
+    sums = (batches["id"] * masks).sum(1)[:-1].tolist()
+    return functools.reduce(lambda total, x: 3 * total + x + 1, sums, 1), batches["id"]
+
+
 @contextlib.contextmanager
 def compilations():
     names = []
@@ -72,10 +79,7 @@ def test_any_stretch_gives_what_next_gives_and_runs_no_other_step(kind, scan, st
 
     before, first = loader.init_state(step=start), jnp.int32(1)
     carry, ys, state = scan(loader, fn, first, before, steps)
-    rows = reference.indices(23, 4, range(start, start + steps + 1), shuffle=True).clip(0)
-    expected = 1
-    for row in rows[:-1].tolist():
-        expected = 3 * expected + sum(row) + 1
+    expected, rows = expected_of_polynomial(range(start, start + steps))
     jax.effects_barrier()
     assert carry == expected % 2**32 - 2**32 * (expected % 2**32 >= 2**31)
     assert ys.tolist() == rows[:-1].tolist() and sorted(seen) == sorted(ys.tolist())
@@ -91,10 +95,10 @@ def test_unrolling_and_donating_change_no_result(kind, scan, start, steps, unrol
     loader = make(kind)
     state = loader.init_state(step=start)
     carry, ys, state = scan(loader, polynomial, 1, state, steps, unroll=unroll, donate=True)
-    rows = reference.indices(23, 4, range(start, start + steps + 1), shuffle=True).clip(0)[:-1]
-    expected = functools.reduce(lambda total, row: 3 * total + sum(row) + 1, rows.tolist(), 1)
+    expected, rows = expected_of_polynomial(range(start, start + steps))
     assert (int(carry) - expected) % 2**32 == 0 and carry.dtype == np.int32
-    assert ys.tolist() == rows.tolist() and ys.shape == (steps, 4) and state.step == start + steps
+    assert ys.tolist() == rows[:-1].tolist() and ys.shape == (steps, 4)
+    assert state.step == start + steps
 
 
 @pytest.mark.parametrize("transforms", [[], [hl.HostCallback(lambda batch, mask: batch)]])

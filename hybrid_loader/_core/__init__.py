@@ -1,1 +1,1 @@
-"""What every layer may use: errors, limits, the request for a block, and small tools."""
+"""What every layer may use: errors, limits, the types of requests, and small utilities."""

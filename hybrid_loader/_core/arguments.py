@@ -1,4 +1,4 @@
-"""Checks of the numbers that users pass."""
+"""Validating the numbers that users pass as arguments."""
 
 import fractions
 import operator
@@ -10,7 +10,7 @@ from hybrid_loader._core.limits import MAX_RECORDS, MAX_STEPS
 
 
 def integer(name: str, value: Any, least: int, most: int = MAX_STEPS) -> int:
-    """A Python or NumPy integer in a range, as a Python int."""
+    """Checks that `value` is a Python or NumPy integer in a range, and returns it as an int."""
     try:
         number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:
@@ -22,7 +22,7 @@ def integer(name: str, value: Any, least: int, most: int = MAX_STEPS) -> int:
 
 
 def fraction(name: str, value: Any) -> fractions.Fraction:
-    """A number that is not negative, as it prints: 0.7 is exactly seven tenths."""
+    """Converts a non-negative number to the fraction that it prints as: 0.7 is exactly 7/10."""
     if not isinstance(value, fractions.Fraction | int):
         array = np.asarray(value)
         if array.ndim or array.dtype.kind not in "iuf":
@@ -34,7 +34,7 @@ def fraction(name: str, value: Any) -> fractions.Fraction:
 
 
 def checked_lengths(given: Any, count: int | None) -> np.ndarray:
-    """Whole numbers that are not negative, and `count` of them if that is known."""
+    """Checks that `given` holds non-negative whole numbers, and `count` of them unless None."""
     lengths = np.asarray(given)
     if lengths.ndim != 1 or count not in (None, len(lengths)):
         records = "record" if count is None else f"of the {count} records"

@@ -1,7 +1,7 @@
-"""Large arrays whose memory is used again once nothing refers to them.
+"""A pool of large arrays, whose memory is reused once nothing refers to them.
 
-`malloc` returns such memory to the system, and to fault it in again can take ten times as long
-as to fill it.
+`malloc` returns large allocations to the system. The page faults of allocating them again can take
+ten times as long as filling them.
 """
 
 import collections
@@ -16,17 +16,17 @@ import numpy as np
 
 _SMALL = 2**17
 _SPARE = 4
-"""As many as one loop has in use at once, so that a steady run allocates none."""
+"""How many free buffers to keep of each size: enough that a steady loop allocates none."""
 _SIZES = 16
 _ALIGNMENT = 64
-"""JAX on a CPU takes an array with this alignment without a copy."""
+"""On a CPU, JAX uses an array with this alignment without copying it."""
 
 
 class Buffers:
-    """The spare memory of one loader in one process."""
+    """The free buffers of one loader in one process."""
 
     def __init__(self) -> None:
-        # No lock, since the garbage collector may give memory back at any point.
+        # There is no lock, since the garbage collector may return a buffer at any point.
         self._spare: dict[int, collections.deque[memoryview]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,7 +44,8 @@ class Buffers:
         except IndexError:
             fresh = np.empty(size + _ALIGNMENT, np.uint8)
             memory = fresh[-fresh.ctypes.data % _ALIGNMENT :].data
-        # A view refers to the last array in its chain of bases. The memoryview ends it here.
+        # NumPy sets a view's base to the last array in its chain of bases. The memoryview ends that
+        # chain at `root`, so `root` lives exactly as long as any view of it.
         root = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(root, spare.append, memory).atexit = False
         return root.view(dtype).reshape(shape)
@@ -54,7 +55,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Inside, the function `empty` takes from these buffers, in this thread."""
+        """Makes the module's `empty` function allocate from this pool, in the current thread."""
         outer, _local.read = _local.read, (self, weakref.WeakValueDictionary())
         try:
             yield
@@ -70,7 +71,7 @@ _local = _Local()
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array for a source's `read` to fill and return. The loader keeps it without a copy."""
+    """Allocates an array for a source's `read` to fill and return, which the loader won't copy."""
     if _local.read is None:
         return np.empty(shape, dtype)
     buffers, made = _local.read
@@ -81,5 +82,5 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def is_new(array: np.ndarray) -> bool:
-    """True, once, for an array of numbers that `empty` has made in the current read."""
+    """True if `empty` made this numeric array in the current read. Only the first call says so."""
     return _local.read is not None and _local.read[1].pop(id(array), None) is array

@@ -1,7 +1,7 @@
-"""Copying a record, so that user code which changes it leaves the source as it was.
+"""Copying a record, so that user code can change it without changing the source.
 
-`copy.deepcopy` will not do. It is slow on lists of numbers, reads lazy arrays whole, and
-follows a handle to its file or dataset.
+`copy.deepcopy` is not used because it is slow on lists of numbers, reads the whole of a lazy array,
+and follows a handle to copy its file or dataset.
 """
 
 import collections
@@ -23,10 +23,10 @@ _LARGE = 2**22
 
 
 def copy_record(record: Any) -> Any:
-    """A copy of the record at every depth, except for what has yet to be read from a file.
+    """A deep copy of a record, except for the parts that have not been read from a file yet.
 
-    That is a view of a mapped file above 4 MiB, of which a transform is likely to cut a piece,
-    and any object that is not data, such as an HDF5 array or an image that is not yet decoded.
+    Those parts are views of a mapped file above 4 MiB, from which a transform is likely to crop a
+    piece, and objects that are not plain data, such as an HDF5 array or an undecoded image.
     """
     kind = type(record)
     if kind is dict:
@@ -53,7 +53,10 @@ def is_mapped(array: np.ndarray) -> bool:
 
 
 def _is_stored(array: np.ndarray) -> bool:
-    """False for a mapping that others may fill again, such as a camera's shared memory."""
+    """True for a view of an `np.memmap` or of a read-only mapping.
+
+    Any other mapping may be overwritten later, as a camera's shared memory is.
+    """
     base: Any = array
     while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
         base = base.obj if isinstance(base, memoryview) else base.base
@@ -64,8 +67,8 @@ def _is_stored(array: np.ndarray) -> bool:
 
 def _holds_only_scalars(items: list[Any]) -> bool:
     if items and type(items[0]) in _NUMBERS and type(items[-1]) in _NUMBERS:
-        # This is five times as fast as a look at each type. With a list, an array or a text
-        # among the items, the sum raises or has another type.
+        # Summing is five times as fast as checking each type. If any item is a list, an array or a
+        # string, the sum raises or has another type.
         try:
             return type(sum(items)) in _NUMBERS
         except Exception:

@@ -1,9 +1,9 @@
-"""Threads that run the user's code, and how they end when the program does.
+"""Daemon threads that run the user's code, and how they are stopped at exit.
 
-Python joins ordinary threads at exit, Grain's among them, so one stuck read would keep the
-process alive for good. A daemon thread is left behind, but if it comes back from C++ while
-the interpreter shuts down, the process aborts. So ours are daemons, and exit gives them a
-while to finish their record.
+Python joins ordinary threads at exit, including Grain's, so one stuck read would keep the process
+alive forever. Python does not join a daemon thread, but the process aborts if one returns from C++
+while the interpreter shuts down. So these threads are daemons, and an exit handler gives them a few
+seconds to finish their current record.
 """
 
 import atexit
@@ -20,7 +20,7 @@ _stops: dict[threading.Thread, Callable[[], None]] = {}
 
 
 def start(name: str, target: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
-    """Runs `target`. At exit, `stop` asks it to return."""
+    """Runs `target` in a daemon thread. At exit, `stop` is called to ask it to return."""
 
     def run() -> None:
         _stops[thread] = stop
@@ -45,7 +45,8 @@ def _end_all() -> None:
         for thread, stop in running.items():
             stop()
             if waited > _WAITING_SECONDS / 2 and thread not in seen:
-                # A record of many native calls ends at the next line of Python.
+                # Raise SystemExit in the thread, which ends a long record at its next line of
+                # Python.
                 seen.add(thread)
                 ident, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)

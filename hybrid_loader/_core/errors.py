@@ -1,4 +1,4 @@
-"""How a failed read is kept until its step comes, and then raised."""
+"""The loader's errors, and how a failed read is stored until its step is requested."""
 
 import dataclasses
 import threading
@@ -9,12 +9,12 @@ from typing import Any, Protocol, Self
 class RecordError(RuntimeError):
     """A record could not be read, transformed or stacked.
 
-    The message ends with the traceback of the cause, so that it survives a worker
-    process and `jit`.
+    The message ends with the traceback of the cause, so that the traceback is not
+    lost when the error comes from a worker process or from inside `jit`.
 
     Attributes:
         index: The record's index in the source, or its position in a stream. For a packed
-            row, the index of the record in it.
+            row, it is the index of the source record that failed.
         file: The file that holds the record, or None.
     """
 
@@ -28,24 +28,24 @@ class RecordError(RuntimeError):
 
 
 class StorageError(OSError):
-    """The storage has failed, and not a record: a refusal, an outage or a file that has changed.
+    """The storage has failed, not a record: access was denied, it is down, or a file has changed.
 
-    `on_error="skip"` never skips it, since the record may well be good.
+    `on_error="skip"` never skips this error, since the record may well be valid.
     """
 
 
 class _StoredRecordError(RecordError, StorageError):
-    """A `StorageError` in the read of a record, which a caller may catch as either."""
+    """A `StorageError` raised while reading a record. Callers can catch it as either class."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _StoredRecordError, (self.args[0], self.index, self.file)
 
 
 class MismatchError(ValueError):
-    """A record or batch has the wrong form. `on_error="skip"` never hides this."""
+    """A record or batch has the wrong structure, shape or dtype. It is never skipped."""
 
     origin: int | None = None
-    """The record from which the form was learnt, which may itself be the odd one."""
+    """The index of the record that set the schema, which may be the one that is really wrong."""
 
     def against(self, origin: int) -> Self:
         self.origin = origin
@@ -53,7 +53,7 @@ class MismatchError(ValueError):
 
 
 class ShapeError(MismatchError):
-    """A mismatch of shapes or keys. After `collate`, no record is to blame for it."""
+    """A mismatch of shapes or keys. In the output of `collate`, no single record is blamed."""
 
     def __init__(self, finding: str, remedy: str) -> None:
         super().__init__(f"{finding}. {remedy}")
@@ -62,16 +62,18 @@ class ShapeError(MismatchError):
 
 @dataclasses.dataclass(frozen=True)
 class Raised:
-    """Stands in the place of a record whose read raised."""
+    """A placeholder for a record whose read raised an error."""
 
     error: BaseException
 
 
 FILTERED: Any = object()
-"""Stands in the place of a record that a filter left out."""
+"""A placeholder for a record that a filter dropped."""
 
 
 class Places(Protocol):
+    """A source that can say where its records are stored, for error messages."""
+
     def file_of(self, index: int) -> str | None: ...
 
     def place_of(self, index: int) -> str | None: ...
@@ -86,9 +88,9 @@ class Failure:
     file: str | None = None
     cause: BaseException | None = None
     inner_index: int | None = None
-    """For a packed row, the record in it that is to blame."""
+    """For a packed row, the index of the source record that failed."""
     kind: type[Exception] = RuntimeError
-    """Of its error. If a record is to blame, that is a `RecordError` too."""
+    """The class of the error to raise. If a record is to blame, it is also a `RecordError`."""
 
     @classmethod
     def of_record(cls, error: BaseException, index: int, source: Places | None) -> "Failure":
@@ -112,14 +114,14 @@ class Failure:
 
     @classmethod
     def of_loader(cls, error: BaseException) -> "Failure":
-        """For an error that no record explains."""
+        """The failure for an error that no particular record caused."""
         if isinstance(error, MemoryError):
             return cls._of_memory(error, "a block")
         return cls(f"the loader could not read a batch.\n\n{describe(error)}", cause=error)
 
     @classmethod
     def _of_memory(cls, error: MemoryError, what: str) -> "Failure":
-        """Its cause is a copy, since the error's frames hold on to what has filled the memory."""
+        """Stores a copy of the error, whose own traceback would keep the large objects alive."""
         message = (
             f"the process ran out of memory while it read {what}. Lower cache_size or batch_size."
         )
@@ -127,7 +129,7 @@ class Failure:
         return cls(f"{message}\n\n{describe(error)}", cause=cause, kind=MemoryError)
 
     def to_error(self) -> Exception:
-        """A new exception each time, so that no stored one pins its caller's frames."""
+        """Builds a new exception each time, since a stored one keeps its callers' frames alive."""
         if self.index is None:
             error = self.kind(self.message)
         else:
@@ -152,7 +154,7 @@ class _InnerMismatchError(_InnerError, MismatchError):
 
 
 def inner_error(error: BaseException, index: int, source: Places) -> RecordError:
-    """The error of a packed row, for that of one of its records."""
+    """Wraps the error of one source record, to be raised for the packed row that contains it."""
     failure = Failure.of_record(error, index, source)
     kind = _InnerMismatchError if isinstance(error, MismatchError) else _InnerError
     inner = kind(failure.message, index, failure.file)
@@ -161,13 +163,13 @@ def inner_error(error: BaseException, index: int, source: Places) -> RecordError
 
 
 def is_skippable(error: BaseException) -> bool:
-    """True if the record itself is at fault, and not its form, the storage or the machine."""
+    """True if the record itself is at fault, and not its schema, the storage or the memory."""
     cause = error.failure.cause if isinstance(error, _InnerError) else error
     return not (isinstance(error, MismatchError) or isinstance(cause, StorageError | MemoryError))
 
 
 def pass_on_interrupt(error: BaseException) -> None:
-    """With `num_threads=0`, Ctrl-C lands inside a read, and is no fault of the record."""
+    """Re-raises Ctrl-C, which with `num_threads=0` interrupts a read but is not a bad record."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if isinstance(error, KeyboardInterrupt) and on_main_thread:
         raise error

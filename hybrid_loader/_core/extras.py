@@ -5,7 +5,7 @@ from typing import Any
 
 
 def require(module: str, extra: str, user: str) -> Any:
-    """The module, or an error that names the extra which `user` needs."""
+    """Imports `module`, or raises an error that says which extra the feature `user` needs."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,5 +1,7 @@
-"""All that relies on what Grain, Hugging Face and Python do not promise. Each function has a
-test, and `pyproject.toml` holds Grain to the releases that they have passed on."""
+"""All the code that relies on undocumented behaviour of Grain, Hugging Face or Python.
+
+Each function has a test, and `pyproject.toml` allows only the Grain releases that pass them.
+"""
 
 import contextlib
 import ctypes
@@ -19,8 +21,10 @@ from typing import Any
 import grain
 
 _ENDLESS = 2**40
-"""Grain's endless length is `sys.maxsize`, which slicing and batching then divide.
-Below this, a slice of an endless dataset is taken to be meant as finite."""
+"""Grain gives an endless dataset the length `sys.maxsize`, which slicing and batching divide.
+
+A slice of an endless dataset that is shorter than this is assumed to be meant as finite.
+"""
 
 _spawning = threading.Lock()
 _children: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,23 +47,23 @@ def _pipeline(dataset: Any) -> list[Any]:
 
 
 def generator_of(dataset: grain.IterDataset[Any]) -> Callable[[Any], Iterator[Any]] | None:
-    """Its `__iter__` as the user wrote it, if that yields. Grain's wrapper would then raise."""
+    """The dataset's unwrapped `__iter__` if it is a generator, for which Grain's wrapper raises."""
     written = inspect.unwrap(type(dataset).__iter__)
     return written if inspect.isgeneratorfunction(written) else None
 
 
 def table_rows(dataset: Any) -> Any:
-    """The rows of its table that a Hugging Face dataset holds, or None for all in order."""
+    """The table rows that a Hugging Face dataset selects, or None if it has them all in order."""
     mapping = dataset._indices
     return None if mapping is None else mapping.column(0).to_numpy()
 
 
 def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator[Any], Any]:
-    """Has Grain run a dataset in a new process, which runs `script` in the place of `__main__`.
+    """Has Grain run a dataset in a new process, which runs `script` instead of `__main__`.
 
-    It returns Grain's iterator and the process. The iterator raises once the process has ended
-    for any reason. The caller ends the process and then calls `release_worker`, since Grain's
-    own way waits 25 s for a stuck read, and for good on a lock that a killed worker held.
+    It returns Grain's iterator and the process. The iterator raises once the process has ended for
+    any reason. The caller must end the process and then call `release_worker`, because Grain's own
+    shutdown waits 25 s for a stuck read, and forever for a lock that a killed worker held.
     """
     options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
     # `mp_prefetch` hides the worker behind threads that Python would join at exit.
@@ -71,7 +75,7 @@ def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator
     with _spawning, _main_script(script):
         iterator.start_prefetch()
     _children.add(iterator._prefetch_process)
-    pipe.close()  # So that the end of the process, even in mid-message, is an EOFError.
+    pipe.close()  # Now the death of the process, even in mid-message, raises EOFError here.
     return iterator, iterator._prefetch_process
 
 
@@ -86,7 +90,7 @@ def _of_grain(owner: Any, name: str) -> Any:
 
 @contextlib.contextmanager
 def _main_script(script: str) -> Iterator[None]:
-    """Changes what a process runs first, for those that this thread spawns and no others."""
+    """Replaces the main script, but only in the processes that the current thread spawns."""
     original, thread = multiprocessing.spawn.get_preparation_data, threading.get_ident()
 
     def prepare(name: str) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def _main_script(script: str) -> Iterator[None]:
 
 
 def release_worker(iterator: Any) -> None:
-    """Frees the pipes and semaphores of an ended worker, without the garbage collector."""
+    """Frees the pipes and semaphores of an ended worker, without waiting for garbage collection."""
     for name, value in list(vars(iterator).items()):
         if type(value).__module__.startswith("multiprocessing.") or name == "_stats":
             del vars(iterator)[name]
@@ -112,7 +116,7 @@ def release_worker(iterator: Any) -> None:
 
 
 def _disown_children() -> None:
-    """After `os.fork()`, the child would terminate its parent's workers when it exits."""
+    """Stops a forked child from terminating its parent's workers when the child exits."""
     global _spawning
     _spawning = threading.Lock()
     multiprocessing.process._children.difference_update(_children)  # type: ignore[attr-defined]
@@ -122,24 +126,26 @@ os.register_at_fork(after_in_child=_disown_children)
 
 
 def reserve(memory: SharedMemory) -> None:
-    """Raises OSError if `/dev/shm` lacks the room, where a write would be a bus error."""
+    """Allocates the memory now, so that a full `/dev/shm` is an OSError and not a bus error."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(memory._fd, 0, memory.size)  # type: ignore[attr-defined]
 
 
 def finalizer(owner: Any, close: Callable[[], None]) -> Callable[[], None]:
-    """Calls `close` once: when asked, when `owner` is freed, or at exit, and never in a fork.
+    """Arranges for one call of `close`: on request, when `owner` is freed, or at exit.
 
-    At exit it runs before `multiprocessing` waits for its children, and before Grain's own
-    finalizers, which have priority 20. `weakref.finalize` has no such order.
+    It is never called in a forked child. At exit it runs before `multiprocessing` waits for its
+    children, and before Grain's finalizers, which have priority 20. `weakref.finalize` cannot
+    guarantee that order.
     """
     return multiprocessing.util.Finalize(owner, close, exitpriority=30)
 
 
 def clear_in_main_thread(marker: set[Any]) -> None:
-    """Has the main thread empty a set, which must live on, as soon as it next runs Python.
+    """Has the main thread clear a set the next time that it runs Python code.
 
-    A Python function in its place would itself take a pending KeyboardInterrupt.
+    The caller must keep the set alive. The pending call is a C function, because a Python function
+    would itself receive any pending KeyboardInterrupt.
     """
     if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(marker)):
         marker.clear()

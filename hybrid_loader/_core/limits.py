@@ -5,9 +5,9 @@ MAX_STEPS = 2**31 - 1
 MAX_NARROW_RECORDS = 2**31 - 1
 """The most records for which all the arithmetic of an order fits 32-bit words."""
 MAX_ORIGINS = 4096
-"""The most readings of one stream that a loader tells apart."""
+"""The most origins (passes and restored checkpoints) that states can have for one stream."""
 SEARCH_LIMIT = 100_000
-"""How many records in a row may fail or be filtered before a source counts as bad."""
+"""How many consecutive records may fail or be filtered out before the loader gives up."""
 CHUNK_LIMIT = 4 * 2**30
 """The most bytes of one decoded chunk."""
 RECORD_LIMIT = 2**30

@@ -1,4 +1,4 @@
-"""Warnings that arise in a read, on their way to the thread that takes the batch."""
+"""Collecting the warnings of a read, so that the thread that takes the batch can emit them."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ _local = _Local()
 
 
 def warn(message: str) -> None:
-    """Gives the message to whoever collects them in this thread, or else warns."""
+    """Adds the message to this thread's `collected` set, or warns at once if there is none."""
     if _local.messages is None:
         warnings.warn(message, stacklevel=2)
     else:

@@ -1,11 +1,11 @@
-"""What the device asks of the host."""
+"""The types with which the device layer asks the engine for batches."""
 
 import enum
 from typing import NamedTuple
 
 
 class Purpose(enum.IntEnum):
-    """What batches are read for: a state's steps, or one pass in record order."""
+    """What batches are read for: the loader's own steps, or one pass in record order."""
 
     STEPS = enum.auto()
     REDUCE = enum.auto()
@@ -13,14 +13,14 @@ class Purpose(enum.IntEnum):
 
 
 class Series(NamedTuple):
-    """With a step, this decides a batch."""
+    """Everything other than the step that determines a batch."""
 
     purpose: Purpose
     seed: int
     origin: int = 0
-    """Which reading of a stream: see `Bookmarks`."""
+    """For a stream, which pass or restored checkpoint is being read. See `Bookmarks`."""
     loose: bool = False
-    """True if a batch from `collate` may have a form of its own."""
+    """True if the batches from `collate` may vary in structure and shape."""
 
 
 class Position(NamedTuple):
@@ -29,20 +29,20 @@ class Position(NamedTuple):
     seed: int
     step: int
     origin: int = 0
-    """Which reading of a stream."""
+    """As in `Series`."""
     taken: int = 0
-    """How many steps of its run came before."""
+    """How many steps the loop has run before this block."""
 
 
 class BlockRequest(NamedTuple):
     purpose: Purpose
     steps: int
-    """The length of a block's arrays."""
+    """The number of steps in a block's arrays."""
     needed: int
-    """How many steps are sure to be used. A cache is filled with a multiple of them."""
+    """How many steps will certainly be used. A cache is filled with a multiple of this number."""
     run: int
-    """The steps of the whole loop, which is likely to be followed by another as long."""
+    """The number of steps in the whole loop. The next loop is assumed to be equally long."""
     chains: int = 1
-    """How many chains run beside each other, whether or not they need a block now."""
+    """How many chains run side by side under `vmap`, including those that need no block now."""
     may_be_short: bool = False
-    """It may end at a bad record before `needed` steps, as long as it has one."""
+    """True if a bad record may end the block before `needed` steps, though not before one."""

@@ -19,7 +19,7 @@ _MOST_LOCATED = 2**16
 
 
 class _Located(NamedTuple):
-    """The order for some steps, with one entry for each position."""
+    """The output of the order for some steps, flattened to one entry for each position."""
 
     series: Series
     steps: range
@@ -31,18 +31,18 @@ class _Located(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ChunkOwners:
-    """Says which worker reads each record, so that only one of them decodes a chunk."""
+    """Assigns each record to a worker, so that only one worker decodes each chunk."""
 
     workers: int
     shuffled_records: int | None
-    """The source's length, or None if the loader's steps are in order."""
+    """The source's length if the loader shuffles, and otherwise None."""
     edges: np.ndarray | None
-    """The chunks, if the workers take them in turn when records come in order."""
+    """The chunk boundaries, if the workers take turns with the chunks when reading in order."""
 
     def of(
         self, series: Series, indices: np.ndarray, shares: np.ndarray | None
     ) -> np.ndarray | None:
-        """None if it makes no difference."""
+        """The worker for each of these records, or None if any worker may read them."""
         if series.purpose is Purpose.STEPS and self.shuffled_records:
             shares = indices / self.shuffled_records if shares is None else shares
             return (shares * self.workers).astype(np.intp).clip(None, self.workers - 1)
@@ -52,7 +52,7 @@ class ChunkOwners:
 
 
 class Assigner:
-    """Looks a task's records up in the order. Any thread may use it."""
+    """Finds the indices of a task's records. It is thread-safe."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Assigner:
         owners: ChunkOwners | None = None,
         epoch_of: Callable[[int], int] | None = None,
     ) -> None:
-        """`epoch_of` gives the pass of a stream's origin."""
+        """`epoch_of` maps an origin of a stream to the number of its pass."""
         self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
         self._repeats = RowRepeats(order, plan)
         self._last: _Located | None = None
@@ -86,7 +86,7 @@ class Assigner:
         return Assignment(task, steps.start * width + places, located.indices[which], counters)
 
     def _shares(self, task: Task, located: _Located, own: slice) -> np.ndarray:
-        """The share that each position falls in. A worker's shares have consecutive numbers."""
+        """The share that reads each position. Each worker has a consecutive range of shares."""
         width = self._plan.width
         positions = np.arange(task.steps.start * width, task.steps.stop * width)
         in_turn = positions // max(1, width // task.shares)
@@ -99,10 +99,11 @@ class Assigner:
         return in_turn % task.shares
 
     def _covering(self, series: Series, steps: range) -> _Located:
-        """The order for at least these steps: twice as many each time that reads go straight on.
+        """Evaluates the order for at least these steps, and keeps the result for later tasks.
 
-        However few the steps are, the order takes some hundred NumPy calls, and each of those
-        hands the GIL to the training loop and back.
+        While reads are sequential, each evaluation covers twice as many steps as the one before. An
+        evaluation makes a few hundred NumPy calls however few the steps are, and each call passes
+        the GIL to the training loop and back.
         """
         last, most = self._last, _MOST_LOCATED // self._plan.width * self._order.is_cheap
         if last and last.series == series and steps.start >= last.steps.start:
@@ -120,7 +121,7 @@ class Assigner:
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
         index, mask, counter, share = order.locate(split_seed(series.seed), numbers, rows)
         if series.purpose is Purpose.MAP:
-            mask = (numbers < order.end)[:, None]  # Masked rows get real records.
+            mask = (numbers < order.end)[:, None]  # `map` reads real records into masked rows too.
 
         def flat(grid: np.ndarray, dtype: type) -> np.ndarray:
             whole: np.ndarray = np.empty((len(steps), len(rows)), dtype)

@@ -1,4 +1,4 @@
-"""Making one batch of some records, and finding those that keep it from being made."""
+"""Building one batch from its records, and finding the records that make this fail."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,11 +14,14 @@ from hybrid_loader._schema.values import leaf_name, refuse_masked
 
 
 class _CollateError(MismatchError):
-    """The batch as a whole is wrong, so there is no record to search for."""
+    """The batch as a whole is invalid, so no single record can be blamed."""
 
 
 def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
-    """The leaves of the records' rows. If it is to be `loose`, a batch and its size in bytes."""
+    """Builds a batch and returns its leaves, or None if it has no rows.
+
+    With `loose`, it returns the batch as a pytree, together with its size in bytes.
+    """
     schemas = plan.schemas
     if plan.transforms.collate:
         return _collate(plan, plan.transforms.collate, records, loose)
@@ -31,7 +34,8 @@ def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
             f"it has {len(leaves[0])} rows, but the first batch has {schemas.rows}. With "
             "batch_size=None, no batch may be longer than the first."
         )
-    if plan.transforms.batch:  # It may change its arrays, and is called again after an error.
+    # Copy first: a `BatchMap` may change its arrays, and is retried after an error.
+    if plan.transforms.batch:
         leaves = [leaf.copy() for leaf in leaves]
     return map_batch(plan, leaves) if len(leaves[0]) else None
 
@@ -45,16 +49,18 @@ def map_batch(plan: ReadPlan, leaves: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) -> list[np.ndarray]:
-    """The arrays of one step, with the leaves' rows at `rows`, or with no record at all.
+    """The leaves and mask of one step, with `leaves` placed at `rows` and padding elsewhere.
 
-    They are always new, since the user's code may return an array that it keeps.
+    If `leaves` is None, every row is masked. The arrays are always new, because the user's code may
+    have returned an array that it still uses.
     """
     *targets, mask = arrays = plan.empty(1)
     if leaves is None:
         plan.pad(targets, 0)
         return arrays
     if plan.schemas.rowless:
-        # Such leaves number the records as `collate` got them, so the rows must leave no gap.
+        # These leaves refer to records by their place in the list that `collate` received, so the
+        # real rows must come first, with no gaps.
         rows = np.arange(len(rows))
     mask[0, rows] = True
     is_full = len(rows) == mask.size
@@ -69,7 +75,10 @@ def padded(plan: ReadPlan, leaves: list[np.ndarray] | None, rows: np.ndarray) ->
 def padded_element(
     plan: ReadPlan, leaves: list[np.ndarray] | None, repeats: bool
 ) -> list[np.ndarray]:
-    """The arrays of one step, from an element that is a whole batch, or from none."""
+    """The leaves and mask of one step, for a source whose elements are already batches.
+
+    If `leaves` is None, every row is masked.
+    """
     *targets, mask = arrays = plan.empty(1)
     count = len(leaves[0]) if leaves else 0
     mask[0] = plan.rows < count
@@ -83,7 +92,10 @@ def padded_element(
 def culprits(
     items: list[Any], build: Callable[[Any], Any], error: BaseException, offset: int = 0
 ) -> Iterator[tuple[int, BaseException]]:
-    """Bisects items that raise together, for the place and error of each that raises alone."""
+    """Finds by bisection the items that made `build(items)` raise `error`.
+
+    It yields the place and the error of each item that also raises on its own.
+    """
     if isinstance(error, _CollateError):
         return
     if len(items) == 1:
@@ -103,13 +115,14 @@ def culprits(
 def _collate(
     plan: ReadPlan, collate: Callable[[list[Any]], Any], records: Sequence[Any], loose: bool
 ) -> Any:
-    if plan.has_arrays:  # `np.stack` in `collate` would drop a mask without a word.
+    if plan.has_arrays:  # `np.stack` in `collate` would silently drop a masked array's mask.
         for record in records:
             for path, value in jax.tree.leaves_with_path(record, lambda x: type(x) is list):
                 if isinstance(value, np.ma.MaskedArray):
                     refuse_masked(value, leaf_name(path))
-    # `collate` may change its records, and is called again after an error. With "skip" that
-    # second result is used, so it needs whole copies. Else only the search for a culprit does.
+    # Copy first: `collate` may change its records, and is retried after an error. With "skip" the
+    # result of the retry is used, so the copies must be deep. Otherwise the retry only looks for
+    # the bad record, and shallow copies are enough.
     if plan.skip:
         copies = list(map(copy_record, records))
     else:

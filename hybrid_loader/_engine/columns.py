@@ -1,4 +1,4 @@
-"""Reading many batches' records in one call, as columns."""
+"""Reading the records of many batches in one call, as columns."""
 
 import jax
 import numpy as np
@@ -11,9 +11,9 @@ from hybrid_loader._sources.source import Source
 
 
 def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.ndarray] | None:
-    """The leaves of these records, in arrays that nobody else has.
+    """Reads these records as columns, and returns leaves that share no memory with the source.
 
-    None if that fails in any way. The caller then reads them as records, which finds the cause.
+    It returns None on any failure. The caller then reads record by record, to find the cause.
     """
     if not len(indices):
         return None
@@ -30,9 +30,10 @@ def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.
 def with_neighbours(
     indices: np.ndarray, places: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An index for each of `count` places, and the mask of those that had one.
+    """Spreads `indices` over `count` rows, and returns the new indices and the mask of `places`.
 
-    To read a neighbour into each masked row is cheaper than to move the other rows apart.
+    Each masked row repeats a neighbour's index. Reading that record twice is cheaper than moving
+    the other rows apart afterwards.
     """
     mask = np.zeros(count, bool)
     mask[places] = True
@@ -40,7 +41,7 @@ def with_neighbours(
 
 
 def _own(column: np.ndarray) -> np.ndarray:
-    """A source may return a view of its own data, or a buffer that it fills again."""
+    """Copies a column, since it may be a view of the source's data, or a buffer that it reuses."""
     if buffers.is_new(column):
         return column
     if type(column) is not np.ndarray or column.dtype.hasobject:

@@ -13,7 +13,7 @@ from hybrid_loader._engine.tasks import Job, Stop, Task
 
 
 class Tools(NamedTuple):
-    """What all the cursors of a loader work with."""
+    """The objects that all the cursors of a loader share."""
 
     plan: ReadPlan
     sizes: TaskSizes
@@ -22,9 +22,9 @@ class Tools(NamedTuple):
 
 
 class Cursor:
-    """Consecutive steps of a series: first the results that are ready, and then the jobs.
+    """One loop's read position, with the results that are ready and the jobs that follow them.
 
-    It has no lock, since only the thread that has taken it from `Cursors` uses it.
+    It needs no lock, because only the thread that has taken it from `Cursors` uses it.
     """
 
     def __init__(self, series: Series, step: int, tools: Tools) -> None:
@@ -36,14 +36,14 @@ class Cursor:
         self.planned = step
         """The steps from `ready` up to this one have jobs."""
         self.stop: Stop | None = None
-        """Why the step `ready` will never have a batch."""
+        """Why the step `ready` will never have a batch: a failure, or the end of a stream."""
         self.expected = step
         """The step that its loop will probably ask for next."""
         self.owner: object = None
-        """The iterator that has used it last."""
+        """The iterator that used this cursor last."""
         self._results: collections.deque[Result] = collections.deque()
         self._jobs: collections.deque[list[Job]] = collections.deque()
-        """The jobs in each list share the same steps."""
+        """The jobs in each inner list read different shares of the same steps."""
 
     def plan(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
@@ -55,10 +55,10 @@ class Cursor:
             self.planned = steps.stop
 
     def collect(self) -> Job | None:
-        """Takes in what the jobs have read. Returns the job that the next step waits for."""
+        """Collects the jobs' results. Returns the job that the next step is waiting for, if any."""
         while self._jobs:
             jobs = self._jobs[0]
-            # In this order, so that a job which counts as done has all its results.
+            # Read `done` before `reached`, so that a job seen as done has added all its results.
             progress = [(job.done.is_set(), job.reached) for job in jobs]
             reached = min(step for _, step in progress)
             if reached > self.ready:
@@ -81,7 +81,7 @@ class Cursor:
         self.start = self._results[0].steps.start if self._results else self.ready
 
     def take(self, start: int, stop: int) -> list[Result]:
-        """The results that are ready for these steps. They are the caller's to change."""
+        """Removes and returns the ready results for these steps. The caller may write to them."""
         self.drop_before(start)
         taken = []
         while self._results and self.start < stop:
@@ -96,9 +96,10 @@ class Cursor:
         return taken
 
     def lend(self, start: int, stop: int) -> list[Result]:
-        """The results that are ready for these steps. They stay here, and become read-only.
+        """Returns the ready results for these steps, makes them read-only, and keeps them.
 
-        A device may read them at any time, and its loop may come back for some of the steps.
+        They are read-only because a device may be copying them at any time. They are kept because
+        the loop may ask for some of the steps again.
         """
         results = [x for x in self._results if x.steps.stop > start and x.steps.start < stop]
         for result in results:
@@ -108,7 +109,7 @@ class Cursor:
         return [result.cut(start, stop) for result in results]
 
     def cancel(self) -> None:
-        """Stops the jobs at their next record. The results stay."""
+        """Stops each job at its next record, and keeps the results that have been collected."""
         while self._jobs:
             for job in self._jobs.pop():
                 job.cancel()

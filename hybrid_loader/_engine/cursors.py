@@ -1,4 +1,4 @@
-"""Keeping the cursors of the loops that are likely to come back."""
+"""Keeping the cursors of loops that are likely to ask for more steps."""
 
 import collections
 import threading
@@ -10,11 +10,11 @@ _DROPS_REMEMBERED = 4096
 
 
 class Cursors:
-    """The cursors that nobody is using. A thread takes one out, and puts it back afterwards.
+    """The idle cursors. A thread takes one out to use it, and puts it back afterwards.
 
-    A request for a step elsewhere may be a seek, or a second state. It counts as a seek, which
-    cancels the oldest cursor. Each time that a loop comes back for one that was cancelled, one
-    more is kept from then on.
+    A request for a step that no cursor covers may be a seek, or may come from a second loop. It is
+    treated as a seek, which cancels the oldest cursor. If a loop later asks for the step at which a
+    cursor was cancelled, that guess was wrong, so one more cursor is kept from then on.
     """
 
     def __init__(self, most: int) -> None:
@@ -26,7 +26,7 @@ class Cursors:
         self._dropped: dict[tuple[Series, int], None] = {}
 
     def take(self, series: Series, step: int, chains: int) -> Cursor | None:
-        """The cursor that has this step, or has planned it."""
+        """Takes out the cursor that has read or planned this step, if there is one."""
         with self._lock:
             self._wanted = max(self._wanted, chains)
             own = [x for x in self._by_series.get(series, ()) if x.start <= step <= x.planned]
@@ -35,7 +35,7 @@ class Cursors:
             if (series, step) in self._dropped:
                 del self._dropped[series, step]
                 self._wanted += 1
-            # Now, so that its tasks do not hold up those of the new one.
+            # Make room now, so that the old cursor's tasks do not delay those of the new one.
             self._keep(min(self._wanted, self._most) - 1)
             return None
 
@@ -46,7 +46,7 @@ class Cursors:
             self._keep(min(self._wanted, self._most))
 
     def cancel(self, owner: object = None) -> None:
-        """Cancels those that this iterator has used last, or all."""
+        """Cancels the cursors that the iterator `owner` used last, or all of them if it is None."""
         with self._lock:
             for cursor in [x for x in list(self._by_age) if owner in (None, x.owner)]:
                 self._remove(cursor).cancel()

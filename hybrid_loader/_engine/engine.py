@@ -1,4 +1,4 @@
-"""The one door to the engine: ask for the batches at a seed and a step."""
+"""The engine's entry point, where callers ask for the batches at a seed and a step."""
 
 import contextlib
 import functools
@@ -28,9 +28,9 @@ from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for
 
 _POLL_SECONDS = 0.005
-"""A waiting thread wakes when a job is done, and this often to look at its results so far.
+"""How often a waiting thread looks for partial results. A finished job wakes it at once.
 
-To wake it for each batch would hand the GIL to and fro, which costs more than a quick read.
+Waking it for every batch would pass the GIL back and forth, which costs more than a fast read.
 """
 _STARTUP_SECONDS = 120.0
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
@@ -41,10 +41,10 @@ def closed_error() -> ValueError:
 
 
 class Engine:
-    """Gives batches to iterators and blocks to compiled loops, from any thread.
+    """Gives batches to iterators and blocks to compiled loops. Any thread may call it.
 
-    Threads and workers live for as long as this object does, which they never refer to.
-    Compiled functions do refer to it, and so keep them going.
+    The reading threads and workers stop when this object is freed, so they must never refer to it.
+    Compiled functions do refer to it, which keeps the threads and workers alive for them.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Engine:
         self.counters = counters
         self.closed = False
         self._forked = False
-        """True in a child's copy, whose locks may be held for good."""
+        """True in a forked child, where the inherited locks may never be released."""
         self._executor, self._plan, self._order = executor, plan, order
         self._sizes, self._timeout = sizes, timeout
         submit = functools.partial(_submit, executor, counters)
@@ -84,10 +84,10 @@ class Engine:
             self._plan.buffers.clear()
 
     def take(self, series: Series, step: int, stop: int, owner: object) -> list[Result]:
-        """For an iterator, up to a block of the steps that are ready, as its own to hand out.
+        """Waits for `step`, and returns up to one block of ready steps, which the caller then owns.
 
-        There are none past the end of a stream.
-        The iterator passes what it hands out to `report`.
+        The list is empty past the end of a stream. The iterator must call `report` for each result
+        that it hands out.
         """
         request = Request(series, step, step + 1, self._horizon(step + 1))
         with self._cursor(request, owner) as cursor:
@@ -97,7 +97,10 @@ class Engine:
     def lend(
         self, series: Series, step: int, needed: int, stop: int, owner: object
     ) -> list[Result]:
-        """Like `take`, but read-only: the steps up to `needed`, and to `stop` if they are ready."""
+        """Waits for the steps before `needed`, and adds any before `stop` that are ready too.
+
+        Unlike those of `take`, the results are read-only.
+        """
         request = Request(series, step, needed, self._horizon(needed))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, needed)
@@ -107,16 +110,18 @@ class Engine:
             return results
 
     def release(self, owner: object) -> None:
-        """Stops what is being read ahead for an iterator that has gone elsewhere."""
+        """Cancels the read-ahead of an iterator that has moved to another step or has closed."""
         if not self._forked:
             self._cursors.cancel(owner)
 
     def fetch(
         self, block: BlockRequest, positions: Sequence[Position]
     ) -> tuple[list[np.ndarray], list[int]]:
-        """The block at each position: the leaves and masks on a new first axis, and its stop.
+        """Reads one block for each position.
 
-        A block ends early at a step that fails, unless that step is needed.
+        It returns the leaves and the mask, stacked on a new first axis of positions, and for each
+        block the first step that it lacks. A block ends early at a step that fails. If that step is
+        one of the `block.needed`, its error is raised instead.
         """
         interrupts.check()
         end = order_for(block.purpose, self._order).end
@@ -136,8 +141,8 @@ class Engine:
             )
 
         with contextlib.ExitStack() as stack:
-            # Every chain's block is asked for before any reads ahead, and in the order of their
-            # steps, so that a stream passes each place once.
+            # Submit every chain's block before any chain reads ahead. Do so in step order, so that
+            # a stream has to be read only once.
             in_order = sorted(dict.fromkeys(requests), key=lambda request: request.step)
             cursors = {x: stack.enter_context(self._cursor(x)) for x in in_order}
             blocks = {x: self._block(cursors[x], x, block) for x in in_order}
@@ -148,14 +153,14 @@ class Engine:
         return as_blocks(self._plan, chains, block.steps), [blocks[x][1] for x in requests]
 
     def steps_left(self, series: Series, step: int, most: int) -> int:
-        """How many steps a stream has from this one on, as far as `most`."""
+        """How many steps a stream has from this step on, counting no further than `most`."""
         request = Request(series, step, step + most, MAX_STEPS, range(MAX_STEPS))
         with self._cursor(request) as cursor:
             self._wait(cursor, request, request.stop)
             return max(0, min(most, cursor.ready - step))
 
     def report(self, result: Result) -> None:
-        """Counts the skipped records of a result that is handed out, and gives its warnings."""
+        """Counts the skipped records of a result being handed out, and emits its warnings."""
         for message in sorted(result.notices - self._warned) if result.notices else ():
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
@@ -164,9 +169,9 @@ class Engine:
             raise failure.to_error()
 
     def _horizon(self, stop: int) -> int:
-        """The end of the epoch after the one in which the steps before `stop` end.
+        """The step at which read-ahead ends: the end of the epoch after that of step `stop - 1`.
 
-        Nothing later is read ahead, so that a change to the user's arrays shows soon.
+        With this limit, a change to the user's arrays soon shows in the batches.
         """
         length = self._order.steps_per_epoch
         return min(MAX_STEPS, ((stop - 1) // length + 2) * length if length else MAX_STEPS)
@@ -176,16 +181,17 @@ class Engine:
     ) -> tuple[list[Result], int]:
         self._wait(cursor, request, request.step + (1 if block.may_be_short else block.needed))
         results = cursor.lend(request.step, request.stop)
-        has_ended = cursor.stop and not cursor.stop.failure  # The rest is padding.
+        # The stream has ended, so the rest is padding.
+        has_ended = cursor.stop and not cursor.stop.failure
         stop = request.stop if has_ended else min(request.stop, cursor.ready)
         cursor.expected = stop = self._skips.cache_stop(results, stop, block.needed)
         return [x.cut(request.step, stop) for x in results if x.steps.start < stop], stop
 
     @contextlib.contextmanager
     def _cursor(self, request: Request, owner: object = None) -> Iterator[Cursor]:
-        """A cursor for this thread alone, which has planned the request's steps.
+        """Gives this thread sole use of a cursor that has planned the request's steps.
 
-        After an error it is not kept, so that to ask again is to read again.
+        After an error the cursor is discarded, so that asking again reads the records again.
         """
         self.check_open()
         step = request.step
@@ -210,9 +216,9 @@ class Engine:
             self._cursors.put(cursor)
 
     def _wait(self, cursor: Cursor, request: Request, needed: int) -> None:
-        """Waits for the request's steps, or for as many as there will be.
+        """Waits until the request's steps are ready, a step has failed, or the stream has ended.
 
-        Raises if one before `needed` has failed.
+        It raises the failure if that step is before `needed`.
         """
         asked = started = time.perf_counter()
         while True:

@@ -1,4 +1,4 @@
-"""Where tasks run in this process: on threads, or in the caller."""
+"""Running tasks in this process, on threads or in the caller's thread."""
 
 import abc
 import functools
@@ -18,11 +18,11 @@ from hybrid_loader._transforms.host import jax_on_cpu
 
 
 class Executor(abc.ABC):
-    """Runs jobs in the order in which they are submitted, and finishes each of them."""
+    """Runs jobs in the order of their submission, and makes sure that each one is finished."""
 
     @property
     def starting(self) -> bool:
-        """True while it cannot read yet, which `timeout` does not count."""
+        """True while workers are starting. That time does not count towards `timeout`."""
         return False
 
     @property
@@ -37,14 +37,14 @@ class Executor(abc.ABC):
         """Stops, and returns promptly even if a read is stuck."""
 
     def check(self) -> None:  # noqa: B027
-        """Raises once if it has broken down, and then starts afresh."""
+        """If a worker has died, raises its error once and resets, so that a retry can succeed."""
 
     def restart(self) -> None:  # noqa: B027
-        """Gives up the reads that may be stuck, if it can."""
+        """Abandons the reads that may be stuck, if this kind of executor can."""
 
 
 class LocalExecutor(Executor):
-    """With no threads, whoever waits for a job reads it."""
+    """Runs jobs on threads. With `threads=0`, the thread that waits for a job runs it."""
 
     def __init__(
         self,
@@ -115,7 +115,10 @@ def hand_on(
     stream: StreamSteps | None,
     read: Callable[[Job, Assignment], None],
 ) -> None:
-    """Works out a job's records, takes them from the stream if one is given, and has them read."""
+    """Finds a job's records and passes them to `read`. An error finishes the job with a failure.
+
+    If `stream` is given, the job's elements are first read from it, in this thread.
+    """
     try:
         with notices.collected() as messages, jax_on_cpu():
             assignment = assigner.assign(job.task)

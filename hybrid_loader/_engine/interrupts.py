@@ -1,8 +1,9 @@
 """Noticing Ctrl-C while the main thread is inside a compiled program.
 
-Python handles a signal only in the main thread, between bytecodes, and XLA runs callbacks on
-threads of its own. Python also writes each signal's number to a pipe, where any thread can
-look. A number there is still to be handled only if the main thread has run no Python since.
+Python runs signal handlers only in the main thread, between bytecodes, but XLA runs callbacks on
+its own threads. `signal.set_wakeup_fd` makes Python also write each signal's number to a pipe,
+which any thread can read. A signal found there is still unhandled only if the main thread has run
+no Python code since it arrived.
 """
 
 import contextlib
@@ -31,11 +32,11 @@ class _Watch:
 
 _watch: _Watch | None = None
 _main_is_away: set[bool] = set()
-"""Emptied as soon as the main thread runs Python."""
+"""A flag that is not empty while the main thread has run no Python code since `check`."""
 
 
 def listen() -> None:
-    """Has no effect if the program or an event loop has a wakeup descriptor of its own."""
+    """Starts to record signals, unless the program or an event loop has its own wakeup pipe."""
     global _watch
     if threading.current_thread() is threading.main_thread():
         _watch = _watch or _Watch()
@@ -46,7 +47,7 @@ def listen() -> None:
 
 
 def check() -> None:
-    """Raises KeyboardInterrupt if the main thread has one that it cannot get to."""
+    """Raises KeyboardInterrupt if Ctrl-C has come and the main thread cannot handle it yet."""
     watch = _watch
     if watch is None or threading.current_thread() is threading.main_thread():
         return
@@ -57,13 +58,13 @@ def check() -> None:
             _main_is_away.add(True)
             clear_in_main_thread(_main_is_away)
         elif came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            watch.interrupted = True  # It stays, for the callbacks of the other devices.
+            watch.interrupted = True  # It stays set, so that other devices' callbacks raise too.
         if watch.interrupted:
             raise KeyboardInterrupt
 
 
 def _forget_after_fork() -> None:
-    """A child's signals must not pass for its parent's."""
+    """Detaches the pipe in a forked child, so that its signals do not reach the parent."""
     global _watch
     if _watch and (previous := signal.set_wakeup_fd(-1)) != _watch.sender:
         signal.set_wakeup_fd(previous)

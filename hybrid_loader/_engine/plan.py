@@ -1,4 +1,4 @@
-"""What the loader's constructor settles about how batches are made."""
+"""The settings for making batches, which the loader's constructor fixes."""
 
 import dataclasses
 import functools
@@ -16,30 +16,30 @@ from hybrid_loader._transforms.host import HostTransforms
 
 @dataclasses.dataclass(frozen=True)
 class ReadPlan:
-    """All that a thread or a worker needs to read a task, beside the source."""
+    """Everything except the source that a thread or a worker needs to read a task."""
 
     transforms: HostTransforms
     schemas: Schemas
     pad_values: tuple[Any, ...]
     repeats: bool
-    """True if the masked rows of steps hold real records, in the place of `pad_values`."""
+    """True if masked rows hold real records instead of `pad_values`. See `repeats_rows`."""
     rows: np.ndarray
     """This process's rows of the global batch, ascending, as uint32."""
     skip: bool
     chunks: ChunkUse
     reads_columns: bool
-    """True if the source gives columns, and nothing needs its records one by one."""
+    """True if the source returns columns, and nothing needs the records one by one."""
     whole_batches: bool
     """True if the user's code must get exactly one batch at a time."""
     is_in_memory: bool
-    """True if a read neither waits nor runs the user's code, so that it is over at once."""
+    """True if a read neither waits for I/O nor runs the user's code, so it ends quickly."""
     has_arrays: bool
-    """True if records are rows of the user's arrays, which may come masked, as from netCDF."""
+    """True if the records are rows of the user's arrays, which may be masked arrays (netCDF)."""
     buffers: Buffers = dataclasses.field(default_factory=Buffers)
 
     @functools.cached_property
     def order_rows(self) -> np.ndarray:
-        """The rows as the order sees them: only one, if an element is a whole batch."""
+        """The rows to ask the order for. There is only one if each element is a whole batch."""
         return self.rows if self.schemas.rows is None else np.zeros(1, np.uint32)
 
     @functools.cached_property
@@ -54,14 +54,14 @@ class ReadPlan:
 
     @functools.cached_property
     def step_bytes(self) -> int:
-        """The size of those arrays, without the text that they refer to."""
+        """The size of one batch and its mask, not counting the strings that they refer to."""
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.specs)
 
     def repeats_rows(self, series: Series) -> bool:
         return self.repeats and series.purpose is Purpose.STEPS
 
     def empty(self, *axes: int) -> list[np.ndarray]:
-        """Leaves that are still to be filled and a false mask, with these axes in front."""
+        """Uninitialised leaves and an all-false mask, with these axes before the batch's own."""
         leaves = [self.buffers.empty(axes + shape, dtype) for shape, dtype in self.specs[:-1]]
         return [*leaves, np.zeros((*axes, len(self.rows)), bool)]
 

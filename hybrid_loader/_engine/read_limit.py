@@ -1,4 +1,4 @@
-"""Letting only so many threads read at once, be they the loader's, the user's or Grain's."""
+"""Limiting how many threads read at once, be they the loader's, the user's or Grain's."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class ReadLimit:
-    """A semaphore. Unlike the standard one it serves in order, and a fork does not find it held."""
+    """A first-in, first-out semaphore. A forked child starts with all of its permits free."""
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -1,4 +1,4 @@
-"""Reading a task: from its records, through the transforms, to results."""
+"""Running one task: reading its records, transforming them and building the batches."""
 
 import collections
 import functools
@@ -32,11 +32,14 @@ from hybrid_loader._transforms.host import jax_on_cpu
 
 _RECORDS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**23
-"""Of rows that are not yet in the form of a batch."""
+"""The most bytes of records to read before turning them into batches."""
 _CALLER_SECONDS = 0.002
-"""The caller reads on for this long. To start again for each light batch takes twice the time."""
+"""With no threads, how long the caller keeps reading. Stopping after each batch is slower.
+
+For small batches, it would double the time.
+"""
 _TEXT_LIMIT = 2**24
-"""A task whose text turns out larger than this ends early, and the rest is planned anew."""
+"""A task stops once it has read this many bytes of text. Its other steps are planned again."""
 _MAP_NEEDS_ALL = (
     "it was filtered out, but loader.map gives one result for every record. Use "
     "loader.reduce, which has a mask."
@@ -44,9 +47,9 @@ _MAP_NEEDS_ALL = (
 
 
 class TaskReading:
-    """One task as it is being read. A `number` counts its records from 0.
+    """The progress of one task. A `number` is a record's place within the task, from 0.
 
-    The methods that are generators pause after each result that they give the job.
+    The generator methods yield after each result that they add to the job.
     """
 
     def __init__(
@@ -65,11 +68,11 @@ class TaskReading:
         self._notices: set[str] = set()
 
     def run(self) -> None:
-        """Gives the job all its results, and finishes it whatever goes wrong."""
+        """Reads the whole task. The job is finished even if an error occurs."""
         self._run(self._read_all(), seconds=math.inf)
 
     def stepwise(self) -> Callable[[], None]:
-        """A function that gives the job its next results, or finishes it."""
+        """Returns a function that reads a little more of the task each time that it is called."""
         return functools.partial(self._run, self._read_all(), seconds=_CALLER_SECONDS)
 
     def _run(self, pauses: Iterator[None], seconds: float) -> None:
@@ -94,7 +97,8 @@ class TaskReading:
             for step, records in enumerate(elements, task.steps.start):
                 steps = range(step, step + 1)
                 loaded = self._transform(self._numbers(steps), records := iter(records))
-                # After a bad record, the rest still tells whether this batch is dropped anyway.
+                # Drain the batch even after a bad record. If it turns out to be a short last batch
+                # that is dropped, the error does not matter.
                 collections.deque(records, maxlen=0)
                 self._build(steps, *loaded, self._batch)
                 yield
@@ -106,7 +110,7 @@ class TaskReading:
             yield from self._read_records(task.steps)
 
     def _read_columns(self, steps: range) -> Iterator[None]:
-        """Reads all the steps in one call, or else record by record."""
+        """Reads all these steps in one call. If that fails, reads them record by record."""
         assert self._source is not None
         plan, numbers, count = self._plan, self._numbers(steps), len(steps) * self._plan.width
         own = slice(numbers.start, numbers.stop)
@@ -134,7 +138,7 @@ class TaskReading:
         yield
 
     def _map_batches(self, steps: range, leaves: list[np.ndarray]) -> Iterator[None]:
-        """Gives the `BatchMap`s each step's rows of these leaves."""
+        """Runs the `BatchMap`s on these leaves, on the rows of one step at a time."""
 
         def build(rows: list[int]) -> list[np.ndarray]:
             return batching.map_batch(self._plan, [leaf[rows] for leaf in leaves])
@@ -165,13 +169,14 @@ class TaskReading:
             yield
 
     def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[Sequence[int], list[Any]]:
-        """The numbers of the records that load and pass the filters, and what those become."""
+        """Runs the record transforms. Returns the remaining records' numbers and values."""
         job, transforms, series = self._job, self._plan.transforms, self._task.series
         indices, counters = self._assignment.indices, self._assignment.counters
         loaded, apply = [], transforms.apply if transforms.record else None
         self._check_cancel()
         if not apply and (self._plan.is_in_memory or self._source is None):
-            records = list(records)  # There is nothing here for a cancel to cut short.
+            # No slow work follows, so there is no need to check for a cancel.
+            records = list(records)
             if {Raised, type(FILTERED)}.isdisjoint(map(type, records)):
                 self._records_read += len(records)
                 return numbers[: len(records)], records
@@ -185,7 +190,8 @@ class TaskReading:
             if record is FILTERED and series.purpose is Purpose.MAP:
                 record = Raised(MismatchError(_MAP_NEEDS_ALL))
             if type(record) is Raised:
-                # After a wrong count, any record of this read may be that of another index.
+                # If `read` returned the wrong number of records, any of them may belong to another
+                # index, so blame the first.
                 is_shifted = isinstance(record.error, CountError)
                 self._blame(numbers[0] if is_shifted else number, record.error)
                 if self._stop:
@@ -204,9 +210,10 @@ class TaskReading:
     def _build(
         self, steps: range, numbers: Sequence[int], items: list[Any], build: Callable[[Any], Any]
     ) -> None:
-        """Adds `build(items)` as a result, without the items that make it raise.
+        """Adds `build(items)` to the job as a result, leaving out the items that make it raise.
 
-        If one of those may not be skipped, it adds the steps before that one, and stops the task.
+        If such an item may not be skipped, it adds only the steps before that item's, and stops the
+        task.
         """
         while True:
             if self._stop:
@@ -239,7 +246,7 @@ class TaskReading:
             self._blame(numbers[place], cause)
             if self._stop is not stop_before:
                 break
-        if not bad:  # No record fails by itself, so there is none to skip.
+        if not bad:  # No record fails on its own, so there is none to skip.
             self._blame(numbers[0], error, may_skip=False)
         return bad
 
@@ -271,7 +278,7 @@ class TaskReading:
             self._add_records(steps, [*leaves, positions])
 
     def _add_records(self, steps: range, arrays: list[np.ndarray]) -> None:
-        """`arrays` are the leaves of some records, and then their positions."""
+        """Adds a result. `arrays` holds the leaves of some records, followed by their positions."""
         if self._task.shares == 1:
             arrays = spread(self._plan, [arrays], steps)
         self._add(steps, arrays)
@@ -294,7 +301,7 @@ class TaskReading:
         self._job.add(result, cost)
 
         self._text_bytes += text_bytes
-        # What a stream has given cannot be given back, so its tasks go on.
+        # Elements cannot be put back into a stream, so a stream's task never stops early.
         if self._text_bytes > _TEXT_LIMIT and self._source is not None and not self._stop:
             raise StoppedError
 

@@ -1,6 +1,7 @@
 """Filling the masked rows of a shuffled loader with real records.
 
-BatchNorm, mixup and gradients see every row of a batch, so padding would reach the real ones.
+BatchNorm, mixup and gradients see every row of a batch, so padding would distort the results for
+the real rows.
 """
 
 import numpy as np
@@ -12,10 +13,10 @@ from hybrid_loader._order.base import Order
 
 
 class RowRepeats:
-    """A short batch repeats its own rows in turn. Any other masked row holds the first record.
+    """Fills a short batch by cycling through its rows, and other masked rows with the first record.
 
-    With several processes, the row to repeat may be another's. This process then borrows it: it
-    reads that record for itself, like any other, and masks the row afterwards.
+    With several processes, the row to repeat may belong to another process. This process then
+    "borrows" it: it reads that record like any other, and masks the row afterwards.
     """
 
     def __init__(self, order: Order, plan: ReadPlan) -> None:
@@ -23,14 +24,14 @@ class RowRepeats:
         self._has_all_rows = plan.width == order.batch_size
 
     def borrowed(self, series: Series, steps: range) -> np.ndarray | np.bool_:
-        """For each position in these steps, whether it is to be read although it is masked."""
+        """For each position in these steps, whether it must be read although it is masked."""
         if self._has_all_rows or not self._applies(series):
             return np.False_
         is_repeat, _, is_own = self._originals(self._order.real_counts(series.seed, steps))
         return (is_repeat & ~is_own).reshape(-1)
 
     def fill(self, series: Series, result: Result) -> None:
-        """Writes to the result's arrays, which nobody else may have seen yet."""
+        """Fills the masked rows in place, so it must be called before the result is handed out."""
         if result.loose or not self._applies(series):
             return
         *leaves, mask = result.arrays
@@ -53,12 +54,15 @@ class RowRepeats:
         mask[short] &= ~is_repeat
 
     def _applies(self, series: Series) -> bool:
-        """An element that is a whole batch is filled where it is read."""
+        """False if the elements are whole batches, which `batching.padded_element` fills."""
         return self._plan.repeats_rows(series) and self._plan.schemas.rows is None
 
     def _originals(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For steps with so many real rows, and each row here: whether it repeats another, where
-        that one is, and whether that is here."""
+        """Finds which row each of this process's rows repeats, in steps with `counts` real rows.
+
+        It returns three [steps, rows] arrays: whether the row is a repeat, the place of its
+        original among this process's rows, and whether this process has that original at all.
+        """
         counts, rows = counts[:, None], self._plan.rows
         wanted = rows % np.maximum(counts, 1)
         places = rows.searchsorted(wanted).clip(None, len(rows) - 1)

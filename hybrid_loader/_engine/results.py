@@ -1,4 +1,4 @@
-"""What has been read for some steps, and how results are cut and joined."""
+"""The batches that have been read for some steps, and how to slice and join them."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,18 +17,19 @@ class Result(NamedTuple):
     arrays: Sequence[np.ndarray]
     """The leaves and then the mask, each with a first axis of steps.
 
-    For a share, the leaves of its records and then their positions, with a first axis of records.
+    If the task reads only a share of the records, these are the leaves and then the positions of
+    those records, each with a first axis of records.
     """
     loose: Sequence[Any] = ()
-    """In the place of arrays, each step's batch as `collate` gave it, or None for an empty one."""
+    """Used instead of `arrays`: each step's batch from `collate`, or None if it has no records."""
     skipped: Sequence[tuple[int, Failure]] = ()
     """The step and the failure of each record that was skipped."""
     notices: frozenset[str] = frozenset()
     text_bytes: int = 0
-    """The size of its text, its bytes and its loose batches."""
+    """The size in bytes of its strings, byte strings and loose batches."""
 
     def cut(self, start: int, stop: int) -> "Result":
-        """Those of its steps that lie from `start` up to `stop`, as views."""
+        """The part of this result from step `start` up to `stop`. Its arrays are views."""
         steps = range(max(start, self.steps.start), min(stop, self.steps.stop))
         if steps == self.steps:
             return self
@@ -43,7 +44,7 @@ class Result(NamedTuple):
 
 
 def concatenate(results: Sequence[Result]) -> Result:
-    """Consecutive results as one."""
+    """Joins the results of consecutive steps into one."""
     if len(results) == 1:
         return results[0]
     steps = range(results[0].steps.start, results[-1].steps.stop)
@@ -52,14 +53,14 @@ def concatenate(results: Sequence[Result]) -> Result:
 
 
 def from_shares(plan: ReadPlan, shares: Sequence[Result], steps: range) -> Result:
-    """The batches of these steps, from all the results that hold some of their records."""
+    """Merges the results of all the shares of these steps into whole batches."""
     return _joined(shares, steps, spread(plan, [share.arrays for share in shares], steps))
 
 
 def spread(
     plan: ReadPlan, shares: Sequence[Sequence[np.ndarray]], steps: range
 ) -> list[np.ndarray]:
-    """The arrays of these steps, with each share's records at their positions, and padding."""
+    """Places each share's records at their positions in these steps, and pads the other rows."""
     shape, first, count = (
         (len(steps), plan.width),
         steps.start * plan.width,
@@ -82,7 +83,7 @@ def spread(
 
 
 def as_blocks(plan: ReadPlan, chains: Sequence[Sequence[Result]], steps: int) -> list[np.ndarray]:
-    """Each chain's results as [chains, steps, ...]. The steps that a chain lacks are padding."""
+    """Stacks the chains' results as [chains, steps, ...], and pads any missing steps."""
     if len(chains) == 1 and [len(result.steps) for result in chains[0]] == [steps]:
         return [array[None] for array in chains[0][0].arrays]
     blocks = plan.empty(len(chains), steps)

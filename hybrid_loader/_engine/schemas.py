@@ -1,4 +1,4 @@
-"""The forms of records and of batches, as learnt from the first record."""
+"""The schemas of records and of batches, which are learnt from the first record."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,20 +19,20 @@ from hybrid_loader._transforms.host import HostTransforms
 
 @dataclasses.dataclass(frozen=True)
 class Schemas:
-    """What the first record says about all the others."""
+    """The structure, shapes and dtypes that every record and every batch must have."""
 
     stacked: Schema
-    """Of stacked records, as the first `BatchMap` gets them. Else the same as `batch`."""
+    """The schema of the first `BatchMap`'s input. With no `BatchMap`, it equals `batch`."""
     batch: Schema
     x64: bool
     first_row: Sequence[np.ndarray]
-    """Each leaf of the first record, as it lies in a batch."""
+    """Each leaf of the first record, as a row of a batch."""
     rows: int | None = None
-    """The rows of a batch, if the source's elements are batches already."""
+    """The number of rows in a batch if the source's elements are already batches, or None."""
     rowless: frozenset[int] = frozenset()
-    """The leaves from `collate` that have no row for each record, as in a padded graph."""
+    """The numbers of the leaves from `collate` that have no row axis, as in a padded graph."""
     formless: str | None = None
-    """Why the batches from `collate` cannot all have one form. The schemas then mean nothing."""
+    """Why the batches from `collate` have no fixed schema. If set, the schemas are placeholders."""
 
     @classmethod
     def without_form(cls, why: str, x64: bool) -> "Schemas":
@@ -40,7 +40,7 @@ class Schemas:
         return cls(placeholder, placeholder, x64, (), formless=why)
 
     def specs(self, rows: int) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of each leaf of a batch with so many rows, and then of its mask."""
+        """The shape and dtype of each leaf of a batch of `rows` rows, and then of its mask."""
         leaves = [
             (leaf.shape if number in self.rowless else (rows, *leaf.shape), leaf.dtype)
             for number, leaf in enumerate(self.batch.leaves)
@@ -48,7 +48,7 @@ class Schemas:
         return [*leaves, ((rows,), np.dtype(bool))]
 
     def conform_collated(self, batch: Any, rows: int) -> list[np.ndarray]:
-        """The leaves of what `collate` has made of so many records."""
+        """Checks and casts what `collate` made from `rows` records, and returns its leaves."""
         if not self.rowless:
             return self.batch.conform(batch, rows)
         arrays = []
@@ -71,7 +71,7 @@ def learn_schemas(
     x64: bool,
     listed: Sequence[Any] | None,
 ) -> Schemas:
-    """From a transformed record. `listed` is all the records, if they are at hand."""
+    """Learns the schemas from a transformed record. `listed` is all the records, if in memory."""
     if transforms.collate:
         return _learn_collated(record, index, transforms, batch_size or 1, x64)
 
@@ -84,7 +84,8 @@ def learn_schemas(
             raise MismatchError("it has no rows, but the first batch sets the batch size.")
     narrowed = stacked.narrowed()
     if narrowed.row_bytes > BLOCK_LIMIT and not transforms.batch:
-        return Schemas(narrowed, narrowed, x64, [], rows)  # The loader refuses it, so copy nothing.
+        # The loader will refuse a record this large, so do not copy it.
+        return Schemas(narrowed, narrowed, x64, [], rows)
     leaves = stacked.conform(record, rows) if rows else stacked.stack([record])
     if not transforms.batch:
         return Schemas(narrowed, narrowed, x64, _first_row(narrowed, leaves), rows)
@@ -96,7 +97,7 @@ def learn_schemas(
 
 
 def _first_row(schema: Schema, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """It is cast unchecked: a value that does not fit is an error at its record's own step."""
+    """Casts without a range check. A value that does not fit raises later, at its own step."""
     with np.errstate(all="ignore"):
         return [x[0, ...].astype(leaf.dtype) for x, leaf in zip(leaves, schema.leaves, strict=True)]
 
@@ -104,7 +105,7 @@ def _first_row(schema: Schema, leaves: Sequence[np.ndarray]) -> list[np.ndarray]
 def _learn_collated(
     record: Any, index: int, transforms: HostTransforms, batch_size: int, x64: bool
 ) -> Schemas:
-    """Collates two numbers of copies of the record, to see which leaves have a row for each."""
+    """Collates the record at two batch sizes, to see which leaves have one row for each record."""
     assert transforms.collate
     batches: dict[int, Any] = {}
     errors = []
@@ -114,11 +115,12 @@ def _learn_collated(
                 copies = [copy_record(record) for _ in range(rows)]
                 batches[rows] = transforms.map_batch(transforms.collate(copies))
             except Exception as error:
-                errors.append(error)  # Some need more than one record, and some have a budget.
+                # A `collate` may need several records, or may have a size limit.
+                errors.append(error)
     if not batches:
         raise errors[0]
     for batch in batches.values():
-        loosen(batch, None, x64)  # Raises for what no loop can take.
+        loosen(batch, None, x64)  # Raises if even a `for` loop could not use the batch.
     try:
         return _common_form(batches, index, x64)
     except (MismatchError, TypeError, ValueError) as error:
@@ -126,7 +128,7 @@ def _learn_collated(
 
 
 def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
-    """`batches` are by their number of records."""
+    """The schemas that fit all of `batches`, whose keys are their numbers of records."""
     treedef: Any
     pairs, treedef = jax.tree.flatten_with_path(plain(batches[max(batches)]), _is_collated_leaf)
     if not pairs:
@@ -152,7 +154,7 @@ def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
 
 
 def _is_collated_leaf(node: Any) -> bool:
-    """PyTorch collates strings into a tuple. None is no leaf here, as in any pytree."""
+    """A tuple of strings, as PyTorch collates them, is one leaf. None is not a leaf."""
     if type(node) is tuple:
         return bool(node) and all(isinstance(item, str | bytes) for item in node)
     return node is not None and is_leaf(node)

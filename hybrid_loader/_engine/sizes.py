@@ -1,4 +1,4 @@
-"""How many steps a task has, and how far ahead tasks go. No batch depends on either."""
+"""How many steps a task has, and how far to read ahead. Neither changes any batch."""
 
 import dataclasses
 from typing import NamedTuple
@@ -16,21 +16,21 @@ class Request(NamedTuple):
     series: Series
     step: int
     stop: int
-    """It needs the steps up to this one now."""
+    """The loop needs the steps before this one now."""
     end: int
-    """The first step that is not to be read."""
+    """The first step that must not be read, even ahead."""
     run: range | None = None
-    """All the steps of a loop that takes blocks. None for an iterator, which takes batches."""
+    """All the steps of a loop that takes blocks, or None for an iterator."""
     chains: int = 1
 
 
 @dataclasses.dataclass
 class TaskSizes:
-    """Tasks follow the blocks: one block is one task, or one for each thread that can read."""
+    """Sizes tasks so that a block is one task, or is divided among the threads that can read."""
 
     cache_size: int
     blocks: int
-    """How many are read as one. A trip to a worker costs too much for a small block."""
+    """How many blocks to read as one, since a small block is not worth a message to a worker."""
     steps_per_epoch: int | None
     step_bytes: int
     readers: int
@@ -39,19 +39,19 @@ class TaskSizes:
     """How many tasks share the records of each step. If 1, each reader takes whole steps."""
     reads_ahead: bool
     one_batch: bool
-    """True if an iterator's task is one batch: a stream must not hold it back for the next."""
+    """True if an iterator's task is one batch, so that a slow stream delivers each when ready."""
     reads_at_once: bool
-    """True if an iterator, too, gets a whole block's records from one read."""
+    """True if an iterator reads a whole block's records in one call, as a compiled loop does."""
     holds_text: bool
     _text_bytes: float | None = None
 
     def observe(self, result: Result) -> None:
-        """Notes how large a step's text turns out to be, which no shape tells."""
+        """Updates the estimate of the bytes of text in a step, which shapes do not reveal."""
         found = result.text_bytes / len(result.steps)
         self._text_bytes = found if self._text_bytes is None else (self._text_bytes + found) / 2
 
     def task_steps(self, request: Request, start: int, planned: int) -> range:
-        """The steps of the next task, for a cursor that has planned so many before."""
+        """The steps of the next task, for a cursor that has already planned `planned` steps."""
         block, side_by_side = self.block(request), self.readers // self.shares
         steps = -(-block // side_by_side)
         if request.run is None and self.one_batch:
@@ -60,8 +60,8 @@ class TaskSizes:
             # An iterator's first tasks are short, so that its first batch comes soon.
             steps = min(steps, max(1, 3 * planned // side_by_side))
         elif side_by_side == 1:
-            # A block that lies in one result needs no copy. Each run starts its blocks anew:
-            # runs of 10 steps in blocks of 4 have blocks that end at 4, 8, 10, 14 and so on.
+            # End the task where a block ends, since a block within one result needs no copy. Blocks
+            # restart with each run: runs of 10 steps in blocks of 4 end blocks at 4, 8, 10, 14, ...
             extra = (start + steps - request.run.start) % len(request.run) % self.cache_size
             steps -= extra if extra < steps else 0
         if self.steps_per_epoch and not (self.reads_ahead or request.run):
@@ -73,7 +73,10 @@ class TaskSizes:
         return self.cache_size if request.run or self.reads_at_once else 1
 
     def steps_ahead(self, request: Request) -> int:
-        """Two blocks, or two tasks for each reader. Chains keep the readers busy with one each."""
+        """How far to read ahead: two blocks, or two tasks for each reader if that is more.
+
+        With several chains, one block for each chain is enough to keep the readers busy.
+        """
         if not self.reads_ahead or request.chains > self.most_cursors():
             return 0
         block = self.block(request)

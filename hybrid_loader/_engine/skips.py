@@ -1,4 +1,4 @@
-"""Keeping `on_error="skip"` from hiding too much."""
+"""Making sure that `on_error="skip"` does not hide a source in which every record fails."""
 
 import dataclasses
 import warnings
@@ -10,7 +10,7 @@ from hybrid_loader._engine.stats import Counters
 from hybrid_loader._order.base import Order
 
 _DRAWS = 1000
-"""Draws can repeat a few bad records by chance, but hardly this often."""
+"""Random draws can hit a few bad records repeatedly, but hardly this many times in a row."""
 
 
 def skip_warning(failure: Failure) -> str:
@@ -21,7 +21,7 @@ def skip_warning(failure: Failure) -> str:
 
 
 class Skips:
-    """Counts skipped records, warns of the first, and notices when nothing else comes."""
+    """Counts skipped records, warns about the first, and detects when every record fails."""
 
     def __init__(self, order: Order, counters: Counters) -> None:
         self._counters, self._steps_per_epoch = counters, order.steps_per_epoch
@@ -32,7 +32,7 @@ class Skips:
         self._rows = 0
 
     def cache_stop(self, results: list[Result], stop: int, needed: int) -> int:
-        """Where a block must end, so that a later epoch's skipped records do not count yet."""
+        """Ends a block before a later epoch with skipped records, so they are counted later."""
         if not (length := self._steps_per_epoch) or not results:
             return stop
         end = -(-(results[0].steps.start + needed) // length) * length
@@ -40,7 +40,7 @@ class Skips:
         return min((step // length * length for step in later), default=stop)
 
     def note(self, result: Result) -> Failure | None:
-        """Notes that these steps were handed out. A failure means that all records fail."""
+        """Records that this result was handed out. Returns a failure if every record is failing."""
         if not result.skipped and not self._rows:
             return None
         failures = [failure for _, failure in result.skipped]

@@ -11,13 +11,13 @@ _NEGLIGIBLE_SECONDS = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What a loader has done so far in this process. It prints as a one-line verdict.
+    """What a loader has done so far in this process. Printing it gives a one-line summary.
 
     Attributes:
         records_read: Records read from the source, those read ahead included.
-        records_skipped: Rows that `on_error="skip"` has masked in the batches that iterators
-            gave, and in the blocks that went to caches. A whole epoch counts the same in both.
-        blocks: How often a loop has fetched more: a chain's block, or an iterator's batches.
+        records_skipped: Rows that `on_error="skip"` has masked in the batches and
+            blocks handed out so far. A whole epoch gives the same count in either view.
+        blocks: How many times a compiled loop or an iterator has fetched more batches.
         read_seconds: Time spent reading, summed over threads and workers.
         wait_seconds: Time that the program spent waiting for batches.
         wait_share: The share of the time since the first block that was spent waiting.
@@ -40,7 +40,7 @@ class Stats:
             self.blocks > 1 and self.wait_share <= _BOTTLENECK
         ):
             return f"{facts}; input is not the bottleneck"
-        if self.blocks <= 1:  # Nothing can be read ahead of the first.
+        if self.blocks <= 1:  # The first block can never be read ahead.
             return (
                 f"{facts}; it is too early to tell whether input is the bottleneck. If so: "
                 f"{self.advice}"
@@ -85,7 +85,7 @@ class Counters:
             self._blocks += 1
 
     def add_skipped(self, count: int) -> int:
-        """Returns the total before."""
+        """Adds to the count, and returns the previous total."""
         with self._lock:
             self._skipped += count
             return self._skipped - count
@@ -94,7 +94,8 @@ class Counters:
         with self._lock:
             elapsed = self._last_time - self._first_time
             share = (self._wait_seconds - self._first_wait) / elapsed if elapsed else 0.0
-            # Threads that queue for the GIL look idle, but their process is busy.
+            # Threads that wait for the GIL use no CPU time, although their process is busy. So
+            # compare with the processes' time too.
             available = min(self._read_seconds, (elapsed + self._first_wait) * self._processes)
             computing = self._cpu_seconds > 0.4 * available
             return Stats(

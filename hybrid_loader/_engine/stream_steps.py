@@ -14,9 +14,10 @@ from hybrid_loader._streams.stream import Stream
 
 
 class StreamSteps:
-    """Reads whole global batches, so that every process sees the end or a failure at one step.
+    """Reads a stream step by step. Only one thread at a time may use it.
 
-    One thread at a time may use it.
+    Every process reads the whole global batch and keeps its own rows, so that all processes see the
+    stream end or fail at the same step.
     """
 
     def __init__(
@@ -26,13 +27,15 @@ class StreamSteps:
         self._bookmark_steps = bookmark_steps
         self._failed: tuple[Job, Stop] | None = None
         self._is_own = np.isin(np.arange(batch_size), plan.order_rows).tolist()
-        # A transform gets each element before the stream moves on, which may close its file.
+        # A record transform must get each element before the stream advances, because advancing may
+        # close the element's file.
         self._at_once = 1 if plan.transforms.record else batch_size
 
     def elements(self, job: Job) -> Iterator[Iterator[Any]]:
-        """For each step, this process's elements, which are read when they are asked for."""
-        # A job that was queued behind a failure would read the stream again, up to that failure.
-        # Once the loop has seen it, its cursor has cancelled the job, and asking again tries again.
+        """Yields for each step a lazy iterator over this process's elements."""
+        # A job that was queued behind a failed one would reread the stream only to fail again, so
+        # stop it. Once the loop has seen the failure, the failed job is cancelled and a retry is
+        # allowed.
         failed, stop = self._failed or (job, None)
         is_behind = (
             failed.task.series == job.task.series and failed.task.steps.stop <= job.task.steps.start
@@ -43,7 +46,7 @@ class StreamSteps:
             yield itertools.chain.from_iterable(self._elements_of(job, step))
 
     def filled(self, job: Job, assignment: Assignment) -> Assignment:
-        """The assignment with its elements read, so that another thread or a worker can take it."""
+        """Reads the job's elements now, so that another thread or a worker can process them."""
         steps, elements, stop = job.task.steps, [], None
         try:
             for batch in self.elements(job):
@@ -66,7 +69,7 @@ class StreamSteps:
             raise StoppedError(Stop(None))
 
     def _read(self, job: Job, step: int, count: int) -> list[Any]:
-        """The next elements of a step, of which `count` have been read."""
+        """Reads the next elements of a step, of which `count` have already been read."""
         stream, position = self._stream, step * self._batch_size
         try:
             is_there = count or stream.seek(job.task.series.origin, position, job)

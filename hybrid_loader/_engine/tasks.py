@@ -25,30 +25,30 @@ class Task(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Why a task has no batch for the step after its last result."""
+    """Why a task ended before its last step."""
 
     failure: Failure | None
     """None at the end of a stream."""
     position: int = 0
-    """Of the record that failed. If several shares fail in one step, the first is raised."""
+    """The failed record's position. If several shares fail in a step, the earliest is raised."""
 
 
 class StoppedError(Exception):
-    """Ends a task early. Without a `stop`, nobody wants the rest, or it is to be planned anew."""
+    """Ends a task early. With no `stop`, the task was cancelled or will be planned again."""
 
     def __init__(self, stop: Stop | None = None) -> None:
         self.stop = stop
 
 
 class Assignment(NamedTuple):
-    """The records of a task. A position is `step * plan.width` plus the place in the step."""
+    """The records of a task. A position is `step * plan.width` plus the row in this process."""
 
     task: Task
     positions: np.ndarray
-    """Those that get a record, ascending."""
+    """The positions that get a record, in ascending order."""
     indices: np.ndarray
     counters: np.ndarray | None
-    """Two numbers for each record, which key a `RandomMap`."""
+    """Two numbers for each record, from which a `RandomMap`'s generator is seeded."""
     elements: Iterable[Iterable[Any]] | None = None
     """For a stream, the records of each step."""
     stop: Stop | None = None
@@ -57,9 +57,9 @@ class Assignment(NamedTuple):
 
 
 class Job:
-    """The future of a task. Its results come one after another, in the order of their steps.
+    """The future of a task. Its results arrive one by one, in step order.
 
-    Only the thread that reads the task adds to it, and only its cursor takes from it.
+    Only the thread that reads the task adds results, and only the task's cursor removes them.
     """
 
     def __init__(self, task: Task, count: Callable[[Cost], None]) -> None:
@@ -70,10 +70,10 @@ class Job:
         self.stop: Stop | None = None
         self.done = threading.Event()
         self.cancelled = False
-        """The reading thread looks at this before each record."""
+        """The reading thread checks this flag before each record."""
         self.on_cancel: Callable[[], None] | None = None
         self.advance: Callable[[], None] | None = None
-        """If nobody else reads the task, this reads its next result in the caller's thread."""
+        """Set only if there are no threads. Calling it reads the next results in the caller."""
 
     def add(self, result: Result, cost: Cost) -> None:
         self._count(cost)

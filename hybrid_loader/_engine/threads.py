@@ -14,9 +14,10 @@ _IDLE_SECONDS = 1.0
 
 
 class Threads:
-    """Up to `size` threads, which start as they are needed and end when they are idle.
+    """A pool of up to `size` threads, which start on demand and end when they are idle.
 
-    A `ThreadPoolExecutor` will not do: Python joins its threads at exit, stuck or not.
+    `ThreadPoolExecutor` is not used because Python joins its threads at exit, so a stuck read would
+    keep the process alive.
     """
 
     def __init__(self, size: int, after_close: Callable[[], None]) -> None:
@@ -38,12 +39,12 @@ class Threads:
             if len(self._waiting) > self._idle and len(self._running) < self._size:
                 try:
                     self._running.setdefault(daemons.start("read", self._serve, self.stop))
-                except RuntimeError:  # The system has no thread to spare.
+                except RuntimeError:  # The system cannot start another thread.
                     if not self._running:
                         raise
 
     def stop(self) -> None:
-        """Has every job end at its next record, and does not wait."""
+        """Tells every job to stop at its next record, without waiting for it."""
         with self._changed:
             self.closed = True
             for job in filter(None, self._running.values()):
@@ -65,7 +66,8 @@ class Threads:
 
     def _serve(self) -> None:
         thread = threading.current_thread()
-        with self._changed:  # Ctrl-C may have come between this thread's start and its count.
+        # Ctrl-C may have interrupted `submit` before it registered this thread.
+        with self._changed:
             if thread not in self._running and len(self._running) >= self._size:
                 return
             self._running[thread] = None

@@ -1,5 +1,5 @@
-"""The order layer: (seed, step, rows) to record indices and a mask.
+"""The order layer, which maps (seed, step, rows) to record indices and a mask.
 
-It is pure arithmetic, and runs alike on NumPy and `jax.numpy` arrays. Checkpoints
-depend on every constant in it, so nothing here may change what it computes.
+It is pure arithmetic, and runs on both NumPy and `jax.numpy` arrays. Checkpoints depend on every
+constant in it, so no change may alter what it computes.
 """

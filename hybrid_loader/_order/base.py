@@ -1,4 +1,4 @@
-"""What every order gives: the record in each row at each step."""
+"""The base class of all orders, which say which record is in each row at each step."""
 
 import abc
 import hashlib
@@ -13,22 +13,25 @@ from hybrid_loader._order.words import U32, Array
 
 
 class Located(NamedTuple):
-    """Arrays that broadcast to [steps, rows].
+    """The records of some steps, as arrays that broadcast to [steps, rows].
 
-    A masked row names a real record too: a short batch repeats its own rows in turn.
+    A masked row has a valid index too: a short batch cycles through its own rows.
     """
 
     indices: Array
     mask: Array
     counter: tuple[Array, Array]
-    """Two numbers that, with the seed, key a `RandomMap` on this row."""
+    """Two numbers that, with the loader's seed, seed a `RandomMap`'s generator for this row."""
     share: Array | None = None
-    """Spread evenly from 0 to 1, and close together for the rows that draw on one chunk.
-    Workers divide the rows by it. None stands for the index over the number of records."""
+    """A number from 0 to 1 that decides which worker reads the row.
+
+    The numbers are spread evenly, and rows from the same chunk have similar ones. None means the
+    index divided by the number of records.
+    """
 
 
 class OrderError(ValueError):
-    """The user's part of an order has failed, for the epoch that starts at `step`."""
+    """The user's sampler has failed for the epoch that starts at `step`."""
 
     def __init__(self, message: str, step: int = 0) -> None:
         super().__init__(message)
@@ -39,18 +42,18 @@ class Order(abc.ABC):
     """A pure function from (seed, step, row) to a record index."""
 
     num_records: int | None
-    """None if the source has no end that is known."""
+    """None if the source is endless or its length is unknown."""
     batch_size: int
     end = MAX_STEPS
     """The first step that has no batch."""
     repeats = False
     """True if a record may come twice before another has come once."""
     is_cheap = True
-    """False if it should not be worked out for steps that nobody may take."""
+    """False if the order is too costly to evaluate for steps that may never be requested."""
     has_short_batches = False
-    """True if any step may have masked rows, which `real_rows` does not tell."""
+    """True if any step may have masked rows that `real_rows` does not account for."""
     traceable = False
-    """True if `locate` runs on JAX's tracers, as resident data needs."""
+    """True if `locate` works on JAX tracers, which resident data requires."""
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -58,12 +61,12 @@ class Order(abc.ABC):
 
     @property
     def in_order(self) -> bool:
-        """True if records come as they lie in storage."""
+        """True if records are read in storage order."""
         return False
 
     @property
     def open_records(self) -> int:
-        """The most records in the chunks that it draws from at once, or 0 if it knows of none."""
+        """The most records that the chunks open at one time can hold, or 0 with no chunks."""
         return 0
 
     @abc.abstractmethod
@@ -71,20 +74,23 @@ class Order(abc.ABC):
         """The records in uint32[R] rows at uint32[S] steps, for a uint32[2] seed."""
 
     def describe(self) -> dict[str, Any]:
-        """What a checkpoint must hold of it beyond the loader's options, as JSON values."""
+        """The JSON values that a checkpoint needs, beyond the options, to identify this order."""
         return {}
 
     def describe_like(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """What this checkpoint would hold, if it were of this order."""
+        """Like `describe`, but for comparison with the checkpoint `saved`, whose seed it uses."""
         return self.describe()
 
     def digest_at(self, seed: int, step: int) -> str | None:
-        """Of the epoch that this step is in the middle of, if the user's code decides it."""
+        """A digest of the epoch that this step is partway through, if a user's sampler made it."""
         return None
 
     def rebatched(self, step: int, batch_size: int) -> tuple[int, int] | None:
-        """For a step of the same order with another batch size: the step here that holds its
-        first record, and that record's row. None if the order depends on the batch size."""
+        """Converts a step of the same order with another batch size to a (step, row) of this one.
+
+        That row holds the first record of the given step. It returns None if the sequence of
+        records depends on the batch size.
+        """
         return None
 
     @property
@@ -97,12 +103,12 @@ class Order(abc.ABC):
         return self.batch_size
 
     def real_counts(self, seed: int, steps: range) -> np.ndarray:
-        """Like `real_rows` for each of these steps, and right for every order."""
+        """Like `real_rows` for each of these steps, but also correct with `has_short_batches`."""
         return np.full(len(steps), self.batch_size)
 
     @property
     def tables(self) -> Any:
-        """The large arrays that `locate` reads, which a program takes as arguments."""
+        """The large arrays that `locate` reads, which compiled programs take as arguments."""
         return None
 
     def with_tables(self, tables: Any) -> Self:
@@ -113,5 +119,5 @@ class Order(abc.ABC):
 
 
 def digest(data: bytes | memoryview) -> str:
-    """What a checkpoint holds in the place of a long table."""
+    """A short hash that a checkpoint stores instead of a long table."""
     return hashlib.sha256(data).hexdigest()[:32]

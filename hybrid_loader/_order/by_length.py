@@ -1,7 +1,7 @@
-"""A sampler that puts records of similar lengths together.
+"""A sampler that groups records of similar lengths.
 
-Checkpoints depend on what it computes, so it uses only the raw bits of the generator, which
-NumPy keeps from one release to the next.
+Checkpoints depend on what it computes, so it uses only the generator's raw bits, which NumPy keeps
+stable across releases.
 """
 
 from typing import Any
@@ -11,13 +11,13 @@ import numpy as np
 from hybrid_loader._core.arguments import checked_lengths, integer
 
 _LENGTH_NOISE = 0.03
-"""Lengths within this share of each other may change places from one epoch to the next."""
+"""Records whose lengths differ by less than this fraction may swap places between epochs."""
 _PLACE_NOISE = 0.5
-"""And so may records within this share of a batch of each other, however their lengths differ."""
+"""Records that sort within this fraction of a batch may swap too, whatever their lengths."""
 
 
 class ByLength:
-    """The sizes of the batches, from the longest records down, are the same in every epoch."""
+    """The sampler that `by_length` returns. Every epoch has the same set of batch sizes."""
 
     def __init__(self, lengths: np.ndarray, batch_size: int, max_tokens: int | None) -> None:
         self.lengths = lengths
@@ -28,7 +28,7 @@ class ByLength:
             start += rows[-1]
         self._starts = np.cumsum([0, *rows]).clip(None, len(lengths)).tolist()
         self._rows = np.repeat(rows, rows)[: len(lengths)]
-        """For each place, its batch's rows. A record fits any batch that has as many."""
+        """For each rank by length, the size of its batch. The record fits any such batch."""
 
     def __call__(self, rng: np.random.Generator, epoch: int) -> list[np.ndarray]:
         def noise(count: int = len(self.lengths)) -> np.ndarray:
@@ -46,12 +46,12 @@ class ByLength:
 def by_length(lengths: Any, batch_size: int, *, max_tokens: int | None = None) -> ByLength:
     """A `sampler` whose batches hold records of similar lengths, and so need little padding.
 
-    Each record comes once an epoch, in new groups in a new order.
+    Each epoch has every record once, in new batches and in a new order.
 
     Args:
-        lengths: One for each record of the source.
+        lengths: The length of each record of the source.
         batch_size: The most records in a batch.
-        max_tokens: The most that a batch's rows times its longest length may come to.
+        max_tokens: The limit on a batch's number of records times its longest length.
     """
     lengths = checked_lengths(lengths, None).astype(np.int64)
     if max_tokens is not None:

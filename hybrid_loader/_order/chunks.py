@@ -1,8 +1,9 @@
-"""Every record once an epoch, from a few chunks at a time.
+"""The order of `ChunkShuffle`: every record once an epoch, from a few chunks at a time.
 
-An epoch lays the chunks end to end in a new order, each shuffled within, and cuts the result
-into `window` lanes. The rows of a batch fall into gcd(window, batch_size) equal groups. Each
-group has lanes of its own, and takes the next record of each in turn.
+Each epoch shuffles the chunks, shuffles the records within each chunk, and cuts the resulting
+sequence into `window` consecutive parts, called lanes. The rows of a batch are divided into
+gcd(window, batch_size) equal groups. Each group has its own lanes, and takes the next record from
+each of them in turn. A slot is one row of one step, numbered from the start of the epoch.
 """
 
 import dataclasses
@@ -25,14 +26,15 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 @dataclasses.dataclass(frozen=True)
 class ChunkShuffle:
-    """A shuffle for data past memory, which reads each chunk about once an epoch.
+    """A shuffle for data that does not fit in memory. It reads each chunk about once an epoch.
 
-    Each epoch takes the chunks in a new order, and draws each batch from about `window`
-    of them, each shuffled within.
+    Each epoch takes the chunks in a new order, shuffles the records within each chunk, and
+    draws each batch from about `window` chunks.
 
     Args:
-        window: How many chunks are open at once. More mix better, and take more memory.
-        size: Records in a chunk, in the place of the source's own chunks.
+        window: How many chunks are open at once. A larger window mixes better, but uses more
+            memory.
+        size: The number of records in a chunk, to use instead of the source's own chunks.
     """
 
     window: int = 16
@@ -83,12 +85,12 @@ class ChunkOrder(EpochOrder):
     def _places(
         self, epochs: np.ndarray, which: np.ndarray, slots: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each slot of an epoch: its lane, its offset there, and its place over all lanes."""
+        """For each slot: its lane, its offset in that lane, and its place in the whole sequence."""
         size, groups = self.batch_size, self._groups
         rows, lanes = size // groups, self.window // groups
 
         def before(slot: np.ndarray, lane: np.ndarray) -> np.ndarray:
-            """How many slots before this one, from the first row of a batch, take that lane."""
+            """How many slots before `slot` draw from `lane`. Slot 0 is a batch's first row."""
             step, row = np.divmod(slot, size)
             in_group = step * rows + (row - lane // lanes * rows).clip(0, rows)
             return (in_group - lane % lanes + lanes - 1) // lanes
@@ -109,7 +111,7 @@ class ChunkOrder(EpochOrder):
         return lane, offset, starts[kind, lane] + offset
 
     def _shares(self, lane: np.ndarray, offset: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Lays the lanes of these rows side by side, and spreads each one's records evenly."""
+        """Computes `Located.share`. Each lane of these rows covers an equal part of [0, 1)."""
         own = np.zeros((self._groups, self.window // self._groups), bool)
         own[rows // (self.batch_size // self._groups)] = True
         rank = own.cumsum().clip(1) - 1
@@ -117,12 +119,12 @@ class ChunkOrder(EpochOrder):
 
 
 def _tables(order: ChunkOrder, seed: bytes, epochs: bytes) -> tuple[np.ndarray, ...]:
-    """Keeps the last that are large, since each takes time in proportion to the chunks."""
+    """`_layout`, cached if there are many chunks, since its cost grows with their number."""
     return (_kept_layout if len(order.edges) > 2**12 else _layout)(order, seed, epochs)
 
 
 def _layout(order: ChunkOrder, seed: bytes, epochs: bytes) -> tuple[np.ndarray, ...]:
-    """The chunks of these epochs, end to end: each one's number, first place and key."""
+    """The shuffled chunks of these epochs, concatenated: each one's number, start and key."""
     count, epoch = len(order.edges) - 1, np.frombuffer(epochs, U32)[:, None]
     key = words.derive(np.frombuffer(seed, U32), Use.CHUNKS, epoch)
     places = np.tile(np.arange(count, dtype=U32), (len(epoch), 1))

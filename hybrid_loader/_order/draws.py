@@ -13,7 +13,7 @@ _FULL = 2**32
 
 
 class AliasTable(NamedTuple):
-    """Walker's table: a draw of i stays i if a random word is below `keep[i]`."""
+    """Walker's alias table: a draw of i stays i if a random uint32 is below `keep[i]`."""
 
     keep: Array
     alias: Array
@@ -47,14 +47,14 @@ class DrawOrder(Order):
 
 
 def build_alias_table(weights: np.ndarray) -> AliasTable:
-    """The table for up to 2^31 finite, non-negative float64s, not all zero.
+    """Builds the table for up to 2^31 finite, non-negative float64 weights, not all zero.
 
-    The shares are integers, so every platform builds the same table, and a weight
-    of zero gets no share at all.
+    The weights are rounded to integers, so every platform builds the same table, and a record of
+    weight zero is never drawn.
     """
     size = len(weights)
     scaled = weights / weights.max()
-    # `cumsum` adds in a fixed order, where `sum` follows the NumPy build.
+    # `cumsum` adds in a fixed order, while the order of `sum` depends on the NumPy build.
     shares = np.rint(scaled * (size * _FULL / np.cumsum(scaled)[-1])).astype(np.uint64)
     largest = shares.argmax()
     shares[largest] = int(shares[largest]) + size * _FULL - int(shares.sum())

@@ -92,13 +92,13 @@ class EpochOrder(Order):
         return Located(position, np.True_, (epoch, position))
 
     def arrange_wide(self, seed: np.ndarray, epoch: np.ndarray, position: np.ndarray) -> Located:
-        """The same on the host, for uint64 arrays and a batch size of 1."""
+        """`arrange` on the host, for uint64 arrays and a batch size of 1."""
         position = position.astype(U32) if self.num_records <= MAX_NARROW_RECORDS else position
         return self.arrange(seed, epoch.astype(U32), position, np.zeros(1, U32))
 
 
 def order_for(purpose: Purpose, order: Order) -> Order:
-    """The order itself, or that of one pass over the same records."""
+    """The order to use for a purpose. `map` and `reduce` make one pass in record order."""
     if purpose is Purpose.STEPS or order.num_records is None:
         return order
     plain = EpochOrder(order.num_records, order.batch_size)
@@ -110,7 +110,7 @@ def _keys(seed: Array, epoch: Array, size: int) -> RoundKeys:
 
 
 def _keys_on_host(seed: Array, epoch: Array, size: int) -> RoundKeys:
-    """The same as `_keys`, worked out once an epoch: they cost more than a block's indices."""
+    """Like `_keys`, but computed once for each epoch, as they cost more than a block's indices."""
     first, last = int(epoch.min()), int(epoch.max())
     if first == last:
         return _keys_of_one_epoch(seed.tobytes(), first, size)

@@ -1,9 +1,9 @@
-"""Rows from several sources, in shares that hold for every prefix.
+"""Rows from several sources, in proportions that hold for every prefix of the sequence.
 
-The sources are the leaves of a balanced tree. Of the first n rows that reach a node, the
-nearest whole number to n times the right side's share go right. So a row finds its source,
-and how many rows that source has had, in one walk down; and each level adds at most half a
-row to the error.
+The sources are the leaves of a balanced binary tree. Of the first n rows that reach a node, n times
+the right side's proportion go right, rounded to the nearest integer. One walk down the tree
+therefore gives a row's source, and how many earlier rows came from that source. Each level adds at
+most half a row of error.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from hybrid_loader._order.words import U32, Array, Use
 
 MAX_ROWS = 2**62
 _ONE = 2**64
-"""A share is a whole number of these parts."""
+"""Proportions are fixed-point numbers with this denominator."""
 _U64 = np.uint64
 
 
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class MixOrder(Order):
     parts: tuple[EpochOrder, ...]
-    """How each source goes through its epochs, with a batch size of 1."""
+    """The order of each source, with a batch size of 1."""
     stages: tuple[Stage, ...]
     batch_size: int
     num_records = None
@@ -82,8 +82,11 @@ class MixOrder(Order):
 
     @functools.cached_property
     def _trees(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each stage: its first row, each node's share that goes right, and the rows that
-        each source has had before. Node k has the children 2k and 2k + 1."""
+        """The tree of each stage, in which node k has the children 2k and 2k + 1.
+
+        It returns each stage's first row, the proportion that goes right at each node, and how many
+        rows each source supplied before the stage.
+        """
         leaves = 1 << (len(self.parts) - 1).bit_length()
         firsts = [stage.row for stage in self.stages]
         rights, before = [], [[0] * leaves]
@@ -101,7 +104,7 @@ class MixOrder(Order):
         return np.array(firsts, _U64), np.array(rights, _U64), np.array(before, _U64)
 
     def _walk(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's source, and how many rows that has had before."""
+        """Each row's source, and how many earlier rows came from that source."""
         firsts, rights, before = self._trees
         stage = firsts.searchsorted(numbers, side="right") - 1
         leaves = rights.shape[1]

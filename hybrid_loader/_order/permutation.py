@@ -1,7 +1,8 @@
 """A keyed permutation of `range(size)` that needs no table.
 
-It is a Feistel network on a grid that is a power of two wide and just tall enough, so
-only about sqrt(size) values fall outside the range, and walk on until they are back.
+It is a Feistel network on a grid whose width is a power of two, and which is just tall enough to
+hold `size` values. Only about sqrt(size) values of the grid are out of range. These "strays" are
+scrambled again until they are in range, which is known as cycle walking.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ Walk: TypeAlias = Callable[[Scramble, RoundKeys, Array, int], Array]
 
 
 def walk_in_numpy(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -> Array:
-    """The `Walk` of the host, which goes on with the stray values alone."""
+    """The `Walk` for the host. After the first round it scrambles only the strays."""
     values = scramble(keys, values)
     strays = np.flatnonzero(values >= size)
     while len(strays):
@@ -39,8 +40,11 @@ def grid_size(size: int) -> int:
 
 
 def round_keys(key: Key, size: int) -> RoundKeys:
-    """Two keys for each pair of rounds. A pair hides about as many bits as a column
-    has, so a small grid needs more pairs."""
+    """Two keys for each pair of rounds.
+
+    A pair of rounds mixes about as many bits as a column number has, so a small grid needs more
+    pairs.
+    """
     keys = []
     for pair in range(max(3, -(-20 // _column_bits(size)))):
         first = mix(key[0] + salt(pair)) + key[1]
@@ -59,7 +63,7 @@ def permute(keys: RoundKeys, positions: Array, size: int, walk: Walk) -> Array:
         row = (values >> wide(bits)).astype(U32)
         column = values.astype(U32) & last_column
         for first, second in zip(keys[::2], keys[1::2], strict=True):
-            # Adding, unlike xor, reaches the odd permutations too.
+            # Addition, unlike xor, can produce odd permutations too.
             column = (column + mix(row ^ first)) & last_column
             row = row + (mix(column ^ second) >> one)
             row = row - row // height * height  # NumPy vectorises this, but not `%`.
@@ -69,7 +73,7 @@ def permute(keys: RoundKeys, positions: Array, size: int, walk: Walk) -> Array:
 
 
 def permute_each(keys: np.ndarray, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The same kind of network in NumPy alone, with a uint32 key and a size for each position."""
+    """Like `permute`, in NumPy only, but each position has its own uint32 key and size."""
     bits = np.maximum(1, np.frexp(sizes - 1)[1] // 2).astype(np.int64)
     heights = np.maximum(2, -(-sizes >> bits)).astype(U32)
     last_columns = ((1 << bits) - 1).astype(U32)

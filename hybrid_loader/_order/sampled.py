@@ -19,7 +19,7 @@ _KEPT_EPOCHS = 4
 _KEPT_BYTES = 2**28
 _DIGESTS = 4096
 _UNSIZED_BATCHES = 2**22
-"""With four for each record, the most that a sampler may give one by one, lest it be endless."""
+"""A sampler with no length counts as endless after this many batches, plus four per record."""
 
 
 @dataclasses.dataclass
@@ -39,7 +39,7 @@ class _Epoch:
 
 
 class SampledOrder(Order):
-    """It runs the sampler once for each seed and epoch, as long as it can keep the result."""
+    """Runs the sampler once for each seed and epoch, and caches as many epochs as fit."""
 
     num_records: int
     repeats = True
@@ -53,7 +53,7 @@ class SampledOrder(Order):
         seed: int,
         new_lock: Callable[[], Any],
     ) -> None:
-        """`new_lock` gives a reentrant lock, since this layer knows nothing of threads."""
+        """`new_lock` makes a reentrant lock. This layer may not import `threading` itself."""
         self._sampler, self.num_records, self.batch_size = sampler, num_records, batch_size
         self._seed, self._steps, self._nbytes = seed, 0, 0
         self._new_lock, self._lock = new_lock, new_lock()
@@ -104,7 +104,7 @@ class SampledOrder(Order):
         return Located(indices, (rows < counts) & self._live(steps), (steps, rows % counts.clip(1)))
 
     def _by_epoch(self, seed: int, steps: np.ndarray) -> Iterator[tuple[slice, _Epoch, np.ndarray]]:
-        """Each run of the steps that lies in one epoch, with that epoch and their places in it."""
+        """Splits the steps by epoch. Yields a slice of `steps`, its epoch and its offsets in it."""
         epochs, offsets = np.divmod(steps.astype(np.int64), self._steps)
         firsts = np.flatnonzero(np.diff(epochs, prepend=-1)).tolist()
         for own in itertools.starmap(slice, itertools.pairwise([*firsts, len(steps)])):

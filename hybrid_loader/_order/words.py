@@ -1,4 +1,4 @@
-"""Hashing in 32-bit words, the widest that a device has without x64."""
+"""Hashing in 32-bit words, the widest integers that JAX has without x64."""
 
 import enum
 from typing import Any, TypeAlias
@@ -6,20 +6,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any
-"""A NumPy or JAX array. Never a NumPy scalar, whose overflow warns."""
+"""A NumPy or JAX array. It must not be a NumPy scalar, which warns on overflow."""
 
 Key: TypeAlias = tuple[Array, Array]
 """64 bits as two uint32 arrays that broadcast together, the high word first."""
 
 U32 = np.uint32
-# As arrays, which NumPy takes twice as fast as scalars.
+# These are arrays because NumPy operates on arrays twice as fast as on scalars.
 _15, _16, _FIRST_FACTOR, _SECOND_FACTOR = (
     np.array(word, U32) for word in (15, 16, 0x7FEB352D, 0x846CA68B)
 )
 
 
 class Use(enum.IntEnum):
-    """Keeps apart the random streams that come from one seed."""
+    """Separates the random streams that are derived from one seed."""
 
     SHUFFLE = 1
     DRAW = 2
@@ -50,7 +50,7 @@ def mix(x: Array) -> Array:
 
 
 def salt(number: int) -> np.uint32:
-    """A well-spread constant for a small number."""
+    """A constant with well-mixed bits for each small number."""
     return U32((number + 1) * 0x9E3779B9 % 2**32)
 
 

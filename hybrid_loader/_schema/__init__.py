@@ -1,1 +1,1 @@
-"""The structure, shapes and dtypes that all records share."""
+"""Schemas of records, and converting values, tables and Arrow data to checked NumPy arrays."""

@@ -1,4 +1,4 @@
-"""Arrow's types: which can be read, and one type for a column that several files share."""
+"""Which Arrow types can be read, and the common type of a column that differs between files."""
 
 from typing import Any
 
@@ -25,20 +25,20 @@ def is_text(kind: Any) -> bool:
 
 
 def bare(kind: Any) -> Any:
-    """The type of the values themselves, whatever their encoding."""
+    """The type of the values, without any dictionary encoding or extension type."""
     if isinstance(kind, pa.BaseExtensionType):
         return bare(kind.storage_type)
     return bare(kind.value_type) if types.is_dictionary(kind) else kind
 
 
 def innermost(kind: Any) -> Any:
-    """What lists hold, however deep."""
+    """The type of the items inside any depth of nested lists."""
     kind = bare(kind)
     return innermost(kind.value_type) if is_list(kind) else kind
 
 
 def check_readable(kind: Any, name: str) -> None:
-    """`name` says what has the type, for the error."""
+    """Raises if the type has no NumPy equivalent. `name` names the column in the error."""
     order = getattr(kind, "permutation", None) or []
     inner = bare(kind)
     unknown = types.is_union(inner) or types.is_interval(inner) or types.is_run_end_encoded(inner)
@@ -52,7 +52,7 @@ def check_readable(kind: Any, name: str) -> None:
 
 
 def plain(kind: Any) -> Any:
-    """The same values in the one encoding that has no limit on size."""
+    """The equivalent type with 64-bit offsets, and no dictionary, view or extension type."""
     kind = bare(kind)
     if kind in _TEXT:
         return pa.large_string()
@@ -64,9 +64,10 @@ def plain(kind: Any) -> Any:
 
 
 def common(first: Any, second: Any) -> Any:
-    """A type for the values of both. Raises TypeError if there is none.
+    """A type that can hold the values of both types. Raises TypeError if there is none.
 
-    For integers and floats it is a float, so whoever casts must check that none is rounded.
+    For an integer type and a float type it is a float type, so the caller must check that the cast
+    rounds no integer.
     """
     if first == second or types.is_null(second):
         return first

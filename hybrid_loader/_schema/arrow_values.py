@@ -1,8 +1,8 @@
-"""The one route from Arrow to NumPy, by the rules of "Arrow values" in docs/tables.md.
+"""Converting Arrow to NumPy, by the rules of "Arrow values" in docs/tables.md.
 
-A record is a row of the columns. Where no plain array can hold a column, as with null integers
-or lists of different lengths, it is an array of objects. Its rows then have the same values and
-dtypes as they would in a plain one, so no value depends on the rows that were converted with it.
+A column that no plain array can hold, such as one with null integers or with lists of different
+lengths, becomes an array of objects. Each row then has the same value and dtype as it would in a
+plain array, so a record never depends on which other rows were converted with it.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from hybrid_loader._schema import arrow_types
 
 
 def to_columns(array: Any) -> Any:
-    """An Arrow array as a NumPy array, which may be a view, or a struct as a dict of them."""
+    """Converts an Arrow array to a NumPy array, which may be a view. A struct becomes a dict."""
     if isinstance(array, pa.ChunkedArray):
         array = one_array(array)
     if _repeats_text(array):
@@ -31,7 +31,7 @@ def to_columns(array: Any) -> Any:
 
 
 def objects(values: list[Any]) -> np.ndarray:
-    """An array with one axis, whatever the values are."""
+    """A one-dimensional array of objects, even if the values are sequences."""
     return np.fromiter(values, object, len(values))
 
 
@@ -41,12 +41,12 @@ def one_array(column: Any) -> Any:
 
 
 def joined(arrays: list[Any]) -> Any:
-    """Arrow arrays of one type as one, with no copy if there is only one."""
+    """Concatenates Arrow arrays of one type. A single array is not copied."""
     if len(arrays) == 1:
         return arrays[0]
     try:
         return pa.concat_arrays(list(map(decoded, arrays)))
-    except pa.ArrowInvalid:  # Together they overflow offsets of 32 bits, or a dictionary's codes.
+    except pa.ArrowInvalid:  # The result would overflow 32-bit offsets, or a dictionary's codes.
         return pa.concat_arrays([x.cast(arrow_types.plain(x.type)) for x in arrays])
 
 
@@ -78,7 +78,7 @@ def lengths(lists: Any) -> np.ndarray:
 
 
 def view(array: Any) -> np.ndarray | None:
-    """What `to_columns` gives, if that takes no copy: numbers of one shape, with no null."""
+    """The same as `to_columns` for numbers of one shape with no nulls. None if it must copy."""
     if array.null_count or isinstance(array, pa.DictionaryArray):
         return None
     array = decoded(array)
@@ -92,7 +92,7 @@ def view(array: Any) -> np.ndarray | None:
 
 
 def _plain_array(array: Any) -> np.ndarray | None:
-    """Scalars, or lists of them, as one array. None if the rows do not stack."""
+    """Converts scalars, or lists of scalars, to one array. None if the rows cannot be stacked."""
     if _repeats_text(array):
         return _shared_text(array)
     array = decoded(array)
@@ -118,13 +118,13 @@ def _repeats_text(array: Any) -> bool:
 
 
 def _shared_text(array: Any) -> np.ndarray:
-    """The rows with one code hold one object, so a long string takes its memory only once."""
+    """Decodes dictionary-encoded text so that equal rows share one object, which saves memory."""
     values = np.append(to_columns(array.dictionary), objects([None]))
     return values[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
 
 
 def _rows(array: Any) -> list[Any]:
-    """The value that each record holds."""
+    """Converts an array to a list with one value for each row."""
     array = decoded(array)
     kind = array.type
     if types.is_struct(kind):
@@ -154,7 +154,7 @@ def _lists(array: Any) -> list[Any]:
     flat = _plain_array(items)
     if flat is None:
         return [to_columns(items[start:stop]) for start, stop in bounds]
-    # An empty list of lists must not take the inner length of the lists beside it.
+    # An empty list of lists must not inherit the inner length of the other rows.
     empty = to_columns(items[:0]) if flat.ndim > 1 else flat[:0]
     return [flat[start:stop] if stop > start else empty for start, stop in bounds]
 
@@ -168,7 +168,7 @@ def _mapping(entries: list[dict[str, Any]]) -> dict[Any, Any]:
 
 
 def _width(lists: Any) -> int | None:
-    """The length of all the lists, or None if they differ."""
+    """The length that all the lists have, or None if their lengths differ."""
     if types.is_fixed_size_list(lists.type):
         return int(lists.type.list_size)
     found = lengths(lists)

@@ -1,7 +1,7 @@
-"""Pytrees for the dataclasses that JAX does not know.
+"""Treating dataclasses that are not registered with JAX as pytrees.
 
-A batch is an instance of a subclass. To register the user's own class would make their later
-`register_dataclass` fail, and change what JAX does with it everywhere.
+A batch is an instance of a subclass, which is registered instead. Registering the user's own class
+would make their later `register_dataclass` fail, and change how JAX treats it everywhere.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ _subclasses: dict[type, type] = {}
 
 
 def is_unregistered(value: Any) -> bool:
-    """For a leaf of JAX's. One that NumPy can take for an array stays a leaf."""
+    """True if this pytree leaf is a dataclass instance that NumPy would not take for an array."""
     kind = type(value)
     if not dataclasses.is_dataclass(kind) or any(hasattr(kind, x) for x in _OF_ARRAYS):
         return False
@@ -31,8 +31,11 @@ def as_node(value: Any) -> Any:
 
 
 def columns(example: Any, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """Each leaf of all the records, without a node for each. Raises ValueError or TypeError
-    unless they have the example's structure, with the user's classes in the place of ours."""
+    """Yields each leaf's values in all the records, without building a node for each record.
+
+    It raises ValueError or TypeError unless the records have the structure of `example`. They may
+    hold the user's classes where `example` holds the registered subclasses.
+    """
     outer: Any
     parts, outer = jax.tree.flatten(example, lambda node: type(node) in _subclasses.values())
     found = zip(*map(outer.flatten_up_to, records), strict=True)
@@ -58,7 +61,7 @@ def _children(value: Any) -> list[Any]:
 
 
 def _build(kind: type, children: Iterable[Any]) -> Any:
-    """Without `__init__`, whose checks are written for one record."""
+    """Builds a node without calling `__init__`, whose checks expect a single record."""
     node: Any = object.__new__(_subclasses.get(kind) or _register(kind))
     for field, child in zip(dataclasses.fields(kind), children, strict=True):
         object.__setattr__(node, field.name, child)
@@ -71,7 +74,7 @@ def _register(kind: type) -> type:
         "__slots__": (),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
-        # No other process can find the subclass by its name.
+        # Another process cannot import the subclass by name, so it has to rebuild it.
         "__reduce_ex__": lambda node, _: (_build, (kind, _children(node))),
     }
     with _lock:

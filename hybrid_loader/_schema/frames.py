@@ -1,4 +1,4 @@
-"""The series of pandas and Polars as Arrow arrays, where Arrow holds them with nothing changed."""
+"""Converting pandas and Polars series to Arrow arrays, where that changes no value."""
 
 import datetime
 import decimal
@@ -16,37 +16,37 @@ _SCALARS = frozenset({bool, int, float, str, bytes, decimal.Decimal, *_TIMES})
 
 
 def from_pandas(series: Any) -> Any:
-    """An Arrow array, or else a NumPy array of what the series holds."""
+    """The series as an Arrow array, or as a NumPy array if Arrow cannot hold it unchanged."""
     is_numpy = isinstance(series.dtype, np.dtype)
     if is_numpy and series.dtype == object and not _keeps_values(list(series)):
         return np.asarray(series)
     try:
-        # A NaN stays NaN either way. If it became a null first, the column would be copied.
+        # Keep NaNs as they are. Converting them to nulls and back would copy the column.
         return pa.array(series, from_pandas=not (is_numpy and series.dtype.kind == "f"))
     except (pa.ArrowException, ValueError, TypeError, OverflowError):
         return np.asarray(series)
 
 
 def from_polars(series: Any) -> Any:
-    """An Arrow array, or else a NumPy array of Python objects."""
-    if series.dtype.is_object():  # Arrow would get their addresses.
+    """The series as an Arrow array, or as a NumPy array of objects if Arrow cannot hold it."""
+    if series.dtype.is_object():  # Arrow would get the objects' memory addresses.
         return objects(series.to_list())
     try:
         return series.to_arrow()
-    except pa.ArrowInvalid:  # It has no integers of 128 bits.
+    except pa.ArrowInvalid:  # Arrow has no 128-bit integers.
         return objects(series.to_list())
 
 
 def holds_lists(series: Any) -> bool:
-    """True for a pandas column of Python's lists."""
+    """True for a pandas column that holds Python lists."""
     return series.dtype == object and any(type(value) is list for value in series)
 
 
 def as_lists(rows: Any) -> Any:
-    """Arrays of numbers or objects as Python's lists again, at any depth.
+    """Converts arrays of numbers or objects back to Python lists, at any depth.
 
-    Code that was written for such a column relies on that. For example, `record["ids"] + [eos]`
-    appends to a list, but would add to each item of an array.
+    Code that was written for a column of lists needs lists. For example, `record["ids"] + [eos]`
+    appends to a list, but adds to each item of an array.
     """
     if isinstance(rows, dict):
         return {key: as_lists(value) for key, value in rows.items()}
@@ -58,15 +58,16 @@ def as_lists(rows: Any) -> Any:
 def _keeps_values(values: list[Any], in_lists: bool = False) -> bool:
     """True if Arrow would change none of these Python objects.
 
-    It settles on one type without a word: text beside bytes becomes bytes, a datetime beside a
-    date loses its time, and pandas' `Timestamp` its nanoseconds.
+    Arrow silently picks one type for a column: text mixed with bytes becomes bytes, a datetime
+    mixed with dates loses its time, and a pandas `Timestamp` loses its nanoseconds.
     """
     kinds = set(map(type, values))
     if len(kinds) > 1 or not kinds <= _SCALARS:
         values = [x for x in values if not is_null(x) and type(x).__name__ != "NaTType"]
         kinds = set(map(type, values))
     if kinds == {int, float}:
-        # One field has one type. But a list, as in `[label, weight]`, may stand for several fields.
+        # Ints may become floats within one field, but not within a list, whose items may be
+        # different fields, as in `[label, weight]`.
         integers = [x for x in values if type(x) is int]
         return not in_lists and first_rounded(integers, default_float()) is None
     if kinds == {list}:

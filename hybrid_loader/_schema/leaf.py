@@ -1,4 +1,4 @@
-"""The shape and dtype of one leaf, and bringing values to them without changing any."""
+"""The shape and dtype of one leaf, and casting values to them without silent changes."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ def jax_dtype(dtype: np.dtype, x64: bool) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """The form that one leaf has in every record, as learnt from the record `origin`."""
+    """The shape and dtype of one leaf in every record, learnt from the record at index `origin`."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...]
@@ -45,9 +45,9 @@ class Leaf:
     origin: int
     x64: bool
     was_none: bool = dataclasses.field(default=False, compare=False)
-    """True if the origin has None here. That passes for text, but may be a null among numbers."""
+    """True if that record has None here. It is assumed to be text, but may be a null number."""
     rounded: int | None = dataclasses.field(default=None, compare=False, repr=False)
-    """An integer that the origin has here, and that JAX's floats would round."""
+    """An integer in that record's leaf that JAX's default float would round, if there is one."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -69,7 +69,7 @@ class Leaf:
         return jax_dtype(self.dtype, self.x64) if is_float else None
 
     def stack(self, values: Sequence[Any]) -> np.ndarray:
-        """This leaf of several records, as one new array."""
+        """Stacks this leaf's values from several records into one new array."""
         kinds = set(map(type, values))
         if self.dtype == OBJECT and kinds <= {str, bytes}:
             return self.conform(np.fromiter(values, OBJECT, len(values)))
@@ -81,14 +81,15 @@ class Leaf:
         return np.stack([self._conform(value, lead=0) for value in values])
 
     def conform(self, rows: Any) -> np.ndarray:
-        """This leaf of a batch, checked and cast."""
+        """Checks and casts this leaf's value in a batch."""
         return self._conform(rows, lead=1)
 
     def _conform(self, value: Any, lead: int) -> np.ndarray:
-        # In a leaf of integers, whole floats beside them only pass through float64.
+        # For an integer leaf, whole floats in a list only pass through float64, so check against
+        # that.
         floats = np.dtype(float) if self._floats is None else self._floats
         array = to_array(value, self.name, floats)
-        # A null list has no shape to compare, so this comes first.
+        # Check this before the shape, since a null list has no shape to compare.
         if array.dtype == OBJECT and self._refuses_none(array, lead):
             raise MismatchError(f"{self.name} {'holds' if array.ndim else 'is'} None. {FILL_NULLS}")
         if self.was_none and array.dtype != OBJECT and not all(map(is_null, array.flat)):
@@ -108,7 +109,7 @@ class Leaf:
         return np.asarray(array.view(np.uint8) != 0) if self.dtype.kind == "b" else array
 
     def _refuses_none(self, array: np.ndarray, lead: int) -> bool:
-        """None can stand only for text, and not for a number or a whole list."""
+        """True if None takes the place of a number or of a whole list. It may replace only text."""
         is_text = self.dtype == OBJECT and array.ndim - lead >= len(self.shape)
         return not is_text and any(item is None for item in array.flat)
 

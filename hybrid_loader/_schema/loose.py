@@ -1,4 +1,4 @@
-"""A batch from `collate` that has a form of its own."""
+"""Converting a loose batch: one from `collate` whose structure and shapes may vary."""
 
 import contextlib
 import copy
@@ -26,13 +26,13 @@ _KEPT = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]
 class Loose(NamedTuple):
     batch: Any
     nbytes: int
-    """Of its arrays and its text."""
+    """The size of the batch's arrays and text."""
 
 
 def loosen(batch: Any, schema: Schema | None, x64: bool) -> Loose:
-    """The batch with new NumPy arrays of JAX's dtypes for its arrays, and all else as it is.
+    """Copies the batch's arrays to NumPy arrays of JAX's dtypes, and keeps its other values.
 
-    Where `schema` has a leaf, a list becomes an array too, as in the batches that fit it.
+    A list becomes an array too if `schema` has a leaf there, as it does in a batch of fixed shape.
     """
     if batch is None:
         raise MismatchError("collate returned None. Check that it returns its result.")

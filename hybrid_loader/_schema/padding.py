@@ -1,4 +1,4 @@
-"""What masked rows hold."""
+"""Resolving the `pad_value` option, which says what masked rows hold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from hybrid_loader._schema.values import OBJECT
 
 
 def resolve_pad_values(pad_value: Any, schema: Schema) -> tuple[Any, ...]:
-    """One scalar for each leaf, from a scalar or from scalars by key."""
+    """The pad value of each leaf, from one scalar or from scalars nested by key."""
     given = _by_keys(pad_value, ())
     used = set()
     values = []

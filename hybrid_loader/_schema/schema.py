@@ -37,7 +37,7 @@ class Schema:
 
     @classmethod
     def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
-        """The schema of a record, or of a batch's rows, in the dtypes that it has."""
+        """Learns the schema of a record, or of one row of a batch. The dtypes are not narrowed."""
         _refuse_none(tree)
         pairs, treedef = jax.tree.flatten_with_path(
             plain(tree), _is_batch_leaf if batched else is_leaf
@@ -92,9 +92,10 @@ class Schema:
         return self._with_dtypes(jax_dtype(leaf.dtype, leaf.x64) for leaf in self.leaves)
 
     def promoted(self, records: Sequence[Any]) -> "Schema":
-        """The schema with what all of a source's records show, and its first one cannot.
+        """Widens the dtypes that the first record alone cannot settle, by looking at all records.
 
-        A Python int is a float if any record has a float there. A NaN is text if any has text.
+        A Python int becomes a float if any record has a float in that leaf. A NaN becomes text if
+        any record has text there.
         """
         dtypes = [leaf.dtype for leaf in self.leaves]
         origin = self.flatten(records[self.leaves[0].origin])
@@ -114,7 +115,7 @@ class Schema:
         return self._with_dtypes(dtypes)
 
     def _rows(self, records: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        """The leaves of those that have this structure. The others' own steps report them."""
+        """Yields the leaves of each record of this structure. The others fail when read."""
         size = _RECORDS_AT_ONCE if self._has_dataclasses else 1
         for start in range(0, len(records), size):
             try:
@@ -150,7 +151,7 @@ class Schema:
         return zip(*flat, strict=True)
 
     def conform(self, batch: Any, rows: int | None) -> list[np.ndarray]:
-        """The leaves of a batch, which must have `rows` rows, or any one number."""
+        """Checks and casts a batch's leaves. Each needs `rows` rows, or the same number if None."""
         pairs = zip(self.leaves, self.flatten(batch), strict=True)
         arrays = [leaf.conform(value) for leaf, value in pairs]
         rows = len(arrays[0]) if rows is None else rows
@@ -179,8 +180,10 @@ class Schema:
 
 
 def plain(tree: Any) -> Any:
-    """Makes pytrees of what JAX would take for leaves: other mappings, such as an HDF5 group,
-    structured arrays and their rows, and dataclasses."""
+    """Turns the containers that JAX would treat as leaves into pytree nodes.
+
+    These are other mappings such as HDF5 groups, structured arrays and their rows, and dataclasses.
+    """
 
     def convert(node: Any) -> Any:
         if isinstance(node, np.ndarray | np.void):
@@ -214,7 +217,7 @@ def _refuse_none(tree: Any) -> None:
 
 
 def _is_batch_leaf(node: Any) -> bool:
-    """PyTorch collates strings into a tuple."""
+    """Like `is_leaf`, but a tuple of strings, as PyTorch collates them, is one leaf too."""
     strings = type(node) is tuple and all(isinstance(item, str | bytes) for item in node)
     return (strings and bool(node)) or is_leaf(node)
 

@@ -1,6 +1,7 @@
-"""Arrow's, pandas' and Polars' tables and columns as NumPy arrays, all through Arrow.
+"""Converting the tables and columns of Arrow, pandas and Polars to NumPy, always through Arrow.
 
-pyarrow is imported only once a table is met, since that would slow every worker's start.
+pyarrow is imported only when a table is first seen, since importing it would slow the start of
+every worker.
 """
 
 import sys
@@ -34,9 +35,10 @@ def is_column(value: Any) -> bool:
 
 
 def without_tables(tree: Any) -> Any:
-    """The pytree with NumPy arrays in the place of its tables, series and Arrow arrays.
+    """Replaces the tables, series and Arrow arrays in a pytree with NumPy arrays.
 
-    A table becomes a dict of its columns. Inside a tuple or a dict it becomes rows of numbers.
+    A table at the top level becomes a dict of its columns. A table inside a tuple or a dict becomes
+    one array of rows.
     """
     if is_table(tree):
         return _table_columns(tree)
@@ -71,7 +73,7 @@ def as_one_array(value: Any) -> Any:
 
 
 def _is_instance(value: Any, module: str, *classes: str) -> bool:
-    """If the module has not been imported, the value cannot be one of its classes."""
+    """`isinstance` that imports nothing: a module that is not loaded can have no instances."""
     return isinstance(value, tuple(getattr(sys.modules.get(module), x, ()) for x in classes))
 
 
@@ -123,7 +125,7 @@ def _column(column: Any, name: str = "a column") -> Any:
 
 
 def _rows_of(table: Any) -> np.ndarray:
-    """One array with a column for each of the table's, as in `(frame, labels)`."""
+    """Stacks a table's columns into one array of rows, for a source such as `(frame, labels)`."""
     columns = [
         (f"column {name!r}", leaf)
         for name, column in _named_columns(table)
@@ -135,7 +137,7 @@ def _rows_of(table: Any) -> np.ndarray:
         _refuse_null_integers(column, name)
     arrays = [column for _, column in columns]
     if any(x.dtype.kind not in "biufc" for x in arrays) and len({x.dtype for x in arrays}) > 1:
-        # `astype(object)` would make integers of times in nanoseconds.
+        # `astype(object)` would turn nanosecond times into integers.
         arrays = [np.fromiter(x.flat, object).reshape(x.shape) for x in arrays]
     rows = np.column_stack(arrays)
     if rows.dtype.kind == "f" and all(x.dtype.kind in "biu" for x in arrays):
@@ -149,14 +151,14 @@ def _rows_of(table: Any) -> np.ndarray:
 
 
 def _fields(column: Any) -> list[np.ndarray]:
-    """The arrays of a struct in its own order, where JAX would sort them."""
+    """The arrays of a struct in field order. `jax.tree.leaves` would sort them by name."""
     if isinstance(column, dict):
         return [leaf for field in column.values() for leaf in _fields(field)]
     return [column]
 
 
 def _refuse_null_integers(column: np.ndarray, name: str) -> None:
-    """They would make objects of the numbers in all the other rows of the one array."""
+    """Raises for a null among integers or booleans, which would make the whole array objects."""
     if column.dtype != object or not any(isinstance(x, np.integer | np.bool) for x in column.flat):
         return
     for row, value in enumerate(column):

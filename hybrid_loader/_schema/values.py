@@ -12,7 +12,10 @@ import numpy as np
 from hybrid_loader._core.errors import MismatchError, ShapeError
 
 OBJECT = np.dtype(object)
-"""The dtype of text, bytes, decimals, Python's times and None. NumPy's strings drop end NULs."""
+"""The dtype of text, bytes, decimals, Python's times and None.
+
+NumPy's string dtypes are not used, because they drop trailing NULs.
+"""
 
 FILL_NULLS = (
     "Give nulls a value, with fill= in hl.parquet, a table's fill_null or fillna, or a record "
@@ -27,7 +30,7 @@ _SCALARS = (*NUMBERS, *_OBJECTS, np.generic)
 
 
 def is_leaf(node: Any) -> bool:
-    """True for a list of scalars, nested or not, and for None, which JAX would hide."""
+    """True for a list of scalars, nested or not, and for None, which JAX would not count."""
     if type(node) is list:
         return all(isinstance(item, _SCALARS) for item in node) or all(
             is_leaf(item) for item in node
@@ -36,7 +39,7 @@ def is_leaf(node: Any) -> bool:
 
 
 def is_python_number(value: Any) -> bool:
-    """True for numbers, and lists of them, that bring no dtype of their own."""
+    """True for Python numbers and lists of them, which have no dtype of their own."""
     while type(value) is list and value:
         value = value[0]
     return type(value) in NUMBERS
@@ -50,7 +53,7 @@ def is_null(value: Any) -> bool:
 
 
 def holds_only_text(array: np.ndarray) -> bool:
-    """True if an array of objects is a leaf as it is."""
+    """True if an array of objects holds only the types that `OBJECT` stands for."""
     return all(issubclass(kind, _OBJECTS) for kind in set(map(type, array.ravel().tolist())))
 
 
@@ -72,7 +75,7 @@ def first_rounded(integers: Any, dtype: np.dtype) -> int | None:
     array = integers if isinstance(integers, np.ndarray) else np.array(integers, OBJECT)
     limit = _exact_limit(dtype)
     for value in map(int, array[(array > limit) | (array < -limit)].tolist()):
-        # A float holds the bits from the highest that is set to the lowest, and scales them.
+        # An integer is exact if its bits, without the trailing zeros, fit in the mantissa.
         if abs(value) // (value & -value) >= limit:
             return value
     return None
@@ -84,7 +87,7 @@ def refuse_rounding(
     name: str,
     remedy: str = "Make it a float yourself, or keep it apart from the floats.",
 ) -> None:
-    """Raises if one of these integers, which lie among floats, would be rounded."""
+    """Raises if one of these integers would be rounded when it is stored as a float of `dtype`."""
     if (value := first_rounded(integers, dtype)) is not None:
         raise MismatchError(
             f"{name} holds integers that go into an array of floats, but {dtype} cannot hold "
@@ -99,9 +102,9 @@ def _exact_limit(dtype: np.dtype) -> int:
 
 
 def to_array(value: Any, name: str, floats: np.dtype | None = None) -> np.ndarray:
-    """The leaf as an array of numbers, times or `OBJECT`s, with no copy if it is one.
+    """Converts a leaf to an array of numbers, times or `OBJECT`s. Such an array is not copied.
 
-    `floats` is the dtype that a list's floats will have in the batch, by default JAX's own.
+    `floats` is the dtype that a list's floats will have in the batch. It defaults to JAX's float.
     """
     refuse_masked(value, name)
     if hasattr(value, "detach"):
@@ -129,7 +132,7 @@ def to_array(value: Any, name: str, floats: np.dtype | None = None) -> np.ndarra
 
 
 def as_integers(objects: np.ndarray, name: str) -> np.ndarray:
-    """Signed integers beside unsigned ones of 64 bits, of which NumPy would make floats."""
+    """Converts a mix of signed integers and uint64s, which NumPy would turn into floats."""
     values = list(map(int, objects.flat))
     least, most = min(values, default=0), max(values, default=0)
     if least < 0 and most >= 2**63:
@@ -149,7 +152,7 @@ def _holds_only_integers(value: Any) -> bool:
 def _check_integers_among_floats(
     values: Any, array: np.ndarray, dtype: np.dtype, name: str
 ) -> None:
-    """NumPy has made `array` of the list `values`, and floats of any integers in it."""
+    """Raises if the list `values`, now the floats of `array`, has an integer that is rounded."""
     large = np.abs(array) >= np.float64(_exact_limit(dtype))
     if large.any():
         given = np.array(values, OBJECT)[large].tolist()

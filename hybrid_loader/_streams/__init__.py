@@ -1,1 +1,1 @@
-"""Sources with no random access: reading them in order, going back, and resuming."""
+"""Sources with no random access: reading them in order, rewinding them and resuming them."""

@@ -1,4 +1,4 @@
-"""The readings of a stream, and the places in them to which its iterator can go back."""
+"""The readings of a stream, and the saved iterator states to which it can rewind."""
 
 import bisect
 import collections
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from hybrid_loader._streams.digests import Digests
 
 MARGIN = 8
-"""A resume starts at least so many records early, to see that the stream gives them again."""
+"""A resume starts at least this many records early, to check that the stream repeats them."""
 _NEWEST = 8
 _RECENT = 64
 _LEFT_OFF = 4096
@@ -24,35 +24,34 @@ class Bookmark(NamedTuple):
     position: int
     state: Any
     checksum: int | None
-    """Of the records before it. None after a checkpoint that had none."""
+    """The checksum of the records before `position`, or None if the checkpoint had none."""
 
 
 @dataclasses.dataclass
 class Origin:
-    """One reading of the stream."""
+    """One reading of the stream: a pass from its start, or the records after a checkpoint."""
 
     epoch: int
     first_state: Any
     digests: Digests
     has_own_keys: bool
-    """False if a `DeviceMap` gets the keys of pass 0, as it did when a checkpoint was made."""
+    """False if a `DeviceMap` must get the keys of pass 0, as a restored checkpoint's run did."""
     resumed: tuple[int, int] | None = None
     """The position and the checksum of the checkpoint that was restored last."""
     restarts: int = 0
 
 
 class Bookmarks:
-    """Iterator states by origin and position. Any thread may use them.
+    """Saved iterator states, by origin and position. It is thread-safe.
 
-    Origin 0 is the reading that a new state starts in. Each loop over an iterable starts
-    another, and so does each checkpoint from elsewhere, so that a wrong one spoils nothing but
-    the run that was given it.
+    A new state starts in origin 0. Each loop over an iterable gets a new origin. So does each
+    checkpoint from another loader, so that a wrong checkpoint affects only the run that loaded it.
     """
 
     def __init__(self, first_state: Any, batch_size: int) -> None:
         self._lock, self._batch_size = threading.Lock(), batch_size
         self._origins: weakref.WeakValueDictionary[int, Origin] = weakref.WeakValueDictionary()
-        """Each lives for as long as an iterator or one of the next two refers to it."""
+        """An origin lives while an iterator, `_newest` or `_of_states` refers to it."""
         self._newest: collections.deque[Origin] = collections.deque(maxlen=_NEWEST)
         self._of_states: dict[int, Origin] = {}
         self._numbers = itertools.count()
@@ -60,7 +59,7 @@ class Bookmarks:
         self._recent: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
         self._left_off: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
         self._places: list[_Place] = []
-        """The keys of those three, sorted."""
+        """The sorted keys of `_restored`, `_recent` and `_left_off`."""
         self.keep(self.new_origin(0, first_state))
 
     def origin(self, number: int) -> Origin:
@@ -75,7 +74,7 @@ class Bookmarks:
         return number in self._origins
 
     def keep(self, number: int) -> None:
-        """Keeps an origin for good, since a state has it. Nothing tells when a state has gone."""
+        """Keeps an origin forever, since a `State` uses it and may be alive at any time."""
         self._of_states[number] = self.origin(number)
 
     def new_origin(
@@ -85,7 +84,7 @@ class Bookmarks:
         bookmark: Bookmark | None = None,
         has_own_keys: bool = True,
     ) -> int:
-        """`bookmark` is kept for as long as the origin is."""
+        """Adds an origin and returns its number. `bookmark` is kept as long as the origin is."""
         with self._lock:
             number = next(self._numbers)
             self._newest.append(Origin(epoch, first_state, Digests(self._batch_size), has_own_keys))
@@ -99,7 +98,7 @@ class Bookmarks:
             return number
 
     def before(self, origin: int, position: int) -> Bookmark:
-        """The nearest one at or before this position."""
+        """The nearest bookmark at or before this position."""
         with self._lock:
             after = bisect.bisect(self._places, (origin, position))
             if not after or (place := self._places[after - 1])[0] != origin:
@@ -107,7 +106,7 @@ class Bookmarks:
             return next(x[place] for x in self._tables if place in x)
 
     def remember(self, origin: int, bookmark: Bookmark, *, left_off: bool = False) -> None:
-        """`left_off` is for where one of many chains will go on, and is kept for longer."""
+        """Adds a bookmark. `left_off` marks where a loop will continue, and keeps it for longer."""
         with self._lock:
             self._left_off.pop((origin, bookmark.position), None)
             table, most = (self._left_off, _LEFT_OFF) if left_off else (self._recent, _RECENT)

@@ -1,6 +1,6 @@
-"""Checksums of the records that a stream has given, which show whether it gives them again.
+"""Checksums of a stream's records, which show whether a second reading gives the same ones.
 
-Checkpoints hold them, so what `extend` computes must never change.
+Checkpoints hold these checksums, so what `extend` computes must never change.
 """
 
 import array
@@ -26,7 +26,7 @@ from hybrid_loader._core.copies import copy_record
 _SCALARS = frozenset({bool, int, float, complex, str, type(None)})
 _AS_TEXT = range, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID
 _PLACES = frozenset({"__url__", "__local_path__"})
-"""WebDataset's keys for where a shard lies, which may differ on the machine that resumes."""
+"""WebDataset's keys for a shard's location, which may differ on the machine that resumes."""
 _WHOLE_BYTES = 2**22
 """A larger array may be a mapped file, so only `_SAMPLED` of its values are read."""
 _SAMPLED = 1024
@@ -34,10 +34,10 @@ _PAGE = 256
 
 
 def extend(checksum: int, value: Any, in_object: bool = False) -> int:
-    """The CRC-32 of what came before and of this record.
+    """Extends a CRC-32 with one more record.
 
-    An object of an unknown kind counts by its public attributes. Long lists and further such
-    objects among them add nothing, since they may be the whole dataset.
+    For an object of an unknown class, the public attributes are hashed. Long lists and further
+    unknown objects among those attributes are ignored, since they may hold the whole dataset.
     """
     kind = type(value)
     if kind in _SCALARS or (kind is list and set(map(type, value)) <= _SCALARS):
@@ -59,7 +59,7 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
 
 
 def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
-    """`copy_record` and `extend`, in one loop for a flat record, on which they cost the most."""
+    """`copy_record` and `extend` in one loop, which is faster for a flat dict or tuple."""
     kind = type(record)
     keys: Iterable[Any]
     if kind is dict:
@@ -83,12 +83,12 @@ def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
 
 @functools.lru_cache(64)
 def _counted_keys(keys: tuple[Any, ...]) -> list[Any]:
-    """Sorted, since a set of keys may come in another order in each process."""
+    """The keys to hash, sorted because their order may differ between processes."""
     return sorted((key for key in keys if key not in _PLACES), key=str)
 
 
 def _contents(value: Any) -> list[Any] | None:
-    """None for an object of an unknown kind."""
+    """The values to hash for an object, or None if its class is unknown."""
     if isinstance(value, np.ndarray | np.generic):
         values = np.asarray(value)
         if values.nbytes > _WHOLE_BYTES:
@@ -99,7 +99,7 @@ def _contents(value: Any) -> list[Any] | None:
             return []
         return [value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()]
     if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
-        if getattr(value, "fp", None) is None:  # Else to decode it is a transform's job.
+        if getattr(value, "fp", None) is None:  # Hash the pixels only if they are decoded already.
             return [value.tobytes()]
         return [value.size, os.path.basename(getattr(value, "filename", ""))]
     if isinstance(value, jax.Array):
@@ -135,7 +135,7 @@ def _attributes(value: Any) -> list[Any]:
 
 
 class Digests:
-    """The checksum of one reading of a stream, at the end of each batch."""
+    """The running checksum of one reading of a stream, stored at the end of each batch."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size

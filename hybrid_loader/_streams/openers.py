@@ -1,4 +1,4 @@
-"""The kinds of stream, and how each starts a pass or goes on from a state."""
+"""How each kind of stream starts a pass, or continues from a saved state."""
 
 import abc
 import copy
@@ -17,7 +17,7 @@ class Opener(abc.ABC):
 
     @abc.abstractmethod
     def open(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
-        """An iterator for a pass, at the position where it had this state, if one is given."""
+        """An iterator for pass `epoch`. If `state` is given, it continues from `position`."""
 
     @abc.abstractmethod
     def state(self, iterator: Any) -> Any:
@@ -36,7 +36,8 @@ class GrainOpener(Opener):
 
     def open(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
         iterator = iter(self._dataset)
-        # A dataset may shuffle anew in each `iter`, but all steps must be of one order.
+        # Restore even at position 0: a dataset may reshuffle in each `iter`, but all steps must
+        # come from one order.
         with np.printoptions(threshold=sys.maxsize):
             if state is not None and (position or repr(iterator.get_state()) != repr(state)):
                 iterator.set_state(copy.deepcopy(state))
@@ -55,14 +56,15 @@ class IterableOpener(Opener):
         self._given = self._source = source
         self._start = start
         self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        # Hugging Face's keeps a state that was loaded for every later pass, so it gets copies.
+        # A Hugging Face stream applies a loaded state to every later pass, so each pass uses a
+        # copy.
         self._is_copied = isinstance(
             source, getattr(sys.modules.get("datasets"), "IterableDataset", ())
         )
         self._first_state = None if self._is_copied else self.state(None)
         self._is_midway = False
         self._after_load: str | None = None
-        """Its state one record after the last one that was loaded."""
+        """The source's state one record after the most recent `load_state_dict`."""
 
     def open(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
         iterator = self._begin(epoch, state if position else None)
@@ -72,7 +74,8 @@ class IterableOpener(Opener):
 
     def _begin(self, epoch: int, state: Any) -> Iterator[Any]:
         self._source = source = _shallow_copy(self._given) if self._is_copied else self._given
-        if self._is_midway and self._first_state is not None:  # It might go on from there.
+        # Otherwise the source might continue from where the last pass stopped.
+        if self._is_midway and self._first_state is not None:
             source.load_state_dict(copy.deepcopy(self._first_state))
         if hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
@@ -82,10 +85,10 @@ class IterableOpener(Opener):
         return self._start(source if isinstance(source, Iterable) else _call(source))
 
     def _watch(self, iterator: Iterator[Any], epoch: int, is_loaded: bool) -> Iterator[Any]:
-        """Starts over if a new pass begins at a state that was loaded for an earlier one.
+        """Restarts a new pass if it begins at a state that was loaded for an earlier pass.
 
-        A wrapper around Hugging Face's does. To reset every source instead would hold back
-        those that count their own passes.
+        This happens with a wrapper around a Hugging Face stream. Resetting every source instead
+        would break the sources that count their own passes.
         """
         head = list(itertools.islice(iterator, 1))
         state = repr(self.state(iterator))
@@ -102,7 +105,7 @@ class IterableOpener(Opener):
 
     def close(self, iterator: Any, has_ended: bool) -> None:
         self._is_midway = not has_ended
-        # An object that is its own iterator, such as a file, is not ours to close.
+        # Do not close a source that is its own iterator, such as a file. The user owns it.
         if iterator is not self._source:
             super().close(iterator, has_ended)
 
@@ -118,7 +121,7 @@ def _call(function: Callable[[], Any]) -> Any:
 
 
 def _shallow_copy(source: Any) -> Any:
-    """`copy.copy` of a Hugging Face stream has the very same `__dict__` as the original."""
+    """A shallow copy. With `copy.copy`, a Hugging Face stream shares its very `__dict__`."""
     copied = object.__new__(type(source))
     vars(copied).update(vars(source))
     return copied

@@ -14,16 +14,16 @@ from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks
 
 
 class Resumer:
-    """Turns a place in one of a stream's readings into JSON values, and those into a reading."""
+    """Saves a position in a stream as JSON values, and restores an origin from such values."""
 
     def __init__(self, bookmarks: Bookmarks, repeats: bool) -> None:
         self._bookmarks, self._repeats = bookmarks, repeats
         self._lock = threading.Lock()
         self._origins: collections.OrderedDict[str, int] = collections.OrderedDict()
-        """By the name of each place that was given out or restored."""
+        """The origin of each checkpoint that was saved or restored, by its `_name`."""
 
     def save(self, origin: int, position: int) -> dict[str, Any]:
-        """A bookmark before `position`, and the checksum of the records up to there."""
+        """Encodes a bookmark before `position`, and the checksum of the records up to there."""
         reading = self._bookmarks.origin(origin)
         checked = min(position, reading.digests.furthest)
         checksum = reading.digests.at(checked)
@@ -35,7 +35,8 @@ class Resumer:
         except TypeError:
             if self._repeats:
                 raise
-            saved = _encode(bookmark := Bookmark(0, None, 0))  # A count does as well.
+            # The state cannot be stored, so a resume will reread from the start.
+            saved = _encode(bookmark := Bookmark(0, None, 0))
         if checksum is not None and bookmark.checksum is not None:
             saved["records"] = [bookmark.checksum, checked, checksum]
         if not self._repeats:
@@ -46,12 +47,13 @@ class Resumer:
         return saved
 
     def restore(self, saved: Mapping[str, Any]) -> int:
-        """The origin from which to read on after a place that `save` gave, anywhere."""
+        """Returns the origin that continues from what `save` returned, in any loader."""
         bookmark = self._decode(saved)
         if self._repeats and bookmark.state is None and "records" not in saved:
             return 0
         if self._repeats:
-            with contextlib.suppress(TypeError):  # This loader may have the very same one.
+            # If origin 0 gives the same checkpoint, this call registers it for the lookup below.
+            with contextlib.suppress(TypeError):
                 self.save(0, saved["records"][1] if "records" in saved else bookmark.position)
         origin, resumed = self._origins.get(_name(saved)), tuple(saved.get("records", ())[1:])
         origin = origin if self._bookmarks.has_origin(origin) else None
@@ -107,7 +109,7 @@ def _encode(bookmark: Bookmark) -> dict[str, Any]:
         saved["state"] = state_json.encode(bookmark.state)
         saved["check"] = _check(saved)
     elif bookmark.state is not None:
-        with contextlib.suppress(TypeError):  # Most streams start alike without it.
+        with contextlib.suppress(TypeError):  # Most streams start the same way without it.
             saved["start"] = state_json.encode(bookmark.state)
     return saved
 

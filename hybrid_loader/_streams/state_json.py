@@ -1,7 +1,7 @@
-"""A Grain iterator's state as JSON values, without loss.
+"""Converting a Grain iterator's state to JSON values and back, without loss.
 
-Plain JSON turns tuples into lists, after which `ConcatThenSplitIterDataset` no longer
-knows its own marker for "nothing left over", and resumes with other tokens.
+Plain JSON turns tuples into lists. `ConcatThenSplitIterDataset` then fails to recognise its own
+marker for "nothing left over", and resumes with different tokens.
 """
 
 import base64
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def encode(value: Any) -> Any:
-    """What JSON lacks becomes a dict whose one key starts with `$`."""
+    """Encodes a state. Each type that JSON lacks becomes a dict whose one key starts with `$`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):

@@ -15,7 +15,7 @@ from hybrid_loader._streams.openers import Opener
 
 _PEEKED = 256
 _RESTARTS, _FAR = 4, 1000
-"""To read so many times from the start, up to a record so far in, draws a warning."""
+"""Warn after this many restarts from the beginning to reach a record at least this far in."""
 
 
 class Cancellable(Protocol):
@@ -23,15 +23,16 @@ class Cancellable(Protocol):
 
 
 class Stream:
-    """A cursor in a stream, which goes back by restoring a state, or by starting over.
+    """A read position in a stream, which rewinds by restoring a state or by starting over.
 
-    One thread at a time moves the cursor. An iterable must give again whatever it gave in the
-    same pass. Grain's streams are trusted to, except up to a checkpoint.
+    Only one thread at a time may use it. Within a pass, an iterable must give the same records each
+    time that it is read, and checksums verify this. A Grain stream is verified only when it resumes
+    from a checkpoint.
     """
 
     num_records = None
     bookmarks: Bookmarks
-    """From the first `peek` on."""
+    """Set by `peek`."""
     _reading: Origin
 
     def __init__(self, opener: Opener) -> None:
@@ -46,7 +47,7 @@ class Stream:
         self._is_unclaimed = True
 
     def peek(self, most: int, batch_size: int) -> Iterator[tuple[int, Any]]:
-        """Numbered elements from the start, which `read` then gives without a second read."""
+        """Yields (index, element) from the start, and buffers the elements for `read` to return."""
         self._iterator, self._batch_size = self._opener.open(0, 0, None), batch_size
         state = self._opener.state(self._iterator) if self.repeats else None
         self.bookmarks = Bookmarks(state, batch_size)
@@ -64,22 +65,23 @@ class Stream:
                 self.read(1, None)
 
     def new_pass(self, epoch: int) -> int:
-        """The origin for a loop over it."""
+        """Returns the origin for a new loop over the stream."""
         return 0 if self.repeats else self.bookmarks.new_origin(epoch, None)
 
     def epoch_of(self, origin: int) -> int:
         return self.bookmarks.origin(origin).epoch
 
     def salt_of(self, origin: int) -> int:
-        """What to xor into the seed that the device has, so that each pass has its own keys there.
+        """A value to xor into the device's seed, so that each pass has different random keys.
 
-        Steps start at 0 in each pass, and a `DeviceMap` knows only the seed and the step.
+        It is needed because steps restart at 0 in each pass, and a `DeviceMap`'s key depends only
+        on the seed and the step.
         """
         reading = self.bookmarks.origin(origin)
         return reading.epoch * 0x9E3779B97F4A7C15 % 2**64 if reading.has_own_keys else 0
 
     def seek(self, origin: int, position: int, job: Cancellable) -> bool:
-        """Moves the cursor to this position. False if the stream ends sooner, or on a cancel."""
+        """Moves to this position. Returns False if the stream ends sooner, or on a cancel."""
         is_there = (self._origin, self.position) == (origin, position)
         if not is_there and not self.position % self._batch_size:
             self.remember(left_off=True)
@@ -89,13 +91,14 @@ class Stream:
         return self.position == position
 
     def read(self, count: int, job: Cancellable | None) -> list[Any]:
-        """Copies of the next elements, which must lie in one batch. It ends early on a cancel.
+        """Returns copies of the next `count` elements, which must all be in one batch.
 
-        On the way to where `seek` is to go, it may go back to the start.
+        It returns fewer if the job is cancelled or the stream ends. During a `seek`, it restarts
+        from the beginning if a restored state turns out to give the wrong records.
         """
         if self._ended or self._iterator is None:
             return []
-        # Each is copied before the next is asked for, since a stream may fill one array again.
+        # Copy each element before asking for the next, since a stream may reuse one array.
         elements, checksum = [], self._checksum or 0
         try:
             for element in itertools.islice(self._upcoming(self._iterator), count):
@@ -112,7 +115,7 @@ class Stream:
                 and not self.position % self._batch_size
                 and not self._agrees(self.position, checksum)
             ):
-                self.position -= 1  # An error names the batch's last record.
+                self.position -= 1  # The error then names the batch's last record.
                 self._differs("has given other records")
                 return []
         if len(elements) < count and not (job and job.cancelled):
@@ -123,7 +126,7 @@ class Stream:
         return elements
 
     def _upcoming(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        # A user's iterator may start afresh in `iter`, so it only ever gets `next`.
+        # Only ever call `next` on a user's iterator, since `iter` may restart it.
         elements: Iterator[Any] = map(next, itertools.repeat(iterator))
         if not self._peeked:
             return elements
@@ -131,7 +134,7 @@ class Stream:
         return itertools.chain(peeked, elements)
 
     def _approach(self, origin: int, position: int) -> None:
-        """Moves as near before `position` as it can without reading."""
+        """Moves as close to `position` as it can without reading, and without passing it."""
         reading, self._target = self.bookmarks.origin(origin), position
         if self._is_unclaimed:
             self._claim(origin, reading)
@@ -148,7 +151,7 @@ class Stream:
             self._count_restart(position)
 
     def remember(self, *, left_off: bool = False) -> None:
-        """Bookmarks the cursor, if the iterator's state is that of the cursor."""
+        """Bookmarks the current position, unless the iterator is ahead of it or has no state."""
         is_exact = self._iterator is not None and not self._peeked and not self._ended
         is_of_use = is_exact and self.position and self._trusts_states
         if is_of_use and (state := self._opener.state(self._iterator)) is not None:
@@ -164,7 +167,7 @@ class Stream:
             self._opener.close(iterator, has_ended)
 
     def _claim(self, origin: int, reading: Origin) -> None:
-        """Whoever first reads pass 0 goes on from the constructor's reading."""
+        """Lets the first loop over pass 0 continue with the iterator that `peek` opened."""
         self._is_unclaimed = False
         if not (self.repeats or reading.epoch or reading.resumed or self._reading.resumed):
             self._reading.digests, reading.digests = reading.digests, self._reading.digests
@@ -186,18 +189,20 @@ class Stream:
         self._iterator = self._opener.open(self._reading.epoch, bookmark.position, bookmark.state)
 
     def _agrees(self, position: int, checksum: int) -> bool:
-        """Notes the checksum, unless another was to come here."""
+        """Stores the checksum and returns True, unless another is known for this position."""
         reading = self._reading
         known = None if self.repeats else reading.digests.at(position)
         if reading.resumed and reading.resumed[0] == position <= self._target:
             known = reading.resumed[1]
-        # Until a restored state has led to the checkpoint's records, it may be giving others.
+        # A restored state may be giving the wrong records, until it reproduces the checkpoint's
+        # checksum. Store no checksums before then.
         is_unproven = self._start and reading.resumed and position < reading.resumed[0]
         if known in (None, checksum) and (self.repeats or not is_unproven):
             reading.digests.put(position, checksum)
         return known in (None, checksum)
 
     def _should_go_on(self) -> bool:
+        """True if the stream is known to have more records, so that ending here is an error."""
         reading = self._reading
         if reading.resumed and self.position < reading.resumed[0] <= self._target:
             return True
@@ -209,8 +214,9 @@ class Stream:
         return not self.repeats and self.position < reading.digests.furthest
 
     def _differs(self, how: str) -> None:
+        """Handles a reread that gave other records: restarts without saved states, or raises."""
         if self._start and not self.repeats:
-            # Hugging Face's state, for one, leaves out what its shuffle has buffered.
+            # The saved state is incomplete. Hugging Face's, for example, omits its shuffle buffer.
             self._trusts_states = False
             if self.position < self._target:
                 return self._open(Bookmark(0, None, 0))

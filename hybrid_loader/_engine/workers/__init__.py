@@ -1,6 +1,6 @@
 """Reading in Grain's worker processes.
 
-Grain starts each worker and carries its results back. Its workers only read forward, so
-a socket beside them says what to read next: that is how one set of workers serves every
-seek, epoch and chain.
+Grain starts each worker and carries its results back. Grain's workers can only read forward, so a
+separate socket tells each worker what to read next. One set of workers can then serve every seek,
+epoch and chain.
 """

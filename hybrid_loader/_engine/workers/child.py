@@ -29,11 +29,11 @@ from hybrid_loader._engine.workers.shared_pickles import load
 from hybrid_loader._sources.source import Source
 
 _HOLD_SECONDS = 0.1
-"""How long a result may wait for the rest of its task, since each message has a price."""
+"""How long a result may be held back to be sent with later ones, since messages are costly."""
 
 
 class Envelopes(grain.IterDataset[Envelope]):
-    """The reports on the tasks that the main process sends through the socket at `address`."""
+    """The Grain dataset that a worker runs. It yields reports on the tasks sent to `address`."""
 
     def __init__(self, address: str, prefix: str) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _EnvelopeIterator(grain.DatasetIterator[Envelope]):
 
 
 class _Outbox:
-    """Holds reports until a job is done, or they have waited long enough."""
+    """Holds reports back until a job is done or `_HOLD_SECONDS` have passed."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -77,7 +77,7 @@ class _Outbox:
             self._reports.setdefault(report.number, []).append(report)
 
     def take(self) -> list[Report]:
-        """One report for each job that has any."""
+        """Waits until reports are due, and returns them merged into one for each job."""
         with self._changed:
             while not self._reports or time.monotonic() < self._due:
                 self._changed.wait(self._due - time.monotonic() if self._reports else None)
@@ -93,7 +93,7 @@ class _Outbox:
 
 
 class _RemoteJob(Job):
-    """Passes on all that it gets, to the job with the same number in the main process."""
+    """Forwards its results to the job with the same number in the main process."""
 
     def __init__(self, task: Task, number: int, outbox: _Outbox) -> None:
         super().__init__(task, lambda cost: None)
@@ -108,7 +108,7 @@ class _RemoteJob(Job):
 
 
 def _serve(address: str, outbox: _Outbox) -> None:
-    """Takes commands until the main process hangs up or dies, and then ends this process."""
+    """Runs commands until the main process disconnects or dies, and then ends this process."""
     try:
         client = socket.socket(socket.AF_UNIX)
         client.connect(address)
@@ -126,7 +126,7 @@ def _serve(address: str, outbox: _Outbox) -> None:
         for output in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 output.flush()
-        os._exit(0)  # An orderly exit would wait for a read that is stuck.
+        os._exit(0)  # A normal exit would wait for any read that is stuck.
 
 
 def _run_commands(
@@ -153,7 +153,7 @@ def _load(descriptor: int, config: WorkerConfig) -> tuple[Source | None, ReadPla
         jax.config.update(name, value)
     source, transforms = load(descriptor, config.user_code)
     plan = dataclasses.replace(load(descriptor, config.plan), transforms=transforms)
-    # A module that seeds a global generator on import has done so in every worker.
+    # Reseed, since a module that seeds a global generator on import gave all workers one seed.
     np.random.seed()
     random.seed()
     if torch := sys.modules.get("torch"):

@@ -1,4 +1,4 @@
-"""Sharing tasks among workers, and what happens when one dies."""
+"""Distributing tasks among the workers, and restarting them when one dies."""
 
 import dataclasses
 import functools
@@ -19,11 +19,11 @@ from hybrid_loader._engine.workers.worker import Worker
 from hybrid_loader._transforms.host import HostTransforms
 
 _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"
-"""What changes the result of a transform that uses JAX. The script may have set them."""
+"""The options that affect a transform that uses JAX. The user's script may have set them."""
 
 
 class WorkerExecutor(Executor):
-    """Workers that live until one of them dies, a read times out, or the loader is closed."""
+    """Runs jobs in workers, which live until one dies, a read times out, or the loader closes."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class WorkerExecutor(Executor):
         if job.cancelled or len(workers := self._started()) < self._size:
             return job.finish()
         if job.task.shares == self._size * self._config.threads:
-            # Always to the same worker, which may have decoded the share's chunks.
+            # A share always goes to the same worker, which may have its chunks cached.
             workers[job.task.share // self._config.threads].send(job, assignment)
         else:
             min(workers, key=Worker.load).send(job, assignment)

@@ -21,13 +21,13 @@ from hybrid_loader._engine.workers.shared_pickles import Pickled
 from hybrid_loader._sources import pickling
 
 _SMALL = 2048
-"""So many bytes go through Grain's pipe, in one atomic write."""
+"""Messages up to this many bytes go through Grain's pipe, in one atomic write."""
 _IN_FLIGHT = 8
-"""More segments than a worker can have made that the main process has not received."""
+"""An upper bound on the segments that a worker has created and its parent not yet received."""
 
 
 class WorkerConfig(NamedTuple):
-    """The first message to a worker. It answers None, or why it cannot start."""
+    """The first message to a worker, which replies with None or with why it cannot start."""
 
     user_code: Pickled
     """The source and the host transforms."""
@@ -54,9 +54,10 @@ class Report(NamedTuple):
 
 
 class Envelope:
-    """One element of a worker's Grain dataset: some reports, in one segment of shared memory.
+    """One element of a worker's Grain dataset: some reports in one segment of shared memory.
 
-    It is no pytree, or Grain would take a segment and two descriptors for each leaf.
+    It is not a pytree, because Grain would then use a segment and two file descriptors for each
+    leaf.
     """
 
     def __init__(self, reports: list[Report], segment_name: str) -> None:
@@ -71,10 +72,10 @@ class Envelope:
             self._data[place] = piece
 
     def open(self, buffers: Buffers) -> list[Report]:
-        """The reports, copied out of the segment, which holds two descriptors while it lives."""
+        """Copies the reports out, since a segment holds two file descriptors while it is in use."""
         if isinstance(self._data, grain.multiprocessing.SharedMemoryArray):
             self._data.shm.unlink()
-        # Each leaf has memory of its own, so that to keep the labels does not keep the images.
+        # Each leaf gets its own memory, so that keeping the labels does not keep the images alive.
         head, *arrays = (_copy(np.asarray(self._data)[x], buffers) for x in self._places)
         return list(map(_restored, pickle.loads(head, buffers=arrays)))
 
@@ -90,7 +91,7 @@ def pickle_assignment(assignment: Assignment) -> bytes:
 
 
 def remove_segments(prefix: str, received: int) -> None:
-    """Unlinks what a worker that has ended was about to send."""
+    """Unlinks the segments that a worker created but did not deliver before it ended."""
     for count in range(received, received + _IN_FLIGHT):
         with contextlib.suppress(OSError, ValueError):
             memory = SharedMemory(f"{prefix}{count}")
@@ -107,7 +108,7 @@ def _copy(data: np.ndarray, buffers: Buffers) -> memoryview:
 
 
 def _portable(report: Report) -> Report:
-    """Pickles the user's objects apart, since any of them may fail to be pickled or loaded."""
+    """Pickles each of the user's objects separately, since any may fail to pickle or unpickle."""
     if (result := report.result) is not None:
         loose: list[bytes] = []
         try:
@@ -132,7 +133,7 @@ def _restored(report: Report) -> Report:
 
 
 def _with_cause(stop: Stop | None, convert: Any) -> Stop | None:
-    """A cause that cannot be converted is left out. The failure's message has its text."""
+    """Pickles or unpickles a failure's cause, or drops it. The message still has its text."""
     if not (stop and stop.failure and stop.failure.cause is not None):
         return stop
     cause = None
@@ -142,7 +143,10 @@ def _with_cause(stop: Stop | None, convert: Any) -> Stop | None:
 
 
 def _shared_array(name: str, size: int) -> Any:
-    """None if `/dev/shm` is full, where Grain's own copy would end in a bus error."""
+    """An array in shared memory, or None if `/dev/shm` is full.
+
+    Leaving the copy to Grain would crash with a bus error in that case.
+    """
     try:
         memory = SharedMemory(name, create=True, size=size)
     except OSError:

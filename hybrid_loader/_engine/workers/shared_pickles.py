@@ -12,13 +12,13 @@ _ALIGNMENT = 64
 
 
 class Pickled(NamedTuple):
-    """Where a pickle, and then each of its buffers, lies in the file."""
+    """The offset and size in the shared file of a pickle, and then of each of its buffers."""
 
     places: list[tuple[int, int]]
 
 
 class SharedPickles:
-    """Pickles in one unnamed file, which each worker maps. No exit can leave it behind."""
+    """Stores pickles in one file that each worker maps. It has no name, so no crash can leak it."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -52,12 +52,12 @@ class SharedPickles:
         return self._file.fileno()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It tries a failed write again.
+        with contextlib.suppress(OSError):  # Closing retries a write that has failed.
             self._file.close()
 
 
 def load(descriptor: int, pickled: Pickled) -> Any:
-    """The value, whose arrays share their memory with all workers until written to."""
+    """Unpickles a value. Its arrays are copy-on-write views of the file that all workers map."""
     view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     head, *buffers = (view[start : start + size] for start, size in pickled.places)
     return pickle.loads(head, buffers=buffers)

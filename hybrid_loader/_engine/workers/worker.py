@@ -34,7 +34,7 @@ class Worker:
     def __init__(self, descriptor: int, config: WorkerConfig, buffers: Buffers) -> None:
         self.is_ready = False
         self.fault: str | None = None
-        """Why it has ended."""
+        """Why the process has ended, or None while it runs."""
         self._buffers = buffers
         self._error: str | None = None
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -67,14 +67,14 @@ class Worker:
         self._jobs[number] = job, assignment._replace(elements=None)
         self._commands.put(Command(number, data))
         job.on_cancel = functools.partial(self._commands.put, Command(number))
-        # Another thread may have done either of these a moment too early to see this job.
+        # Another thread may have cancelled the job or stopped the worker before the job was added.
         if job.cancelled:
             job.on_cancel()
         if self._stopped:
             self.stop()
 
     def stop(self) -> None:
-        """Tells the process to exit, and ends its jobs where they are."""
+        """Tells the process to exit, and finishes its jobs with their results so far."""
         self._stopped = True
         self._commands.put(None)
         with contextlib.suppress(KeyError):
@@ -82,7 +82,7 @@ class Worker:
                 self._jobs.popitem()[1][0].finish()
 
     def join(self, deadline: float) -> None:
-        """After `stop`, waits for the process until `deadline`, or kills it."""
+        """Waits until `deadline` for the process to exit, and then kills it. Call `stop` first."""
         threads = {self._sender, self._receiver} - {threading.current_thread()}
         if self.is_ready and self._receiver in threads:
             self._receiver.join(max(0, deadline - time.monotonic()))
@@ -96,7 +96,7 @@ class Worker:
                 if listener not in wait([listener, self._process.sentinel]):
                     return
                 with listener.accept()[0] as client:
-                    client.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+                    client.setblocking(True)  # Override `socket.setdefaulttimeout`.
                     socket.send_fds(client, [b"."], [descriptor])
                     connection = cleanup.enter_context(Connection(client.detach()))
             connection.send(config)
@@ -105,10 +105,13 @@ class Worker:
                 self.is_ready = True
                 while command := self._commands.get():
                     connection.send(command)
-                connection.send(None)  # A fork of this process may hold the socket open.
+                connection.send(None)  # Closing is not enough: a fork may hold the socket open.
 
     def _receive(self, address: str, spawned: Future[Any]) -> None:
-        """It spawns the process too, which Linux kills when the thread that spawned it ends."""
+        """Spawns the worker, and receives its reports until it ends.
+
+        One thread does both, because Linux kills the worker when the thread that spawned it ends.
+        """
         try:
             envelopes, process = internals.start_worker(Envelopes(address, self._prefix), _BOOT)
         except BaseException as error:
@@ -126,7 +129,8 @@ class Worker:
             if process.exitcode is None:
                 self._error = describe(error)
         process.kill()
-        for _ in range(100):  # Another thread may reap it, and tell its code a moment later.
+        # Another thread may reap the process, and set its exit code a moment later.
+        for _ in range(100):
             process.join()
             if process.exitcode is not None:
                 break
@@ -134,7 +138,7 @@ class Worker:
         messages.remove_segments(self._prefix, received)
         internals.release_worker(envelopes)
         if not self.is_ready and self._sender.ident:
-            self._sender.join(1.0)  # It may be about to learn why.
+            self._sender.join(1.0)  # The sender may be about to receive the reason.
         self.fault = self._explain(process.pid, process.exitcode or 0)
         self.stop()
 
@@ -172,6 +176,6 @@ def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:
 
 
 def _short_temp_dir() -> str:
-    """A socket's path has room for about 100 bytes."""
+    """A temporary folder with a short name, since a socket's path is limited to about 100 bytes."""
     folder = tempfile.gettempdir()
     return folder if len(os.fsencode(folder)) < 70 else "/tmp"

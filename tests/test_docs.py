@@ -1,3 +1,4 @@
+import dataclasses
 import doctest
 import importlib
 import inspect
@@ -12,8 +13,26 @@ from tests.helpers import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-MEMBERS = {name: x for name, x in vars(hl.Loader).items() if not name.startswith("_")}
-PUBLIC = {name: getattr(hl, name) for name in hl.__all__} | {"mnist": hl.datasets.mnist}
+API_PAGE = (ROOT / "docs" / "api.md").read_text()
+PUBLIC = {f"hl.{name}": getattr(hl, name) for name in hl.__all__ if name != "datasets"} | {
+    f"hl.datasets.{name}": getattr(hl.datasets, name) for name in hl.datasets.__all__
+}
+CLASSES = {"loader": hl.Loader, "Source": hl.Source, "ChunkedSource": hl.ChunkedSource}
+MEMBERS = {
+    f"{prefix}.{name}": value
+    for prefix, owner in CLASSES.items()
+    for name, value in vars(owner).items()
+    if not name.startswith("_") and not hasattr(owner.__base__, name)
+}
+ATTRIBUTES = {
+    "hl.State": ["step"],
+    "hl.Stats": [field.name for field in dataclasses.fields(hl.Stats)],
+    "hl.RecordError": ["index", "file"],
+    "hl.StorageError": [],
+    "hl.Source": [],
+    "hl.ChunkedSource": [],
+}
+"""The classes that users do not call. Their entries explain attributes, not arguments."""
 
 
 @pytest.mark.slow
@@ -30,13 +49,68 @@ def test_the_examples_in_docstrings_hold():
     assert not any(result.failed for result in results)
 
 
-def test_every_public_name_has_a_docstring_and_is_in_the_api_page():
-    page = (ROOT / "docs" / "api.md").read_text()
+def test_every_public_name_has_a_docstring():
     for name, value in (PUBLIC | MEMBERS).items():
         # A dataclass without one gets its signature.
-        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
-    names = [*PUBLIC, *MEMBERS, *inspect.signature(hl.Loader).parameters]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+        assert value.__doc__ and not value.__doc__.startswith(f"{name.split('.')[-1]}("), name
+
+
+def test_the_api_page_has_an_entry_for_each_public_name_with_its_arguments():
+    faults = api_page_faults(API_PAGE)
+    assert not faults, "In docs/api.md:\n" + "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("### `hl.subset`", "### Subsets", "Add the heading ### `hl.subset`"),
+        ("### `hl.subset`", "### `hl.part`", "Remove the entry of hl.part"),
+        ("hl.subset(source, which)", "hl.subset(source)", "with hl.subset(source, which)"),
+        ("sizes, *, seed=0)", "sizes, *, seed=1)", "with hl.split(source, sizes, *, seed=0)"),
+        ("- `which` is", "It is", "Under hl.subset, add a line that starts with - `which`"),
+        ("- `which` is", "- `rows` is", "Under hl.subset, remove the line about `rows`"),
+        ("- `advice` says", "It says", "Under hl.Stats, add a line that starts with - `advice`"),
+    ],
+)
+def test_a_mistake_in_the_api_page_is_found(old, new, advice):
+    assert any(advice in fault for fault in api_page_faults(API_PAGE.replace(old, new)))
+
+
+def api_page_faults(page):
+    """What to change in the page, so that it agrees with the code."""
+    entries = dict(re.findall(r"^### `([\w.]+)`\n(.*?)(?=^#|\Z)", page, re.M | re.S))
+    public = PUBLIC | MEMBERS | {"ChunkedSource.chunk_sizes": None}
+    faults = [f"Remove the entry of {name}." for name in entries if name not in public]
+    for name, value in public.items():
+        if name not in entries:
+            faults.append(f"Add the heading ### `{name}`, with an entry like its neighbours.")
+        entry, signature = entries.get(name, ""), signature_of(name, value)
+        if signature is not None and signature != shown_signature(name, entry):
+            faults.append(f"Under {name}, start a ```text block with {name}{signature}")
+        wanted = list(signature.parameters) if signature else ATTRIBUTES.get(name, [])
+        explained = re.findall(r"^- `(\w+)` \w", entry, re.M)
+        for word in wanted:
+            if word not in explained:
+                faults.append(f"Under {name}, add a line that starts with - `{word}` is ...")
+        for word in explained:
+            if word not in wanted:
+                faults.append(f"Under {name}, remove the line about `{word}`.")
+    return faults
+
+
+def signature_of(name, value):
+    """Without annotations or `self`. None for what users do not call."""
+    if name in ATTRIBUTES or not callable(value):
+        return None
+    parameters = inspect.signature(value).parameters.values()
+    return inspect.Signature(
+        [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
+    )
+
+
+def shown_signature(name, entry):
+    found = re.search(rf"```text\n{re.escape(name)}\((.*?)\)\n```", entry, re.S)
+    return found and inspect.signature(eval(f"(lambda {found[1]}: None)"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The device layer: state, cache, the refill callback, sharding and compiled loops.
+"""The device layer: the state, its cache, the refill callback, sharding and compiled loops.
 
-It sees the host only through `cache.Fetch`.
+It reaches the engine only through a `cache.Fetch` function.
 """

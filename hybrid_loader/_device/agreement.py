@@ -1,4 +1,4 @@
-"""Checking that all processes of a mesh mean the same loader."""
+"""Checking that all the processes of a mesh have made the same loader."""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _WIDTH = 48
 
 
 def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]]:
-    """Each process's values as short texts, by name and process. All must call it."""
+    """Collects each process's values as short strings, by name and process. It is a collective."""
     devices = sharding.mesh.devices.reshape(-1)
     mesh = Mesh(devices, ("all",))
     row = np.array([_short(value) for value in values.values()], f"S{_WIDTH}").view(np.uint8)
@@ -32,7 +32,7 @@ def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]
 
 
 def require_agreement(sharding: Any, values: Mapping[str, Any]) -> None:
-    """Raises in every process if any two differ. Under `jit` it can do nothing."""
+    """Raises in every process if any two have different values. Under `jit` it does nothing."""
     if sharding is None or sharding.is_fully_addressable or is_staging():
         return
     for name, by_process in gather(sharding, values).items():

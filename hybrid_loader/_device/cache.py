@@ -1,4 +1,4 @@
-"""Batches from the host: the cache, and the one callback that brings blocks."""
+"""Batches from the host: the cache on the device, and the callback that refills it."""
 
 import functools
 import math
@@ -21,12 +21,15 @@ from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]
 Fetch = Callable[[BlockRequest, Sequence[Position]], Fetched]
-"""This process's rows of the leaves and the mask as [blocks, steps, rows, ...], and the first
-step that each block lacks. A block has the steps that are needed, or the call raises."""
+"""Reads one block for each position, and raises if a needed step fails.
+
+It returns this process's rows of the leaves and the mask, as [blocks, steps, rows, ...], and the
+first step that each block lacks.
+"""
 
 
 class HostSupply:
-    """Brings blocks from the host: into a state's cache, or straight to a loop."""
+    """Supplies blocks from the host, either into a state's cache or directly to a loop."""
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class HostSupply:
         pure: bool,
         identities: Callable[[], range],
     ) -> None:
-        """`identities()` mark the caches that it fills: one for each origin of a stream."""
+        """`identities()` gives the numbers that mark this loader's caches, one for each origin."""
         self.cache_size = cache_size
         self._fetch, self._specs, self._placement, self._errors = fetch, specs, placement, errors
         self._pure, self._identities = pure, identities
@@ -65,11 +68,11 @@ class HostSupply:
         return cache._replace(header=self._placement.constrain(header, REPLICATED))
 
     def origin_of(self, header: Any) -> Any:
-        """The origin of a state, from its cache's header. 0 if that is another loader's."""
+        """The origin in a cache's header, or 0 if the cache belongs to another loader."""
         return self._offset(header) * self._is_own(header).astype(np.int32)
 
     def take(self, operands: None, state: State, steps: int) -> tuple[list[jax.Array], Cache]:
-        """The leaves and the mask of at most a block's steps, and the cache that holds them."""
+        """Returns the arrays of up to a block of steps, and the cache, refilled if necessary."""
         usable = self.cache_size // steps * steps
         request = BlockRequest(Purpose.STEPS, self.cache_size, steps, usable)
 
@@ -84,17 +87,17 @@ class HostSupply:
         leads = (REPLICATED, REPLICATED, self._leads)
         cache = lax.stop_gradient(state.cache)
         cache = self._placement.on_each_device(update, leads, state.seed, state.step, cache)
-        # Outside the `cond`, so that XLA passes the cache through it without a copy.
+        # Slice outside the `cond`, so that XLA passes the cache through it without a copy.
         offset = (state.step - cache.header[1]).astype(jnp.uint32)
         return [lax.dynamic_slice_in_dim(x, offset, steps) for x in cache.arrays], cache
 
     def read(
         self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, header: Any
     ) -> tuple[list[jax.Array], Any]:
-        """The leaves and the mask of a block that passes by the cache, and the cache's header.
+        """Reads a block without using the cache. Returns its arrays and the cache's new header.
 
-        That header notes a failure, and so comes from the callback. XLA thus cannot read a later
-        block first.
+        The header records any failure, so it depends on the callback's result. Passing it to the
+        next read also stops XLA from reordering the reads.
         """
         empty = self.empty_cache(request.steps)
         nbytes = sum(x.size * x.dtype.itemsize for x in empty.arrays)
@@ -108,14 +111,14 @@ class HostSupply:
         return list(block.arrays), jnp.where(has_failed(block.header), block.header, header)
 
     def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> list[jax.Array]:
-        """The leaves and the mask of one step of a block, in their own shapes."""
+        """Restores the shapes of the leaves and the mask of one step of a block."""
         return [x.reshape(spec.shape) for x, spec in zip(arrays, self._specs, strict=True)]
 
     def blocks(self, request: BlockRequest, position: Position) -> list[list[np.ndarray]]:
-        """The block at a position, on the host.
+        """Fetches the block at a position as NumPy arrays, and returns it in a list.
 
-        If a bad record cuts it short, its good steps come as blocks of one step each, so that no
-        program is compiled for that length.
+        If a bad record cuts the block short, the good steps are returned as blocks of one step
+        each, so that no program has to be compiled for an unusual length.
         """
         arrays, (stop,) = self._fetch(request, [position])
         flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
@@ -124,7 +127,7 @@ class HostSupply:
         return [[x[step : step + 1] for x in flat] for step in range(stop - position.step)]
 
     def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A batch's shape in a block. XLA copies one long axis faster than many short."""
+        """A batch's shape inside a block. XLA copies one long axis faster than many short ones."""
         kept = self._placement.named_axes
         return (*shape[:kept], math.prod(shape[kept:])) if len(shape) > kept else shape
 
@@ -140,10 +143,11 @@ class HostSupply:
     def _read(
         self, request: BlockRequest, devices: int, chains: int, words: Any, header: Any
     ) -> Cache:
-        """One callback, for one block or for those of the words' leading axes.
+        """Calls the host once, for one block or for one on each index of the leading axes.
 
-        If what comes back is not that block, the callback has raised and the runtime has
-        carried on. Then the mask is false, and the header says so from there on.
+        If the header that comes back does not match the request, the callback has raised and the
+        runtime has continued anyway. The mask is then all false, and the header records the failure
+        from then on.
         """
 
         def shard(spec: jax.ShapeDtypeStruct, lead: int) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""Calling the host with NumPy arrays, and getting every bit back."""
+"""Calling the host from a trace with NumPy arrays, without narrowing 64-bit values."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from hybrid_loader._device.state import vary_like
 
 
 def call_host(fn: Callable[[Any], Any], result: Any, argument: Any, *, pure: bool = False) -> Any:
-    """`fn(argument)`, where `result` gives the shapes and dtypes of what it returns."""
+    """Calls `fn(argument)` on the host. `result` gives the shapes and dtypes that it returns."""
     platforms = jax.config.values["jax_platforms"]
     if platforms and "cpu" not in platforms.split(","):
         raise RuntimeError(
@@ -24,14 +24,14 @@ def call_host(fn: Callable[[Any], Any], result: Any, argument: Any, *, pure: boo
         return _call_in_words(fn, result, argument, pure)
 
     def on_host(argument: Any) -> Any:
-        # JAX hands over its own arrays, on which an operation may deadlock.
+        # JAX passes `jax.Array`s, and an operation on them inside a callback can deadlock.
         return fn(jax.tree.map(np.asarray, argument))
 
     if pure:
         values = jax.pure_callback(on_host, result, argument, vmap_method="sequential")
     else:
         values = io_callback(on_host, result, argument)
-    if jax.sharding.get_abstract_mesh().explicit_axes:  # Their types would lack the mesh.
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # Otherwise their types lack the mesh.
         values = jax.sharding.reshard(values, jax.P())
     return vary_like(values, argument)
 
@@ -41,13 +41,13 @@ def _is_wide(array: Any) -> bool:
 
 
 def _x64_everywhere() -> bool:
-    """False under `with jax.enable_x64()`, which does not reach XLA's threads."""
+    """True if x64 is on globally. `with jax.enable_x64()` does not affect XLA's threads."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(lambda: jax.config.values["jax_enable_x64"]).result()
 
 
 def _call_in_words(fn: Callable[[Any], Any], result: Any, argument: Any, pure: bool) -> Any:
-    """Sends 64-bit values as pairs of uint32, which no thread narrows."""
+    """Sends 64-bit values as pairs of uint32, which survive on a thread that has x64 off."""
     given = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), argument)
 
     def on_wide(change: Callable[[Any, Any], Any], tree: Any, specs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Giving a caller outside `jit` the error that a callback raised, and not JAX's wrapper."""
+"""Raising a callback's own error to a caller outside `jit`, instead of JAX's wrapper of it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from hybrid_loader._device.state import State, has_failed, is_concrete
 
 
 class CallbackErrors:
-    """Passes errors from callbacks, on XLA's threads, to the calls that are waiting."""
+    """Passes errors from callbacks, which run on XLA's threads, to the calls that wait for them."""
 
     def __init__(self) -> None:
         self._listeners: dict[int, list[BaseException]] = {}
@@ -28,14 +28,14 @@ class CallbackErrors:
             raise
 
     def carried_on(self) -> RuntimeError:
-        """For a state from a program that went on after a callback had raised, as a TPU may."""
+        """The error for a state whose program continued after a callback raised, as a TPU may."""
         return RuntimeError(
             "a refill failed in the program that made this state, and the device carried on with "
             f"masked batches. Go back to an earlier state. The last failure: {self._last}"
         )
 
     def call(self, compiled: Callable[..., Any], *args: Any, wait: bool) -> Any:
-        """Runs a compiled function. Unless it is to `wait`, a late error is JAX's."""
+        """Runs a compiled function. Without `wait`, an error that comes later is left to JAX."""
         errors: list[BaseException] = []
         self._listeners[id(errors)] = errors
         try:
@@ -46,7 +46,7 @@ class CallbackErrors:
                     raise errors[0]
             return result
         except Exception as wrapper:
-            # The text tells this call's error from that of another thread's.
+            # Match by text, since the list may also hold errors from other threads' calls.
             own = [error for error in errors if str(error).split("\n")[0] in str(wrapper)]
             if not own:
                 raise

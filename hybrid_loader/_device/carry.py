@@ -1,4 +1,4 @@
-"""A loop's carry, whose leaves that JAX cannot trace pass through unchanged."""
+"""A loop's carry, split into the leaves that JAX traces and those that pass through unchanged."""
 
 import dataclasses
 import sys
@@ -12,8 +12,10 @@ _SCALARS = bool, int, float, complex
 
 
 class TraceScalarsError(Exception):
-    """The step changes Python scalars of an Equinox module, or fails on them, so these must be
-    traced after all."""
+    """Asks for a retry in which these Python scalars of an Equinox module are traced.
+
+    It is raised if the step changes such a scalar, or fails while any is left untraced.
+    """
 
     def __init__(self, numbers: Set[int]) -> None:
         self.numbers = numbers
@@ -21,7 +23,7 @@ class TraceScalarsError(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fixed:
-    """A leaf as a part of a pytree's structure, which must be hashable."""
+    """Wraps an untraced leaf, so that it can be part of a pytree's hashable structure."""
 
     value: Any
 
@@ -40,11 +42,11 @@ class Carry:
     traced: list[Any]
     treedef: Any = dataclasses.field(metadata={"static": True})
     fixed: tuple[_Fixed | None, ...] = dataclasses.field(metadata={"static": True})
-    """For each of the user's leaves, itself, or None if it is traced."""
+    """For each leaf of the user's carry, its value if it is untraced, and otherwise None."""
 
     @classmethod
     def of(cls, tree: Any, changing: Set[int]) -> "Carry":
-        """`changing` numbers leaves that are to be traced even inside a module."""
+        """Splits a carry. `changing` has the numbers of the scalars to trace inside modules too."""
         leaves, treedef = jax.tree.flatten(tree)
         module = getattr(sys.modules.get("equinox"), "Module", ())
         in_module = [
@@ -68,7 +70,7 @@ class Carry:
         return {n for n, x in enumerate(self.fixed) if x and type(x.value) in _SCALARS}
 
     def followed_by(self, tree: Any) -> "Carry":
-        """The carry that a step has returned for this one."""
+        """Checks the `tree` that a step returned for this carry, and makes it the next carry."""
         pairs, treedef = jax.tree.flatten_with_path(tree)
         if treedef != self.treedef:
             raise TypeError(

@@ -21,7 +21,7 @@ from hybrid_loader._order.words import join_seed, split_seed
 
 
 class Compiled:
-    """Each method works inside a user's `jit`, and outside it compiles once."""
+    """Each method works inside a user's `jit`. Outside one, it compiles only once."""
 
     def __init__(self, stepper: Stepper, errors: CallbackErrors) -> None:
         self.stepper, self.errors = stepper, errors
@@ -29,7 +29,7 @@ class Compiled:
         self.transfer = stepper.transfer
         self.joiner = Joiner(stepper.placement)
         self._operands = stepper.supply.operands
-        # A partial is this object's alone, so JAX drops the traces along with it.
+        # Each partial belongs to this object alone, so JAX frees its traces with this object.
         self._init = jax.jit(functools.partial(stepper.init))
         self._next = jax.jit(functools.partial(stepper.next))
         self._gather = jax.jit(functools.partial(stepper.gather), static_argnums=3)
@@ -95,7 +95,7 @@ class Compiled:
         return self._gather(self._operands(), *self._position(seed, step), steps)
 
     def finish(self, arrays: Sequence[jax.Array], seed: int, step: int) -> tuple[Any, jax.Array]:
-        """An iterator's batch and mask. A `HostCallback` runs in the caller's thread."""
+        """Applies the device transforms for an iterator. A `HostCallback` runs in this thread."""
         batch, mask = self.stepper.treedef.unflatten(arrays[:-1]), arrays[-1]
         if self.stepper.stages:
             position = self._position(seed, step)
@@ -109,7 +109,7 @@ class Compiled:
         return self._finish_stack(arrays, *self._position(seed, step))
 
     def pick(self, batch: Any, rows: np.ndarray) -> Any:
-        """These rows of a batch on the device."""
+        """Selects these rows of a batch on the device."""
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
     def _position(self, seed: int, step: int) -> list[jax.Array]:

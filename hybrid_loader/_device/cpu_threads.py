@@ -1,8 +1,8 @@
-"""Keeping a thread free in JAX's CPU runtime when it simulates many devices.
+"""Keeping some threads free in JAX's CPU runtime when it simulates many devices.
 
-The runtime has as many threads as there are cores or devices, whichever is more, and
-each device holds one while it waits in a callback. With none left over, a transform
-that uses JAX would wait for a thread, and the devices for the transform.
+The runtime has as many threads as there are cores or devices, whichever is more. Each device holds
+one while it waits in a callback. If none were left, a transform that uses JAX would wait for a
+thread while the devices wait for the transform, which is a deadlock.
 """
 
 import os
@@ -14,7 +14,7 @@ _SPARE = 2
 
 
 def reserve_spare_threads() -> None:
-    """Has an effect only before JAX's first operation, and never with one CPU device."""
+    """Enlarges the thread pool if necessary. It works only before JAX's first operation."""
     flags = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     devices = max(jax.config.values["jax_num_cpu_devices"], *map(int, flags), 1)
     affinity = getattr(os, "sched_getaffinity", None)

@@ -1,7 +1,7 @@
-"""Making a carry into arrays that a loop can donate from each block to the next.
+"""Preparing a carry's arrays, so that a loop can donate them from one block to the next.
 
-These arrays get the types and places that a block would give them. Otherwise the program would
-be compiled again for the second block.
+The arrays are given the types and the shardings that they will have after a block. Otherwise the
+program would be compiled again for the second block.
 """
 
 import functools
@@ -14,14 +14,14 @@ import numpy as np
 
 
 def copy_leaves(leaves: Sequence[Any], types: Sequence[Any], home: Any) -> list[jax.Array]:
-    """New arrays, which leave the user's as they are.
+    """Copies the leaves, so that the user's arrays stay valid.
 
-    `types` are those of the leaves after a step. `home` is the sharding for leaves that are not
+    `types` are the leaves' types after a step. `home` is the sharding for leaves that are not
     committed to a device, or None.
     """
     places = [x.sharding if getattr(x, "committed", False) else home for x in leaves]
     placed = jax.device_put(list(map(_typed_copy, leaves, types)), places)
-    # Even with `may_alias=False`, a move may keep the memory on one of the devices.
+    # Even with `may_alias=False`, a resharded array may share memory on one of its devices.
     return [
         _copy(new) if isinstance(old, jax.Array) else new
         for old, new in zip(leaves, placed, strict=True)
@@ -31,10 +31,10 @@ def copy_leaves(leaves: Sequence[Any], types: Sequence[Any], home: Any) -> list[
 def take_leaves(
     leaves: Sequence[Any], types: Sequence[Any], home: Any, needed: Any
 ) -> list[jax.Array]:
-    """Like `copy_leaves`, but it takes over the user's arrays, which are no use to them afterwards.
+    """Like `copy_leaves`, but takes over the user's arrays, which become invalid.
 
-    A leaf is copied after all if it is on the host, or if it shares memory with an earlier leaf or
-    with the pytree `needed`, which must stay valid.
+    A leaf is still copied if it is on the host, or if it shares memory with an earlier leaf or with
+    the pytree `needed`, which must stay valid.
     """
     seen = set().union(*map(_addresses, jax.tree.leaves(needed)))
     owned = {}
@@ -44,19 +44,19 @@ def take_leaves(
             seen |= addresses
         else:
             (owned[number],) = copy_leaves([leaf], [types[number]], home)
-    # The copies come first, since to take an array over may delete it.
+    # Make the copies first, since taking over an array may delete it.
     return [owned[n] if n in owned else _take(x, types[n], home) for n, x in enumerate(leaves)]
 
 
 def _copy(array: jax.Array) -> jax.Array:
-    """`device_put` compiles nothing, but skips a PRNG key and refuses an array on several hosts."""
+    """Prefers `device_put`, which compiles nothing, but cannot copy keys or multi-host arrays."""
     if isinstance(array.dtype, np.dtype) and array.is_fully_addressable:
         return jax.device_put(array, may_alias=False)
     return array.copy()
 
 
 def _addresses(leaf: Any) -> set[tuple[jax.Device, int]]:
-    """Two array objects may have the same memory, so their identity is not enough."""
+    """The addresses of a leaf's buffers. Two different array objects may share memory."""
     shards = leaf.addressable_shards if isinstance(leaf, jax.Array) else []
     return {(shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards}
 

@@ -1,4 +1,4 @@
-"""Loops outside any trace: Python sends blocks to programs that hold no callback."""
+"""Loops outside any trace, where Python sends blocks to programs that contain no callback."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ StepsLeft = Callable[[int, int], int]
 """Given a step and a limit, how many steps a stream has from that step on, up to the limit."""
 
 _LENGTHS = 1024, 32, 1
-"""Any rest of a loop is made up of blocks of these lengths, so that few programs are compiled."""
+"""The end of a loop is run in blocks of these lengths, so that few programs are compiled."""
 
 
 class _Start(NamedTuple):
@@ -39,7 +39,7 @@ class _Start(NamedTuple):
 
 
 class FedLoop:
-    """The programs of one step function, one for each length of block."""
+    """Runs one step function from Python, with a compiled program for each length of block."""
 
     def __init__(
         self, compiled: Compiled, purpose: Purpose, fn: loops.StepFn, step: loops.Step
@@ -56,7 +56,7 @@ class FedLoop:
     def scan(
         self, carry: Carry, state: State, steps: int, options: loops.LoopOptions
     ) -> tuple[Carry, Any, State]:
-        """The last carry, which may still be computing, the `y`s and the last state."""
+        """Returns the last carry, which may still be computing, the `y`s and the last state."""
         position = Position(*map(int, self._compiled.position(state)))
         is_placed = getattr(state.step, "committed", False) and not self._stepper.placement.sharding
         start = self._start(position, state.step.sharding if is_placed else None)
@@ -91,7 +91,7 @@ class FedLoop:
         rows: int | None = None,
         steps_left: StepsLeft | None = None,
     ) -> tuple[Carry, Any]:
-        """For `map` and `reduce`. The `y`s are cut to `rows`. `steps_left` ends the loop sooner."""
+        """Runs `map` or `reduce`. It keeps `rows` of the `y`s. `steps_left` may end it early."""
         start = self._start(position, None)
         calls = one_ahead(self._blocks(start, steps, 1, steps_left))
         return self._run(Runner(self._own(carry, start), False, None), calls, rows)
@@ -109,7 +109,7 @@ class FedLoop:
         return _Start(position, seed, step, device)
 
     def _own(self, carry: Carry, start: _Start, donate: bool = False, state: Any = None) -> Carry:
-        """A carry that the loop may donate: the user's own with `donate`, and else a copy."""
+        """A carry that the loop may donate: the user's own with `donate`, and otherwise a copy."""
         leaves = [x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in carry.traced]
         if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
             raise ValueError(
@@ -117,8 +117,8 @@ class FedLoop:
                 "that scan returned, or after an error with error.carry."
             )
         placement, types = self._stepper.placement, [jax.typeof(leaf) for leaf in leaves]
-        # The trace tells what becomes of weak types. It also lets a step that cannot be traced
-        # fail, or start again, before any array is given up or any batch is taken.
+        # Tracing shows what weak types will become. It also lets a step that cannot be traced fail,
+        # or be retried, before any array is donated or any batch is read.
         must_trace = donate or carry.fixed_scalars or any(x.weak_type for x in types)
         if must_trace and not jax.config.values["jax_disable_jit"]:
             with placement.context():
@@ -134,9 +134,9 @@ class FedLoop:
     def _blocks(
         self, start: _Start, steps: int, unroll: int, steps_left: StepsLeft | None = None
     ) -> Iterator[Call]:
-        """Reads and sends a block each time that it is advanced."""
+        """Yields a call for each block. Each `next` reads a block and sends it to the device."""
         stepper, supply, taken = self._stepper, self._stepper.supply, 0
-        # Several processes must run the same programs, whichever of them has the bad record.
+        # All processes must run the same programs, whichever of them has a bad record.
         may_be_short = self._purpose is Purpose.STEPS and not stepper.placement.spans_processes
         while left := steps_left(taken, supply.cache_size) if steps_left else steps - taken:
             count = self._length(left)
@@ -155,7 +155,8 @@ class FedLoop:
         size = self._stepper.supply.cache_size
         if left >= size:
             return size
-        # Most programs run the same number of steps again and again.
+        # Most users run the same number of steps repeatedly, so compile the first remainder's
+        # length exactly.
         self._first_rest = self._first_rest or left
         return max(length for length in (self._first_rest, *_LENGTHS) if length <= left)
 
@@ -169,7 +170,7 @@ class FedLoop:
         return Call(count, program)
 
     def _single_steps(self, state: State, steps: int) -> Iterator[Call]:
-        """Runs a `HostCallback` in a program of its own, so that its errors spare the carry."""
+        """Runs a `HostCallback` in a separate program, so that its errors don't lose the carry."""
         operands = self._stepper.supply.operands()
         for _ in range(steps):
             batch, mask, state = self._compiled.errors.call(self._next, operands, state, wait=True)

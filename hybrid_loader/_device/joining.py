@@ -12,12 +12,15 @@ from hybrid_loader._device.placement import Placement
 
 _SMALL_BYTES = 2**20
 _AT_ONCE = 32
-"""XLA is slow to compile a concatenation of more."""
+"""The most arrays in one concatenation, since XLA is slow to compile more."""
 
 
 class Joiner:
-    """Small results, such as losses, go through the host, which compiles nothing for a new
-    number of steps."""
+    """Concatenates the results of blocks.
+
+    Small results, such as losses, are joined on the host, so that a new number of steps compiles
+    nothing.
+    """
 
     def __init__(self, placement: Placement) -> None:
         self._on_device = jax.jit(functools.partial(_concatenate, placement), static_argnums=1)

@@ -1,4 +1,4 @@
-"""Loops inside a trace: an outer one over blocks, and an inner one with no branch in it."""
+"""Loops inside a trace: an outer loop over blocks, and a branch-free inner loop over steps."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from hybrid_loader._device.stepper import Stepper
 
 StepFn = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 Step = Callable[[Carry, Sequence[Any], Any, Any], tuple[Carry, Any]]
-"""`(carry, y)` from a carry, a step's arrays, the seed and the step's number."""
+"""Computes `(carry, y)` from a carry, a step's arrays, the seed and the step's number."""
 
 
 class LoopOptions(NamedTuple):
@@ -30,7 +30,7 @@ class LoopOptions(NamedTuple):
 
 
 def make_step(stepper: Stepper, fn: StepFn) -> Step:
-    """Jitted, so that `fn` is traced once for all the loops and programs that hold it."""
+    """Jits the step, so that `fn` is traced only once for all the programs that contain it."""
 
     def step(carry: Carry, arrays: Sequence[Any], seed: Any, number: Any) -> tuple[Carry, Any]:
         with stepper.placement.context():
@@ -66,7 +66,7 @@ def scan_block(
     """Runs the steps of one block from the supply. `first` is the number of its first step."""
 
     def body(carry: Carry, offset: jax.Array) -> tuple[Carry, Any]:
-        # The block is not the scan's `xs`, which `vmap` would transpose in a copy of all of it.
+        # The block is not passed as the scan's `xs`, which `vmap` would copy to transpose.
         own = [lax.dynamic_index_in_dim(x, offset, keepdims=False) for x in block]
         arrays = stepper.supply.rows(operands, purpose, own)
         return step(carry, arrays, seed, advanced(first, offset.astype(jnp.int32)))
@@ -103,7 +103,7 @@ def scan_steps(
         if not steps:
             carry, ys = scan_nothing(stepper, step, carry, state.seed, state.step)
         elif steps < supply.cache_size and not bar:
-            # Through the cache, or a caller's loop over short scans would call the host in each.
+            # Use the cache. Otherwise a caller's loop over short scans would call the host in each.
             block, cache = supply.take(operands, state, steps)
             carry, ys = run_block(carry, block, state.seed, state.step)
         else:
@@ -122,7 +122,7 @@ def scan_one_by_one(
     carry: Carry,
     state: State,
 ) -> tuple[Carry, Any, State]:
-    """For a `HostCallback`, which must see each batch before the one that fails."""
+    """Scans one step at a time, so that a `HostCallback` sees every batch before a failure."""
     bar = Progress(steps) if options.progress else None
 
     def body(carried: Any, _: None) -> tuple[Any, Any]:
@@ -146,7 +146,7 @@ def scan_pass(
     operands: Any,
     carry: Carry,
 ) -> tuple[Carry, Any]:
-    """Goes over all the records once. A gradient keeps one carry for each block."""
+    """Scans over all the records once. A gradient stores only one carry for each block."""
     with stepper.placement.context():
         start = State(jnp.int32(0), jnp.asarray(seed), None)
         run_block = functools.partial(scan_block, stepper, purpose, step, 1, operands)
@@ -155,7 +155,7 @@ def scan_pass(
         carry, ys, header = loop.scan(carry, cache and cache.header)
 
         def spoil(array: Any) -> Any:
-            """There is no state to note a failure in, where the runtime has carried on."""
+            """Gives NaN if the runtime continued after an error, as there is no state to mark."""
             if header is None or not jnp.issubdtype(array.dtype, jnp.floating):
                 return array
             return jnp.where(has_failed(header), jnp.nan, array)
@@ -165,7 +165,7 @@ def scan_pass(
 
 @dataclasses.dataclass(frozen=True)
 class _LoopOverBlocks:
-    """The outer loop. The program holds the inner one twice: for whole blocks, and for the rest."""
+    """The outer loop. It traces the inner loop twice: for whole blocks, and for the remainder."""
 
     stepper: Stepper
     purpose: Purpose

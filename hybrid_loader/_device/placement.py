@@ -11,21 +11,21 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 REPLICATED = -1
-"""In the place of `lead`, the number of axes before the rows: no axis is split."""
+"""A value of `lead`, the number of axes before an array's rows, that means no axis is split."""
 
 
 class Placement:
-    """One device, or with `sharding=None` wherever JAX puts things."""
+    """Places batches on one device, or with `sharding=None` on JAX's default device."""
 
     row_shards = 1
     named_axes = 1
-    """How many leading axes of a leaf the sharding speaks of."""
+    """How many leading axes of a leaf the sharding's spec covers."""
     spans_processes = False
 
     def __init__(self, sharding: jax.sharding.Sharding | None, batch_size: int) -> None:
         self._given = sharding
         self.sharding = sharding and sharding.with_memory_kind(_default_kind(sharding))
-        """For all but the batches that are delivered, since JAX computes in only one memory."""
+        """The sharding in default memory, where JAX computes. `deliver` moves batches out of it."""
         self.batch_size = batch_size
         self.row_ranges = [range(batch_size)]
         """The rows that this process's devices hold."""
@@ -37,7 +37,7 @@ class Placement:
         return self._given if delivered else self.sharding
 
     def deliver(self, tree: Any, lead: int = 0) -> Any:
-        """Moves a batch to the memory that the user's sharding names, in a trace or outside."""
+        """Moves a batch to the memory kind of the user's sharding, inside a trace or outside."""
         if (
             self._given is None
             or self.sharding is None
@@ -54,7 +54,7 @@ class Placement:
         return shape
 
     def shard(self, array: np.ndarray, lead: int, number: int) -> np.ndarray:
-        """What device `number` holds of an array of this process's rows."""
+        """The shard of device `number`, from an array that holds this process's rows."""
         return array
 
     def whole(self, array: np.ndarray, lead: int) -> tuple[int, ...]:
@@ -62,33 +62,34 @@ class Placement:
         return array.shape
 
     def cut(self, array: np.ndarray, lead: int, index: Any) -> np.ndarray:
-        """What an index into the global array picks from an array of this process's rows."""
+        """Applies an index into the global array to an array that holds this process's rows."""
         return array[(*index, ...)]
 
     def constrain(self, tree: Any, lead: int = 0) -> Any:
-        """Pins traced arrays to where they should be."""
+        """Constrains traced arrays to this placement's sharding."""
         if self.sharding is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, self.sharding)
 
     def on_each_device(self, fn: Callable[..., Any], leads: Any, *args: Any) -> Any:
-        """`fn(device's number, *args)` on each one's shards.
+        """Calls `fn(device_number, *shards)` on each device, with its shards of `args`.
 
-        `leads` gives the `lead` of each array in `args`. The result is like the last.
+        `leads` gives the `lead` of each array in `args`. The result is sharded like the last
+        argument.
         """
         return fn(np.uint32(0), *args)
 
     def devices_in_step(self) -> int:
-        """Inside `on_each_device`: how many of this process's devices want the same batches."""
+        """How many local devices want the same batches. Call it inside `on_each_device`."""
         return 1
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
-        """What to trace under."""
+        """The context in which to trace, which sets the mesh if there is one."""
         return contextlib.nullcontext()
 
 
 class MeshPlacement(Placement):
-    """A `NamedSharding`, whose spec is cut to each array's rank."""
+    """Places batches by a `NamedSharding`, whose spec is truncated to each array's rank."""
 
     def __init__(self, sharding: NamedSharding, batch_size: int) -> None:
         super().__init__(sharding, batch_size)
@@ -199,7 +200,7 @@ class MeshPlacement(Placement):
 
 
 def _manual_axes() -> tuple[Any, ...]:
-    """Those of a `shard_map`, which leaves out an Explicit axis that `vmap` has put chains on."""
+    """The current `shard_map`'s axes. It omits an Explicit axis on which `vmap` has put chains."""
     return jax.sharding.get_abstract_mesh().manual_axes
 
 

@@ -12,7 +12,7 @@ from hybrid_loader._device.callback import call_host
 
 _INTERVAL_SECONDS = 0.2
 _GROWTH = 32
-"""Bounds a guess made from the first few steps, which a full cache makes too fast."""
+"""Limits how fast the interval grows, since the first steps look too fast if the cache is full."""
 
 
 def open_bar(steps: int) -> Any:
@@ -31,7 +31,7 @@ def _tqdm() -> Any:
 
 
 class Progress:
-    """For a trace. Each report answers with the step of the next, so there are a few a second."""
+    """A bar inside a trace. Each callback returns the step of the next, to make a few a second."""
 
     def __init__(self, steps: int) -> None:
         _tqdm()
@@ -40,7 +40,7 @@ class Progress:
         self._time = 0.0
 
     def start(self) -> tuple[jax.Array, jax.Array]:
-        """The part of a loop's carry that the bar needs: steps done, and when to report."""
+        """The part of a loop's carry that the bar needs: the steps done, and when to report."""
         return jnp.int32(0), jnp.int32(1)
 
     def advance(self, carry: tuple[Any, Any], count: int) -> tuple[jax.Array, jax.Array]:
@@ -52,7 +52,7 @@ class Progress:
         done, now = int(array), time.monotonic()
         if self._bar is None or done <= self._bar.n:
             if self._bar is not None:
-                self._bar.close()  # Its run ended in an error.
+                self._bar.close()  # The previous run ended in an error.
             self._bar, self._time = open_bar(self._steps), now
         bar, elapsed, self._time = self._bar, now - self._time, now
         advanced = done - bar.n

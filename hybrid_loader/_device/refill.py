@@ -1,7 +1,7 @@
-"""When to call the host for a block, for one chain and under `vmap`.
+"""Deciding when to call the host for a block, for one chain and under `vmap`.
 
-Any leading axes of a request are chains. No loop here ends on what a callback returns, since
-after an error a TPU may carry on with garbage.
+Any leading axes of a request are chains. No loop's exit condition here depends on a callback's
+result, since a TPU may continue with garbage after a callback has raised.
 """
 
 import functools
@@ -18,17 +18,17 @@ from jax.sharding import PartitionSpec
 from hybrid_loader._device.state import Cache
 
 _JOINT_BYTES = 2**28
-"""Chains that all need a block share one callback, unless the host would need more than this."""
+"""When all chains need a block, they share one callback unless their blocks exceed this size."""
 
 Read = Callable[[int, jax.Array, jax.Array], Cache]
-"""The blocks for a request and the headers before them, out of so many chains."""
+"""Reads blocks, given the total number of chains, the requests and the current headers."""
 IsStale = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def make_request(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
-    """One array, since JAX spends tens of microseconds on each argument of a callback."""
+    """Packs a request into one array, as each argument of a callback costs tens of microseconds."""
     words = seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)
-    # Not `stack`, which refuses to join a chain's words on an Explicit axis with shared ones.
+    # `stack` would refuse to join words that are sharded on an Explicit axis with replicated ones.
     places = lax.iota(np.uint32, len(words))
     return functools.reduce(
         jnp.add, (jnp.where(places == n, word, 0) for n, word in enumerate(words))
@@ -40,9 +40,9 @@ def step_of(request: Any) -> Any:
 
 
 def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) -> Cache:
-    """The cache, refilled where it is stale.
+    """The cache, refilled for each chain for which it is stale.
 
-    A plain `cond` would fail under `vmap`, or else read for every chain on every step.
+    Under `vmap`, a plain `cond` would either fail or read for every chain at every step.
     """
 
     def refill(request: jax.Array, cache: Cache) -> Cache:
@@ -61,7 +61,7 @@ def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) ->
 
 
 def fresh(read: Read, nbytes: int, request: jax.Array, header: jax.Array) -> Cache:
-    """A new block of `nbytes` for every chain."""
+    """Reads a new block for every chain. `nbytes` is the size of one block."""
 
     def read_all(request: jax.Array, header: jax.Array) -> Cache:
         chains = request.shape[:-1]
@@ -76,7 +76,7 @@ def fresh(read: Read, nbytes: int, request: jax.Array, header: jax.Array) -> Cac
 
 
 def _for_chains(fn: Callable[..., Cache]) -> Callable[..., Cache]:
-    """Under `vmap`, `fn` gets the chains' axis on all of its arguments."""
+    """Wraps `fn` so that, under `vmap`, it gets all its arguments with a leading axis of chains."""
     wrapped = jax.custom_batching.custom_vmap(fn)
 
     @wrapped.def_vmap
@@ -100,7 +100,7 @@ def _call(fn: Callable[..., Cache], *args: Any) -> Cache:
 
 
 def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
-    """Chains on an Explicit axis: each device calls the host for its own."""
+    """For chains on an Explicit mesh axis: each device calls the host for its own chains."""
     chains = split.update(spec=PartitionSpec(split.spec[0]))
     axes = set(split.mesh.axis_names) - set(split.mesh.manual_axes)
     with jax.sharding.use_abstract_mesh(split.mesh):
@@ -111,7 +111,7 @@ def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
 
 
 def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: Cache) -> Cache:
-    """Writes each stale chain's block in place, and leaves the others' untouched."""
+    """Writes each stale chain's block in place, and leaves the other chains' blocks untouched."""
     chains = stale.shape
 
     def refill_one(carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:

@@ -18,11 +18,11 @@ from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for
 
 _SMALL_BYTES = 2**15
-"""To bake this much into a program costs nothing."""
+"""Data up to this size may be a constant in a program, which costs next to nothing."""
 
 
 class ResidentSupply:
-    """Works out the host's indices on the device, so it needs no cache and no callback."""
+    """Computes the order's indices on the device, so it needs no cache and no callback."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ResidentSupply:
         pure: bool,
         repeats: bool,
     ) -> None:
-        """With `repeats`, the masked rows of steps keep the records that the order names."""
+        """With `repeats`, masked rows hold the records that the order gives, and not padding."""
         self.cache_size = cache_size
         self._order, self._pad_values, self._placement = order, pad_values, placement
         self._pure, self._repeats = pure, repeats
@@ -45,11 +45,11 @@ class ResidentSupply:
         )
 
     def operands(self) -> Any:
-        """The data, in a form that the current trace will not bake into its executable."""
-        # Newer JAX passes closed-over arrays as arguments by itself. Older JAX does so
-        # only for references, whose effect it refuses where it refuses `io_callback`.
+        """The data, in a form that the current trace will not embed in its executable."""
+        # Newer JAX passes closed-over arrays as arguments by itself. Older JAX does so only for
+        # references, and it refuses those wherever it refuses `io_callback`.
         hoists = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
-        # A reference is also tied to its devices, which a caller's own mesh may not be.
+        # A reference is also tied to its devices, which may not be those of the caller's mesh.
         foreign_mesh = self._placement.sharding is None and jax.sharding.get_abstract_mesh().size
         bake = self._small or self._pure or foreign_mesh
         if not hoists and (self._placement.spans_processes or not bake) and is_staging():
@@ -58,7 +58,7 @@ class ResidentSupply:
 
     @functools.cached_property
     def _references(self) -> Any:
-        # A new thread is outside every trace, which must not take the references for its own.
+        # Create them on a new thread, outside any trace, so that no trace treats them as its own.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(jax.tree.map, jax.new_ref, self._data).result()
 
@@ -75,10 +75,10 @@ class ResidentSupply:
     def read(
         self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, header: None
     ) -> tuple[list[jax.Array], None]:
-        """A block is only the indices and the mask, or each chain would hold a copy of rows."""
+        """A block here is only indices and a mask. With rows, each chain would hold a copy."""
         purpose, steps = request.purpose, request.steps
         _, tables = operands
-        # Nothing else here names the mesh's devices, which a caller's `jit` may not know.
+        # Use the mesh explicitly, since the caller's `jit` may not otherwise know its devices.
         step = self._placement.on_each_device(lambda _, step: step, (REPLICATED,), step)
         order = order_for(purpose, self._order.with_tables(tables))
         grid = (steps, order.batch_size)
@@ -89,7 +89,7 @@ class ResidentSupply:
         return self._placement.constrain([lax.optimization_barrier(index), mask], 1), None
 
     def rows(self, operands: Any, purpose: Purpose, located: Sequence[Any]) -> list[jax.Array]:
-        """The leaves and the mask, for one step of a block or for all of it."""
+        """Gathers the leaves and the mask, for one step of a block or for the whole block."""
         (columns, _), (index, mask) = operands, located
         keeps_records = purpose is Purpose.MAP or (self._repeats and purpose is Purpose.STEPS)
         padded = not keeps_records and order_for(purpose, self._order).pads

@@ -17,21 +17,21 @@ from hybrid_loader._device.carry import Carry
 from hybrid_loader._device.transfer import passing_arguments
 
 Outputs = tuple[Carry, Any, jax.Array]
-"""A block's carry and `y`s, and a scalar to wait on, since the next block donates that carry."""
+"""A block's carry, its `y`s, and a scalar to wait on, since the next block donates the carry."""
 
 
 class Call(NamedTuple):
-    """A program that has all its arguments but the carry."""
+    """A program with all its arguments bound, except for the carry."""
 
     steps: int
     program: Callable[[Carry], Outputs]
 
 
 def one_ahead(calls: Iterator[Call]) -> Iterator[Call]:
-    """Gives each call only once the next one's block has been sent.
+    """Yields each call only after the next call's block has been sent.
 
-    On a GPU, a copy waits for all the programs that were dispatched before it, so a block that
-    was sent after its predecessor's dispatch would not overlap it.
+    On a GPU, a copy waits for every program that was dispatched before it. A block that is sent
+    after the previous block's dispatch would therefore not overlap with that program.
     """
     current = next(calls, None)
     while current is not None:
@@ -45,7 +45,7 @@ def one_ahead(calls: Iterator[Call]) -> Iterator[Call]:
 
 
 class Runner:
-    """Passes a carry through calls. After an error, `carry` is the one after `steps` steps."""
+    """Threads a carry through calls. After an error, `carry` is the result of `steps` steps."""
 
     def __init__(self, carry: Carry, is_only_copy: bool, bar: Any) -> None:
         self.carry, self.steps = carry, 0
@@ -81,7 +81,7 @@ class Runner:
 
 @contextlib.contextmanager
 def _ctrl_c_put_off() -> Iterator[None]:
-    """Inside a dispatch, Ctrl-C would come after the old carry is gone and lose the new one."""
+    """Defers Ctrl-C, which during a dispatch would lose both the donated carry and the new one."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""`scan`, `map` and `reduce`: fed by Python outside a trace, and by callbacks inside one."""
+"""`scan`, `map` and `reduce`, which get blocks from Python outside a trace, and from callbacks."""
 
 import functools
 import weakref
@@ -21,7 +21,7 @@ from hybrid_loader._order.words import split_seed
 
 
 class _Programs:
-    """What is traced and compiled for one step function."""
+    """The traced and compiled programs of one step function."""
 
     def __init__(self, compiled: Compiled, purpose: Purpose, fn: Any) -> None:
         stepper = compiled.stepper
@@ -34,7 +34,10 @@ class _Programs:
         self._changing: set[int] = set()
 
     def with_carry(self, tree: Any, run: Callable[[Carry], Any]) -> Any:
-        """`run(carry)`, whose first result is a carry, with the user's tree in its place."""
+        """Calls `run` on `tree` as a `Carry`, and unwraps the carry that is its first result.
+
+        It retries with more scalars traced for as long as `run` raises `TraceScalarsError`.
+        """
         changing, cause = set(self._changing), None
         while True:
             try:
@@ -43,7 +46,7 @@ class _Programs:
                 changing |= error.numbers
                 cause = cause or error.__cause__
                 continue
-            except jax.errors.JAXTypeError as error:  # Those scalars cannot be traced either.
+            except jax.errors.JAXTypeError as error:  # Tracing those scalars does not help either.
                 raise cause or error from None
             self._changing = changing
             return carry.tree, *rest
@@ -59,7 +62,7 @@ class Scans:
         self, fn: loops.StepFn, carry: Any, state: State, steps: int, options: loops.LoopOptions
     ) -> tuple[Any, Any, State]:
         make, supply = functools.partial(self._make, Purpose.STEPS), self._stepper.supply
-        # Inside a trace, `fn` may hold tracers, which a kept program would leak.
+        # Inside a trace, `fn` may close over tracers, which a cached program would leak.
         programs = make(fn) if is_staging() else self._kept.get(fn, make)
 
         def traced(carry: Carry) -> Any:
@@ -67,13 +70,14 @@ class Scans:
             wait = isinstance(supply, HostSupply)
             return self._compiled.errors.call(programs.traced, *arguments, wait=wait)
 
-        # With a `HostCallback` one program is quicker, but an error in it takes its carry along.
+        # With a `HostCallback` a single program is faster, but an error in it loses a donated
+        # carry.
         if is_tracing() or (self._stepper.calls_user and not options.donate):
             return programs.with_carry(carry, traced)
         return programs.with_carry(carry, lambda x: programs.fed.scan(x, state, steps, options))
 
-    # These two trace on every call. Their `fn` can take a model only from its closure,
-    # and a kept trace would go on using the old one.
+    # `map` and `reduce` trace on every call. Their `fn` can get a model only from its closure, and
+    # a cached trace would keep using the old model.
     def map(self, fn: Callable[[Any], Any], count: int, seed: int) -> Any:
         placement = self._stepper.placement
         step, steps = functools.partial(_map_step, placement, fn), -(-count // placement.batch_size)
@@ -85,7 +89,7 @@ class Scans:
     def reduce_stream(
         self, fn: Callable[..., Any], init: Any, start: Position, steps_left: StepsLeft
     ) -> Any:
-        """Outside any trace."""
+        """Reduces a stream to its end. It works only outside a trace."""
         programs = self._make(Purpose.REDUCE, lambda *args: (fn(*args), None))
         run = functools.partial(programs.fed.run_pass, start, MAX_STEPS, steps_left=steps_left)
         return programs.with_carry(init, run)[0]
@@ -123,12 +127,12 @@ def _map_step(
                 f"{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}. For a total, "
                 "use loader.reduce."
             )
-    # N need not be a multiple of the shards, so the result is on every device.
+    # The number of records need not divide among the shards, so the result is replicated.
     return None, placement.constrain(result, REPLICATED)
 
 
 class _ByFunction:
-    """What was made for a function, kept only while the user keeps that function."""
+    """Caches a value for each function, for only as long as the user keeps that function."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, tuple[weakref.ref[Any], Any]] = {}
@@ -137,7 +141,7 @@ class _ByFunction:
         for key, (reference, _) in list(self._made.items()):
             if reference() is None:
                 self._made.pop(key, None)
-        # `model.step` is a new object each time, so a method goes by its two parts.
+        # `model.step` is a new object on each access, so key a method by its object and function.
         is_method = hasattr(fn, "__self__") and hasattr(fn, "__func__")
         key = (id(fn.__self__), id(fn.__func__)) if is_method else id(fn)
         if key not in self._made:

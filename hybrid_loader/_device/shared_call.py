@@ -1,4 +1,4 @@
-"""One call on the host for all the devices of a process."""
+"""Sharing one call on the host among all the devices of a process."""
 
 import dataclasses
 import threading
@@ -19,10 +19,10 @@ class _Call:
 
 
 class SharedCall:
-    """Every device runs a callback. The first does the work, and the others share it.
+    """Every device runs a callback. The first one does the work, and the others share its result.
 
-    They share an error too: a device that went on alone would wait in the next
-    collective for the ones that had stopped.
+    They share an error too. A device that continued alone would wait forever, in the next
+    collective, for the devices that had stopped.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class SharedCall:
             return next((c for c in self._calls if c.key == key and device not in c.takers), None)
 
         with self._changed:
-            # If the others never come, their program has failed, and the call is stale.
+            # If the other devices never arrive, their program has failed, so drop the oldest call.
             if not self._changed.wait_for(
                 lambda: find() or len(self._calls) < _LEAD, _PATIENCE_SECONDS
             ):

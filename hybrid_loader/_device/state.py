@@ -14,15 +14,15 @@ class Cache(NamedTuple):
     """The block on the device."""
 
     header: Any
-    """int32[3]: whose it is (loader and origin), its first step, and the first that it lacks.
+    """int32[3]: the identity of its loader and origin, its first step, and its end step.
 
-    The steps are -1 once a refill has failed.
+    Both steps are -1 once a refill has failed.
     """
     arrays: tuple[Any, ...]
     """The batch's leaves and then the mask, each [cache_size, batch_size, values]."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled cache counts as empty, since another process's loader may have other data."""
+        """Pickles the cache as empty, since a loader in another process may have other data."""
         header = self.header
         if isinstance(header, np.ndarray | jax.Array) and is_concrete(header):
             header = header.clip(
@@ -34,13 +34,13 @@ class Cache(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """Where a program is in the loader's batches: a pytree of arrays of fixed shapes.
+    """A position in the loader's sequence of batches, as a pytree of fixed-shape arrays.
 
     Get one from `Loader.init_state`, and store it with `Loader.save_state`.
 
     Attributes:
         step: The number of batches taken so far, as an int32. The other fields are
-            the loader's own.
+            private to the loader.
     """
 
     step: jax.Array
@@ -53,27 +53,27 @@ def has_failed(header: Any) -> Any:
 
 
 def advanced(step: Any, count: Any) -> Any:
-    """The counter stops at the limit, where the host raises and a mask is all false."""
+    """Adds to a step, and saturates at the limit, where the host raises and masks are false."""
     return step + jax.numpy.minimum(count, np.int32(MAX_STEPS) - jax.numpy.maximum(step, 0))
 
 
 def is_tracing() -> bool:
-    """True under any transformation, `grad` and `vmap` outside `jit` included."""
+    """True under any JAX transformation, including `grad` and `vmap` outside `jit`."""
     current = jax.extend.core.get_opaque_trace_state()
     with jax.core.eval_context():
         return bool(current != jax.extend.core.get_opaque_trace_state())
 
 
 def is_staging() -> bool:
-    """True inside `jit` and its kin, where even an operation with no input is traced."""
+    """True inside `jit`, `scan` and the like, where even an operation with no input is traced."""
     return is_tracing() and isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
 def vary_like(tree: Any, inputs: Any) -> Any:
-    """Under `shard_map`, marks `tree` as differing between devices wherever `inputs` do.
+    """Under `shard_map`, marks `tree` as varying across the same axes as `inputs`.
 
-    JAX takes a callback's result to be the same on all, and a gradient that trusts that
-    silently lacks its sum over the devices.
+    JAX assumes that a callback's result is the same on all devices. A gradient that relies on this
+    silently omits its sum over the devices.
     """
 
     def axes(array: Any) -> frozenset[Any]:

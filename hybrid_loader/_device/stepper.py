@@ -19,11 +19,11 @@ from hybrid_loader._device.transforms import CallbackStage, MapStage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stepper:
-    """Joins a supply of batches to the device transforms.
+    """Connects a supply of batches to the device transforms.
 
-    It must not own the jitted form of any function that holds a refill. JAX caches a
-    trace for as long as its function lives, and the trace refers back to the supply:
-    with such a cycle a dropped loader would never be freed.
+    It must not own a jitted function that contains a refill. JAX caches a trace for as long as its
+    function lives, and the trace refers back to the supply. With that cycle, a dropped loader would
+    never be freed.
     """
 
     supply: HostSupply | ResidentSupply
@@ -42,7 +42,7 @@ class Stepper:
     def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():
             seed, step = self.placement.constrain((seed, step.astype(jnp.int32)), REPLICATED)
-            # Copies, so that donating the state deletes nothing of the caller's.
+            # Copy, so that donating the state does not delete the caller's arrays.
             state = State(jnp.copy(step), jnp.copy(seed), self.supply.empty_cache(origin=origin))
             return vary_like(state, (seed, step))
 
@@ -54,7 +54,7 @@ class Stepper:
             return batch, mask, State(advanced(step, np.int32(1)), state.seed, cache)
 
     def finish(self, arrays: Sequence[Any], seed: Any, step: Any) -> tuple[Any, jax.Array, Any]:
-        """The batch and its mask as the user gets them, and the step."""
+        """Applies the device transforms. Returns the user's batch, its mask and the step."""
         batch, mask, step = self._transform(arrays, seed, step)
         return *self.placement.deliver((batch, mask)), step
 
@@ -73,7 +73,7 @@ class Stepper:
             return self.placement.constrain(stacked, 1)
 
     def gather(self, operands: Any, seed: Any, step: Any, steps: int | None) -> list[jax.Array]:
-        """Resident arrays before the transforms: of one step, or of a stack of them."""
+        """Gathers resident data, untransformed, for one step or for a stack of `steps`."""
         with self.placement.context():
             request = BlockRequest(Purpose.STEPS, steps or 1, steps or 1, steps or 1)
             arrays, _ = self.supply.read(operands, request, seed, step, None, None)

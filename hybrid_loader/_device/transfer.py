@@ -1,9 +1,9 @@
-"""The one place that sends batches from the host to a device.
+"""The only place that sends batches from the host to a device.
 
-The host uses an array's memory again as soon as nothing refers to it (see `_core/buffers.py`),
-and JAX goes on reading that memory after `device_put` has returned. So `Transfer` refers to each
-array until its copy is done. On a CPU, JAX may make no copy at all. The result then refers to the
-array for as long as it lives, so that a batch which the user keeps never changes.
+The host reuses an array's memory as soon as nothing refers to it (see `_core/buffers.py`), but JAX
+keeps reading that memory after `device_put` returns. So `Transfer` holds a reference to each array
+until its copy is done. On a CPU, JAX may not copy at all. The result then refers to the array for
+its whole life, so a batch that the user keeps never changes.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from hybrid_loader._device.placement import Placement
 
 
 def passing_arguments() -> contextlib.AbstractContextManager[Any]:
-    """Lets a program take what `Transfer.as_arguments` gives, whatever guard the user has set."""
+    """Lets a program take the output of `Transfer.as_arguments`, despite any transfer guard."""
     return jax.transfer_guard_host_to_device("allow")
 
 
@@ -30,8 +30,10 @@ class _InFlight(NamedTuple):
     """The reference is weak, so that a batch which the user drops frees its device memory."""
 
     def is_done(self) -> bool:
-        """A result that was dropped or donated cannot be asked, so it is left to JAX, which has
-        its own reference to the source."""
+        """True if the copy is done, or if its result was dropped or donated.
+
+        Such a result cannot be queried, and JAX's own reference keeps the source alive.
+        """
         result = self.result()
         try:
             return result is None or result.is_ready()
@@ -71,19 +73,20 @@ class Transfer:
     def as_arguments(
         self, arrays: Sequence[np.ndarray], lead: int, *, device: Any = None
     ) -> list[Any]:
-        """Like `send`, for arrays that only a program called under `passing_arguments` will get.
+        """Like `send`, for arrays that go only to a program called under `passing_arguments`.
 
-        A CPU has no copy to start early, so there the program takes the host's arrays as they are.
-        That costs a tenth of a `device_put`, which would slow a loop of short steps by 10%.
+        On a CPU there is no copy to start early, so the program is given the NumPy arrays
+        themselves. That costs a tenth as much as `device_put`, which would slow a loop of short
+        steps by 10%.
         """
         if self._placement.sharding is None and device is None and jax.default_backend() == "cpu":
             return list(arrays)
         return self.send(arrays, lead, device=device)
 
     def send_tree(self, batch: Any) -> Any:
-        """Sends the NumPy numbers in a batch of any form, and keeps its other leaves as they are.
+        """Sends the numeric NumPy leaves of any pytree, and keeps its other leaves as they are.
 
-        The arrays go straight to the memory that the user's sharding names.
+        The arrays go directly to the memory kind of the user's sharding.
         """
         placement = self._placement
         if placement.most_rows < placement.batch_size:
@@ -113,12 +116,15 @@ class Transfer:
         return jax.tree.unflatten(treedef, leaves)
 
     def release(self) -> None:
-        """Lets go of the arrays whose copies are done. Every send does so too."""
+        """Drops the references to arrays whose copies are done. Every send does this too."""
         self._hold([], [])
 
     def close(self) -> None:
-        """Lets go of all arrays. It does not wait, since a copy may be queued behind a long step;
-        JAX's own reference covers the rest of such a copy."""
+        """Drops the references to all arrays.
+
+        It does not wait, since a copy may be queued behind a long step. JAX's own reference keeps
+        such an array alive until its copy is done.
+        """
         self._in_flight = []
 
     def _send_own_rows(self, array: np.ndarray, lead: int) -> jax.Array:

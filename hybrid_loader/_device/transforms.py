@@ -19,10 +19,10 @@ from hybrid_loader._order.words import device_map_key
 
 @dataclasses.dataclass(frozen=True)
 class DeviceMap:
-    """A JAX transform of each padded, global batch, run after the cache.
+    """A JAX transform that runs on the device, on each padded global batch.
 
     `fn(batch, mask, key) -> batch` may change anything but the number of rows. The key
-    follows from the seed, the step and the transform's position in `transforms`.
+    is derived from the seed, the step and the transform's position in `transforms`.
 
     >>> to_float = DeviceMap(lambda batch, mask, key: batch / 255)
     """
@@ -34,8 +34,9 @@ class DeviceMap:
 class HostCallback:
     """A Python function that sees each batch when it is taken, inside `jit` too.
 
-    `fn(batch, mask) -> batch` gets NumPy arrays, and returns the same shapes. It runs
-    in order for each chain, again on a replay, and never for what was only read ahead.
+    `fn(batch, mask) -> batch` gets NumPy arrays, and must return the same shapes. It runs in
+    step order for each chain, and again if a step is replayed. It never runs for a batch that was
+    only read ahead.
 
     >>> log = HostCallback(lambda batch, mask: print(mask.sum()) or batch)
     """
@@ -44,7 +45,7 @@ class HostCallback:
 
 
 class MapStage:
-    """A `DeviceMap` at its position."""
+    """A `DeviceMap`, bound to its position in `transforms`."""
 
     def __init__(self, transform: DeviceMap, position: int, placement: Placement) -> None:
         self.traced = functools.partial(_map, transform.fn, position, placement)
@@ -64,7 +65,7 @@ def _map(
         high, low = device_map_key(seed, step.astype(jnp.uint32)[None], position)
         # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
         words = jax.lax.optimization_barrier(jnp.where(np.array([True, False]), high, low))
-        # A batch from `collate`, such as a padded graph, may have no rows to keep.
+        # A batch from `collate`, such as a padded graph, may have no row axis to preserve.
         has_rows = all(jnp.shape(leaf)[:1] == mask.shape for leaf in jax.tree.leaves(batch))
         batch = fn(batch, mask, jax.random.wrap_key_data(words, impl="threefry2x32"))
         leaves = jax.tree.leaves_with_path(batch)
@@ -82,7 +83,7 @@ def _map(
 
 
 class CallbackStage:
-    """A `HostCallback` at its position."""
+    """A `HostCallback`, bound to its position in `transforms`."""
 
     def __init__(
         self,
@@ -101,9 +102,10 @@ class CallbackStage:
         return jax.tree.unflatten(treedef, self._transfer.send(leaves)), step
 
     def traced(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
-        """The step passes through the callback, so the next call has to wait for it.
+        """Passes the step through the callback, so that the next call must wait for this one.
 
-        An ordered `io_callback` would fail under `vmap`, and after any error for good.
+        An ordered `io_callback` is not used, because it fails under `vmap`, and fails permanently
+        after any error.
         """
 
         def call(device: Any, mask: Any, seed: Any, passed: Any) -> Any:
@@ -114,7 +116,7 @@ class CallbackStage:
         args = mask, seed, (batch, step)
         leads = jax.tree.map(lambda _: REPLICATED, args)
         batch, passed = self._placement.on_each_device(call, leads, *args)
-        # Not `passed` itself, which is garbage if the runtime has carried on after an error.
+        # `passed` is garbage if the runtime continued after an error, so clip it to `step`.
         return self._placement.constrain(batch), jnp.clip(passed, step, step)
 
     def _on_host(self, devices: int, argument: Any) -> tuple[Any, Any]:

@@ -1,9 +1,10 @@
-"""The shuffle's cycle walk for a device, with no loop whose end depends on data.
+"""The shuffle's cycle walk on a device, with no loop whose length depends on the data.
 
-The shuffle permutes a grid that is a little larger than the data. A value that lands above the
-data is a stray, and is scrambled again until it is back (see `_order/permutation.py`). A GPU
-would stop for the host at each turn of that loop. But there are only about sqrt(size) strays,
-so a table of where each leads can be followed to its end in a fixed number of rounds.
+The shuffle permutes a grid that is slightly larger than the data. A value that lands beyond the
+data is a stray, and is scrambled again until it is in range (see `_order/permutation.py`). On a
+GPU, each iteration of that loop would synchronise with the host. But there are only about
+sqrt(size) strays, so a table of where each one leads can be followed to its end in a fixed number
+of rounds.
 """
 
 import functools
@@ -32,20 +33,20 @@ def walk_in_jax(scramble: Scramble, keys: RoundKeys, values: Array, size: int) -
         table, values = carry
         return jump(table, table_epoch, table), jump(table, epoch, values)
 
-    # For each epoch and stray, the table holds where its walk is after one scramble. A round moves
-    # the values on by the table, and doubles the table's reach. No walk meets a stray twice.
+    # For each epoch and stray, the table holds the value after one scramble. Each round moves the
+    # values along the table, and doubles the table's reach. No walk visits a stray twice.
     table = scramble([key[:, None] for key in epoch_keys], all_strays)
-    # XLA would inline a loop of one round, and then hash again for each byte that is gathered.
+    # XLA would inline a loop of one round, and then recompute the hash for each gathered byte.
     rounds = max(2, strays.bit_length())
     return lax.fori_loop(0, rounds, double, (table, scramble(keys, values)))[1]
 
 
 def _epochs(keys: RoundKeys, count: int, size: int) -> tuple[RoundKeys, Array]:
-    """The keys of each epoch that `count` positions may lie in, and which of them each has.
+    """The keys of each epoch that `count` positions may span, and the epoch of each position.
 
-    There are keys for each step, or for each row if a batch can span epochs. An epoch is at least
-    `stride` of them long, so a sample of every `stride`-th and of the last misses no epoch, and
-    any other equals the sample before it or the one after it.
+    `keys` has an entry for each step, or for each row if a batch can span epochs. An epoch covers
+    at least `stride` entries, so sampling every `stride`-th entry and the last one misses no epoch.
+    Any other entry equals the sample before it or the sample after it.
     """
     shape, length = keys[0].shape, keys[0].size
     stride = max(1, size // (count // length))

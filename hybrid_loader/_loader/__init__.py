@@ -1,1 +1,1 @@
-"""The loader layer: checks options, joins the parts, and gives iterators and checkpoints."""
+"""The top layer: it checks the options, connects the others, and has iterators and checkpoints."""

@@ -1,4 +1,4 @@
-"""Joining the order, the host and the device into the components of one loader."""
+"""Building a loader's components from its source and its options."""
 
 import contextlib
 import functools
@@ -44,7 +44,7 @@ from hybrid_loader._streams.stream import Stream
 
 def assemble(given: Any, options: Options) -> Components:
     columns = _resident_columns(given, options)
-    # Resident data stays where it is. The host gets a stand-in that only has its form.
+    # Resident data stays on the device. The host gets a placeholder with its shapes and dtypes.
     mixture = given if isinstance(given, Mixture) else None
     given = mixture.source if mixture else given
     opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
@@ -64,13 +64,14 @@ def assemble(given: Any, options: Options) -> Components:
 
     with contextlib.ExitStack() as on_error:
         on_error.callback(opened.close)
-        if source is not None and chunk_costs.has_chunks(source):  # Before any is decoded.
+        # Check before decoding any chunk.
+        if source is not None and chunk_costs.has_chunks(source):
             devices: Any = options.sharding.device_set if options.sharding else ()
             processes = len({device.process_index for device in devices}) or 1
             chunk_costs.check(source, order, options, 1 / processes)
         user_code = None
         if options.num_workers and not columns:
-            # At once, before the first read can open files in the source.
+            # Pickle now, before the first read can open files in the source.
             user_code = engines.pickle_user_code(source, options, on_error)
         search = _search(options)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
@@ -130,7 +131,7 @@ def assemble(given: Any, options: Options) -> Components:
 def _fetch_from_stream(
     engine: Engine, stream: Stream, block: BlockRequest, positions: Sequence[Position]
 ) -> Any:
-    """Takes the salt out of the seeds that the device has: see `Stream.salt_of`."""
+    """Removes the salt from the device's seeds before fetching. See `Stream.salt_of`."""
     return engine.fetch(
         block, [x._replace(seed=x.seed ^ stream.salt_of(x.origin)) for x in positions]
     )
@@ -147,7 +148,8 @@ def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Opt
 def _search(options: Options) -> Search:
     cache = ChunkCache(options.chunk_memory)
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    # Always with seed 0: masked rows may hold this record, and a checkpoint brings its own seed.
+    # Always use seed 0. Masked rows may hold this record, so it must not depend on the seed, which
+    # a checkpoint can replace.
     return Search(options.host, options.batch_size, 0, x64, options.skip, options.timeout, cache)
 
 
@@ -158,7 +160,7 @@ def _plan(
     order: Order,
     options: Options,
 ) -> tuple[ReadPlan, Placement, int]:
-    """Settles this process's rows and the `cache_size`."""
+    """Works out the read plan, the placement of batches, and the `cache_size`."""
     batch_size, host = schemas.rows or order.batch_size, options.host
     shared = {
         "seed": options.seed,
@@ -199,7 +201,11 @@ def _plan(
 
 
 def _checked_for_device(schemas: Schemas, placement: Placement, options: Options) -> Schemas:
-    """Refuses batches that cannot go to the devices, unless a `for` loop can still take them."""
+    """Refuses batches that cannot go to the devices.
+
+    If a `for` loop could still use them, it marks the schemas as formless instead, and the other
+    views raise when they are used.
+    """
     if not options.device and options.sharding is None:
         return schemas
     is_loose = loops_are_loose(options, placement)
@@ -228,7 +234,7 @@ def _checked_for_device(schemas: Schemas, placement: Placement, options: Options
 
 
 def _resident_columns(source: Any, options: Options) -> list[jax.Array]:
-    """The source's arrays, if batches can be gathered from them on the device."""
+    """The source's arrays if batches can be gathered from them on the device, or else []."""
     if (
         options.host
         or options.batch_size is None
@@ -263,7 +269,8 @@ def _identities(
         [(leaf.name, leaf.shape, leaf.dtype.name) for leaf in plan.schemas.batch.leaves],
         [name_of(x) for x in (*host.record, host.collate, *host.batch)],
         (str(plan.pad_values), plan.repeats, options.skip, options.cache_size),
-        # Loaders that all processes make count apart from those that only some may.
+        # Count the loaders that span processes separately, since only some processes may make the
+        # others.
         options.sharding is not None and not options.sharding.is_fully_addressable,
     )
     return Identities(settings, first_record, is_stream)

@@ -1,4 +1,4 @@
-"""The checkpoint format. What a released version wrote, every later one must read."""
+"""The checkpoint format. Every release must read the checkpoints of all earlier releases."""
 
 import copy
 from collections.abc import Mapping
@@ -13,19 +13,19 @@ from hybrid_loader._streams.resuming import Resumer
 
 VERSION = 1
 _OPTIONAL = "packing", "subset", "sampler", "sizes", "stages", "window", "chunks"
-"""Only some loaders have these."""
+"""The keys that only some loaders write."""
 _CAUSES = "packing", "subset", "sizes"
-"""Compared first, since other keys differ because of them."""
+"""These keys are compared first, since a difference in them also changes other keys."""
 
 
 def with_all_keys(order: dict[str, Any]) -> dict[str, Any]:
-    """The same keys for every loader, in the order in which to compare them."""
+    """An order's description with None for each optional key that it lacks, in comparison order."""
     names = [*_CAUSES, *(name for name in order if name not in _OPTIONAL), *_OPTIONAL]
     return {name: order.get(name) for name in names}
 
 
 class Checkpoints:
-    """Turns seeds and steps, for one chain or an array of them, into a dict and back."""
+    """Converts the seed and step of one chain, or of an array of chains, to a dict and back."""
 
     def __init__(
         self, description: dict[str, Any], marks: DataMarks, order: Order, stream: Resumer | None
@@ -48,7 +48,7 @@ class Checkpoints:
     def load(
         self, saved: Any, rebatch: bool, check_data: bool
     ) -> tuple[np.ndarray, np.ndarray, int]:
-        """The seeds as uint64 and the steps as int32, in arrays of one shape, and the origin."""
+        """Validates a checkpoint. Returns its uint64 seeds, its int32 steps and its origin."""
         _check_version(saved)
         seeds, steps = _integers(saved, "seed", 2**64 - 1), _integers(saved, "step", MAX_STEPS)
         if seeds.shape != steps.shape:
@@ -78,7 +78,11 @@ class Checkpoints:
         return seeds, steps.astype(np.int32), origin
 
     def _sampler_epoch(self, seed: Any, step: Any) -> str | None:
-        """A sampler on a global generator may repeat its first epoch, and yet not a later one."""
+        """A digest of the sampler's current epoch, for the first chain.
+
+        Checking the first epoch is not enough: a sampler that uses a global generator may reproduce
+        that one and not a later one.
+        """
         first_chain = (int(np.array(x, object).flat[0]) for x in (seed, step))
         return self._order.digest_at(*first_chain)
 
@@ -128,10 +132,11 @@ def _compare(saved: Mapping[str, Any], description: dict[str, Any], rows: int) -
 
 
 def _stream_place(place: Any, step: int, per_step: int) -> dict[str, Any]:
+    """Validates the stream's part of a checkpoint, and returns it."""
     if not isinstance(place, Mapping):
         raise _damaged("its stream is not a dict")
     position, state = _field(place, "position"), _field(place, "state")
-    # After a rebatch it may lie inside a batch, and then it has a check of its own.
+    # After a rebatch the position may be inside a batch. It then has its own "check".
     places = range(0, step * per_step + 1, 1 if "check" in place else per_step)
     if not _is_integer(position) or int(position) not in places:
         raise _damaged(f"its stream position is {position!r}, at step {step}")
@@ -147,7 +152,7 @@ def _stream_place(place: Any, step: int, per_step: int) -> dict[str, Any]:
 
 
 def _begun(stages: Any, rows: int) -> Any:
-    """Those of a mixture's stages that bear on its first rows. Later ones may change."""
+    """The stages of a mixture that start within its first `rows`. Later stages may change."""
     try:
         return [stage for stage in stages or () if stage[0] < rows]
     except (TypeError, LookupError):

@@ -1,4 +1,4 @@
-"""The part of a checkpoint that says whose data it was made on."""
+"""The part of a checkpoint that identifies its data and its process."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,18 +13,18 @@ from hybrid_loader._sources.source import Source
 
 @dataclasses.dataclass(frozen=True)
 class DataMarks:
-    """What a loader writes of its data, and checks when it loads a checkpoint."""
+    """What a loader records about its data, and compares when it loads a checkpoint."""
 
     data: str | None
     """A digest of the source's fingerprint, if it has one."""
     name: str
-    """Of the source, for messages."""
+    """The source's name, for error messages."""
     process: list[Any] | None
     """This process's index, seed and stream, if each process has a loader of its own."""
 
     @classmethod
     def of(cls, source: Source | None, first_record: str, options: Options) -> "DataMarks":
-        """`source` is None for a stream, which is known by the digest of its first record."""
+        """`source` is None for a stream, which is identified by its first record's digest."""
         found = None if source is None else source.fingerprint()
         if not isinstance(found, str | None):
             raise TypeError(f"fingerprint() must return a str or None, but returned {found!r}.")

@@ -1,4 +1,7 @@
-"""Refusing an order whose chunks cannot be held, from their sizes and its first records."""
+"""Refusing an order whose chunks do not fit in memory, or would be decoded far too often.
+
+The cost is estimated from the chunks' sizes and the order's first records, without reading any.
+"""
 
 import collections
 import math
@@ -20,22 +23,22 @@ from hybrid_loader._sources.chunk_cache import in_mebibytes
 from hybrid_loader._sources.source import Source, walk
 
 _RECORDS = 2**13
-"""How many of the order's first records stand for all."""
+"""How many of the order's first records to simulate."""
 _MOST_CHUNKS = 2**22
-"""The sizes of more are not listed."""
+"""A source with more chunks than this is not checked."""
 _LARGE_BYTES, _LARGE_RECORDS = 2**20, 32
-"""A chunk is large if it has both. A few huge records together cost little more than one."""
+"""A chunk is large if it reaches both. A few huge records cost little more to decode than one."""
 _BYTES_A_RECORD, _REPEATS = 2**19, 64
-"""An order is refused if it decodes so much for each record, and so many chunks a second time."""
+"""An order is refused if it decodes this many bytes per record, with this many repeat decodes."""
 
 
 def has_chunks(source: Source) -> bool:
-    """True too if a subset has scattered them, and so has none of its own."""
+    """True if the data is stored in chunks, even if a shuffled subset hides them."""
     return any(x.longest_chunk() for x in _origins(source))
 
 
 def check(source: Source, order: Order, options: Options, share: float) -> None:
-    """`share` is this process's part of each batch."""
+    """Raises if the order is too costly. `share` is this process's fraction of each batch."""
     sizes = {id(x): found for x in _origins(source) if (found := _chunk_bytes(x)) is not None}
     total = sum(int(x.sum()) for x in sizes.values())
     if (by_chunks := options.chunk_shuffle) and not _cuts_chunks(source, options):
@@ -46,7 +49,7 @@ def check(source: Source, order: Order, options: Options, share: float) -> None:
             visits = _visits(source, _first_records(order, options), sizes)
             _check_window(visits, math.ceil(count * share), limit)
         return
-    # With no `chunk_memory`, the user has asked that every read go to the storage.
+    # With `chunk_memory=0`, the user has asked for every read to go to the storage.
     memory = options.chunk_memory * max(1, options.num_workers)
     if 0 < memory < total and (not order.in_order or _is_scattered(source)):
         large = {id(x): _only_large(x, sizes[id(x)]) for x in _origins(source) if id(x) in sizes}
@@ -62,7 +65,7 @@ def check(source: Source, order: Order, options: Options, share: float) -> None:
 
 
 def remedy(source: Source, options: Options) -> str:
-    """How to stop reading the chunks at random, in a way that these options allow."""
+    """Advice on how to stop reading chunks at random, which suits these options."""
     use = "shuffle=hl.ChunkShuffle()"
     if options.sampler:
         return (
@@ -114,7 +117,7 @@ def _edges(source: Source) -> np.ndarray:
 
 
 def _only_large(source: Source, sizes: np.ndarray) -> np.ndarray:
-    """The sizes, with 0 for each chunk that is small, or from which a record is read alone."""
+    """The sizes, with 0 for each chunk that is small or whose records can be read singly."""
     decodes: Any = inspection.decodes_chunks(source)
     if decodes and isinstance(source, IndexedFiles):
         whole_chunks: Any = source.inner_sources()[0]
@@ -133,7 +136,7 @@ def _first_records(order: Order, options: Options) -> np.ndarray:
 def _visits(
     source: Source, indices: np.ndarray, sizes: dict[int, np.ndarray]
 ) -> list[tuple[Any, int]]:
-    """The key and the bytes of each chunk that these records need, in their order."""
+    """The key and the size of the chunk that each of these records needs, in their order."""
     found: list[tuple[int, Any, int]] = []
     for origin, places, own in trace(source, indices):
         if id(origin) in sizes:
@@ -144,7 +147,7 @@ def _visits(
 
 
 def _replay(visits: list[tuple[Any, int]], memory: int, workers: int) -> tuple[int, int]:
-    """The bytes that a cache of this size would decode, and how often it would repeat a chunk."""
+    """Simulates an LRU cache. Returns the bytes decoded, and the number of repeat decodes."""
     held: collections.OrderedDict[Any, int] = collections.OrderedDict()
     decoded = decodes = used = 0
     for key, nbytes in visits:

@@ -1,4 +1,4 @@
-"""How a loader's order meets its source's chunks: which stay decoded."""
+"""Working out from a loader's order how long its source's decoded chunks should be cached."""
 
 import math
 
@@ -13,13 +13,13 @@ from hybrid_loader._sources.chunk_use import ChunkUse
 from hybrid_loader._sources.source import Source
 
 _RECORDS_A_THREAD = 256
-"""How many a thread may read before it comes back to a chunk."""
+"""How many records a thread may read before it returns to a chunk."""
 
 
 def chunk_use(
     cache: ChunkCache, source: Source | None, order: Order, options: Options, share: float
 ) -> ChunkUse:
-    """`share` is this process's part of each batch."""
+    """`share` is this process's fraction of each batch."""
     remedy = AccessPattern().remedy
     if source is not None and chunk_costs.has_chunks(source):
         remedy = chunk_costs.remedy(source, options)
@@ -27,11 +27,11 @@ def chunk_use(
     size = options.chunk_shuffle and options.chunk_shuffle.size
 
     def pattern(source: Source, by: Order | None) -> AccessPattern:
-        """`by` is None for a pass over the records."""
+        """`by` is the order, or None for one pass in record order."""
         longest, in_order = source.longest_chunk(), by is None or by.in_order
         records = longest if by is None or in_order else by.open_records
         decodes = inspection.decodes_chunks(source)
-        # A `size` that cuts the source's chunks comes back to each of them at random.
+        # With a `size` smaller than the source's chunks, each chunk is revisited at random times.
         if not records or (not in_order and size and size < longest and decodes):
             return AccessPattern(None, in_order and not decodes, remedy=remedy)
         slack = options.num_threads * _RECORDS_A_THREAD

@@ -1,4 +1,4 @@
-"""What a loader and its iterators work with."""
+"""The components that a loader shares with its iterators."""
 
 import dataclasses
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def check_one_form(formless: str | None) -> None:
 
 
 def loops_are_loose(options: Options, placement: Placement) -> bool:
-    """True if a `for` loop gives each batch as `collate` has made it, in whatever form."""
+    """True if a `for` loop gets each batch as `collate` made it, with any structure and shapes."""
     has_all_rows = placement.most_rows == placement.batch_size
     return bool(options.host.collate) and not options.device and has_all_rows
 
@@ -41,15 +41,15 @@ class Components:
     order: Order
     plan: ReadPlan
     engine: Engine | None
-    """None if the data is resident."""
+    """None if the data is resident on the device."""
     stream: Stream | None
     host_source: Callable[[], Source]
-    """Gives the source, unless it is a stream. Resident data is copied to the host for it."""
+    """Returns the source, or None for a stream. Resident data is first copied to the host."""
     read_limit: ReadLimit
     compiled: Compiled
     checkpoints: Checkpoints
     has_holes: bool
-    """Rows other than those after an epoch's last record are known to get masked."""
+    """True if rows may be masked anywhere, and not only at the end of an epoch."""
     _closed: bool = False
 
     @property

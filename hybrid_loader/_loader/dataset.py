@@ -23,7 +23,7 @@ from hybrid_loader._sources.source import Source
 
 
 class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
-    """Element s is the batch and mask of step s, read by whoever asks for it."""
+    """Element s is the batch and mask of step s. It is read in the thread that asks for it."""
 
     def __init__(
         self, source: Source, plan: ReadPlan, order: Order, seed: int, limit: ReadLimit
@@ -36,7 +36,7 @@ class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Grain's own pickler would copy a memmap whole, and refuse an HDF5 file."""
+        """Uses our own pickler, as Grain's would copy a whole memmap and refuse an HDF5 file."""
         return _unpickle, (pickling.dumps(self._arguments),)
 
     def __str__(self) -> str:

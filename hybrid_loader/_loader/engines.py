@@ -1,4 +1,4 @@
-"""Choosing where and in what sizes a loader's engine reads."""
+"""Building a loader's engine: choosing its executor and the sizes of its tasks."""
 
 import contextlib
 from typing import NamedTuple
@@ -68,11 +68,11 @@ def start_engine(
 def _chunk_owners(
     source: Source, order: Order, plan: ReadPlan, options: Options
 ) -> ChunkOwners | None:
-    """None if any worker may read any record."""
+    """Assigns chunks to workers, or returns None if any worker may read any record."""
     decodes = inspection.decodes_chunks(source)
     if options.num_workers < 2 or plan.whole_batches or not (order.open_records or decodes):
         return None
-    # With chunks in turn, one worker at a time would run the transforms.
+    # If the workers took turns with the chunks, only one at a time would run the transforms.
     edges = source.chunk_edges() if decodes and not options.host else None
     return ChunkOwners(options.num_workers, None if order.in_order else len(source), edges)
 
@@ -96,7 +96,7 @@ def _task_sizes(
         worth_a_trip = sizing.fitting(
             rows // len(plan.rows), plan.step_bytes, order.steps_per_epoch
         )
-    # A timeout is for one batch, which must not wait for the slow read of many.
+    # A timeout applies to one batch, so that batch must not wait for a slow read of many.
     only_copies = plan.is_in_memory and not plan.transforms
     return TaskSizes(
         cache_size=cache_size,
@@ -113,7 +113,7 @@ def _task_sizes(
 
 
 def _counters(source: Source | None, plan: ReadPlan, options: Options) -> Counters:
-    """With the advice that `stats()` gives when input is the bottleneck."""
+    """The engine's counters, with the advice that `stats()` gives if input is the bottleneck."""
     computing = f"reads keep the CPU busy, so raise num_workers (now {options.num_workers})"
     waiting = f"reads mostly wait, so raise num_threads (now {options.num_threads})"
     if not options.num_threads:

@@ -1,6 +1,6 @@
-"""What an iterator gives for each step: from the host, sent ahead to a device, or resident.
+"""The generators behind the iterators, for host batches, device batches and resident data.
 
-These are generators. An iterator drops its own after an error or a seek, and makes a new one.
+After an error or a seek, an iterator drops its generator and makes a new one.
 """
 
 import collections
@@ -15,18 +15,18 @@ from hybrid_loader._engine.results import Result
 from hybrid_loader._loader.components import Components
 
 _SENT_AHEAD = 2
-"""How many batches are kept on their way to the device, if they have been read."""
+"""How many later batches are sent to the device early, if they have been read already."""
 
 
 class Steps(NamedTuple):
-    """What an iterator still has to give."""
+    """The steps that an iterator has yet to yield."""
 
     components: Components
     series: Series
     start: int
     stop: int
     owner: object
-    """Stands for the iterator in the engine. The iterator itself would be a reference cycle."""
+    """A token for the iterator. Giving the engine the iterator would make a reference cycle."""
 
 
 def masked_batches(steps: Steps) -> Iterator[tuple[Any, Any]]:
@@ -42,7 +42,7 @@ def masked_batches(steps: Steps) -> Iterator[tuple[Any, Any]]:
 
 
 def plain_batches(steps: Steps) -> Iterator[Any]:
-    """Each step's batch without its masked rows, or None if it has no others."""
+    """Each step's batch without its masked rows, or None if all of its rows are masked."""
     components = steps.components
     if components.on_device:
         for step, (arrays, mask) in enumerate(_on_device(steps), steps.start):
@@ -95,14 +95,15 @@ def _host_results(steps: Steps) -> Iterator[Result]:
     engine, step = steps.components.engine, steps.start
     assert engine
     while step < steps.stop:
-        # What is taken from a stream and not handed out could only be had by reading it again.
+        # Take one step at a time from a stream. If the loop stops, any extra step that was taken
+        # could be recovered only by rereading the stream.
         stop = step + 1 if steps.components.stream else steps.stop
         if not (results := collections.deque(engine.take(steps.series, step, stop, steps.owner))):
             return
         step = results[-1].steps.stop
         while results:
             result = results.popleft()
-            # Skipped records count when their own batch is handed out.
+            # Skipped records are counted when their own batch is handed out.
             for part in (
                 [result.cut(x, x + 1) for x in result.steps] if result.skipped else [result]
             ):
@@ -134,7 +135,7 @@ def _on_device(steps: Steps) -> Iterator[tuple[Any, np.ndarray | None]]:
             return
         if not sent:
             sent.append(_send(components, ready[0]))
-        with contextlib.suppress(ValueError):  # It comes again at that batch's own step.
+        with contextlib.suppress(ValueError):  # The error is raised again at that batch's own step.
             for result in ready[len(sent) :]:
                 sent.append(_send(components, result))
         result, arrays = sent.popleft()
@@ -167,10 +168,10 @@ def _without_padding(steps: Steps, step: int, arrays: list[Any], mask: Any) -> A
 
 
 def _real_rows(components: Components, step: int, mask: np.ndarray) -> np.ndarray | None:
-    """The rows of the global batch that hold a record, or None for all."""
+    """The rows of the global batch that hold a record, or None if all of them do."""
     placement, order = components.placement, components.order
     if placement.most_rows < placement.batch_size:
-        # This process sees only its own rows, so it must go by the order alone.
+        # This process sees only its own rows of the mask, so it must rely on the order.
         count = order.real_rows(step) if order.pads else placement.batch_size
         held = sum(len(range(r.start, min(r.stop, count))) for r in placement.row_ranges)
         if mask.sum() < held:

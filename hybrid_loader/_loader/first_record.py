@@ -1,4 +1,4 @@
-"""Learning the form of all records from the first one that loads."""
+"""Learning the schema of all records from the first record that can be read."""
 
 import contextlib
 import dataclasses
@@ -40,21 +40,21 @@ from hybrid_loader._streams.stream import Stream
 from hybrid_loader._transforms.host import HostTransforms, jax_on_cpu
 
 _FAILURES = 64
-"""Unless failures are to be skipped, this many mean a fault in the code."""
+"""Without `on_error="skip"`, this many failures are taken to mean a bug, and end the search."""
 _NULLS = 256
-"""How many records of a table are looked at for one that has no null."""
+"""How many records of a table to search for one that has no null."""
 _DIGESTED = 2**16
 _GRACE_SECONDS = 0.5
-"""Lets a search through failing records end by itself, with their error."""
+"""Extra time, so that a search through failing records raises their error and not a timeout."""
 
 
 class _Observed(Source):
-    """Reads a source, and notes the form in which it gives its records."""
+    """Wraps a source, to observe whether its `read` returns columns or records."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.columns: Any = None
-        """What the last read gave, if that was columns."""
+        """The result of the last read, if that was columns."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -74,7 +74,7 @@ class _Observed(Source):
 
 @dataclasses.dataclass
 class Search:
-    """Looks for the first record that survives the transforms, and learns from it."""
+    """Finds the first record that passes the transforms, and learns the schemas from it."""
 
     transforms: HostTransforms
     batch_size: int | None
@@ -84,7 +84,7 @@ class Search:
     timeout: float | None
     cache: ChunkCache
     digest: str = ""
-    """Of the record that was found, as the source gave it."""
+    """A digest of the record that was found, before any transform."""
     gives_columns: bool = False
     """True if the source's `read` returns columns of numbers or text, and not records."""
     _deadline: float = math.inf
@@ -94,7 +94,7 @@ class Search:
         return self.batch_size is None
 
     def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
-        """`on_thread` lets the timeout end a wait for a read that is stuck."""
+        """Searches. With `on_thread` it uses a new thread, so that a stuck read can time out."""
         self._deadline = time.monotonic() + (self.timeout or math.inf)
         search = functools.partial(self._search, source)
         return self._wait_for(search, self.timeout) if self.timeout and on_thread else search()
@@ -117,7 +117,7 @@ class Search:
         return result.result()
 
     def _search(self, source: Source | Stream) -> Schemas:
-        # Each notice comes again when the record is read for a batch.
+        # Discard warnings. They are emitted when the record is read again for a batch.
         with jax_on_cpu(), notices.collected(), Reading.in_order(self.cache).of(0):
             if isinstance(source, Stream):
                 return self._first_good(source.peek(SEARCH_LIMIT, self.batch_size or 1), None)
@@ -131,16 +131,17 @@ class Search:
             return schemas
 
     def _candidates(self, observed: _Observed) -> Iterator[tuple[int, Any]]:
-        """Records from the start, and then spread over a source too large to search."""
+        """The first records in order, and then a sample of the rest if the source is large."""
         count = SEARCH_LIMIT if inspection.is_endless(observed.source) else len(observed)
         spread = range(SEARCH_LIMIT, count, max(1, count // SEARCH_LIMIT))
         indices = itertools.chain(range(min(count, SEARCH_LIMIT)), spread)
         return (self._read(observed, index, count) for index in indices)
 
     def _read(self, observed: _Observed, index: int, stop: int) -> tuple[int, Any]:
-        """A record and its index. In columns, a later one stands in for one with a null.
+        """Reads a record, and returns its index and value. A table row with a null is passed over.
 
-        The null would pass for text, and put the blame on every record that has a number there.
+        A null in the first record would be taken for text, and every record that has a number there
+        would then be blamed. So the next row with no null is used, if one is near.
         """
         record = read_record(observed, index, copy=bool(self.transforms))
         if self.transforms or not _holds_null(observed.columns):
@@ -152,11 +153,11 @@ class Search:
         return index, read_record(observed, index)
 
     def _check_part(self, name: str, indices: range, observed: _Observed, schema: Schema) -> bool:
-        """Raises if the part's first good record has another form. False if it finds none."""
+        """Checks the first good record of a part against the schema. False if there is none."""
         for candidate in indices[:_FAILURES]:
             index, record = self._read(observed, candidate, indices.stop)
             if record is FILTERED or type(record) is Raised:
-                continue  # Its own step reports it.
+                continue  # The error is raised at that record's own step.
             try:
                 record = self.transforms.apply(record, index, self.seed, (0, index))
             except Exception:
@@ -219,7 +220,7 @@ def _holds_null(columns: Any) -> bool:
 
 def _digest(record: Any) -> str:
     digest = hashlib.sha256()
-    with contextlib.suppress(ValueError):  # Keys that cannot be sorted.
+    with contextlib.suppress(ValueError):  # JAX cannot sort some dicts' keys.
         for leaf in jax.tree.leaves(record):
             if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
                 digest.update(np.asarray(leaf).flat[:_DIGESTED].tobytes())

@@ -1,7 +1,7 @@
-"""The numbers with which a loader marks its caches, so that it never takes another's for its own.
+"""The numbers that mark a loader's caches, so that it never uses another loader's cache.
 
-They are constants in compiled programs, which must be the same in every process and run. So
-they are a digest of the loader, and a count that this process never uses twice.
+They are constants in compiled programs, which must be identical in every process and run. So each
+is a hash of the loader's settings, and of a counter that separates equal loaders in one process.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ _counts: dict[str, "itertools.count[int]"] = {}
 
 
 class Identities:
-    """Gives the same range each time: one number, or one for each origin of a stream."""
+    """A callable that returns a loader's numbers: one, or one for each origin of a stream."""
 
     def __init__(self, settings: Any, first_record: str, is_stream: bool) -> None:
         self._settings, self._first_record = repr(settings), first_record
@@ -27,9 +27,9 @@ class Identities:
         self._range: range | None = None
 
     def __call__(self) -> range:
-        """Settled at first use, when JAX knows its processes."""
+        """Chooses the numbers on the first call, when JAX knows the number of processes."""
         if self._range is None:
-            # One process's data may differ from another's, but their programs must not.
+            # Processes may have different data, but must compile the same programs.
             key = self._settings + (self._first_record if jax.process_count() == 1 else "")
             with _lock:
                 self._range = self._range or self._unused(hashlib.sha256(key.encode()).hexdigest())
@@ -39,7 +39,7 @@ class Identities:
         while True:
             count = next(_counts.setdefault(key, itertools.count()))
             number = int.from_bytes(hashlib.sha256(f"{key}{count}".encode()).digest()[:8])
-            # Never 0, which marks an empty cache. Streams have the negative ones to themselves.
+            # 0 marks an empty cache, and negative numbers are reserved for streams.
             first, size = 1 + number % (2**31 - 1), 1
             if self._is_stream:
                 first, size = -MAX_ORIGINS * (1 + number % (2**31 // MAX_ORIGINS)), MAX_ORIGINS
@@ -49,6 +49,6 @@ class Identities:
 
 
 def name_of(function: Any) -> str:
-    """Of a transform, with no address in it."""
+    """A transform's name, without the memory address that its `repr` would contain."""
     function = getattr(function, "fn", function)
     return str(getattr(function, "__qualname__", type(function).__qualname__))

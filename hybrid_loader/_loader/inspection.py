@@ -1,4 +1,4 @@
-"""What a loader needs to know of a source and all that it wraps, asked once."""
+"""Questions that the constructor asks about a source and the sources that it wraps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,12 +26,12 @@ def needs_whole_batches(source: Source) -> bool:
 
 
 def may_filter(source: Source) -> bool:
-    """True if some records are known to come as `FILTERED`."""
+    """True if the source is known to return `FILTERED` for some records."""
     return any(x.has_filter for x in _unpacked_datasets(source))
 
 
 def decodes_chunks(source: Source) -> bool:
-    """True if to read one record costs as much as to read its whole chunk."""
+    """True if reading one record costs as much as reading its whole chunk."""
     return any(
         isinstance(x, ChunkedSource) or (isinstance(x, Columns) and x.decodes_chunks)
         for x in walk(source)
@@ -44,14 +44,14 @@ def rereads(source: Source) -> bool:
 
 
 def listed_records(source: Source) -> Sequence[Any] | None:
-    """All the records, if they lie in plain lists."""
+    """All the records if they are held in Python lists, and otherwise None."""
     if isinstance(source, RecordList):
         return source.records
     return source.read(np.arange(len(source))) if is_listed(source) else None
 
 
 def describe(source: Source) -> dict[str, str]:
-    """The digests of its subsets and packings. Stored checkpoints hold them."""
+    """The digests of a source's subsets and packings. Checkpoints depend on these values."""
     inner = list(map(describe, source.inner_sources()))
     if isinstance(source, Subset | Packed):
         name = "subset" if isinstance(source, Subset) else "packing"
@@ -60,7 +60,7 @@ def describe(source: Source) -> dict[str, str]:
 
 
 def _unpacked_datasets(source: Source) -> list[Records]:
-    """The datasets whose records are the source's rows. Those under a `pack` are not."""
+    """The datasets whose records become rows directly, which excludes those under a `pack`."""
     if isinstance(source, Records):
         return [source]
     inner = () if isinstance(source, Packed) else source.inner_sources()

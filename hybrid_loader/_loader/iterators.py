@@ -18,7 +18,7 @@ _NO_END = 2**62
 
 
 class StepIterator(grain.DatasetIterator[Any]):
-    """Gives `(batch, mask)` for each step up to `stop`. An error leaves it at that step."""
+    """Yields `(batch, mask)` for each step up to `stop`. After an error, it retries that step."""
 
     def __init__(self, components: Components, series: Series, step: int, stop: int | None) -> None:
         super().__init__()
@@ -26,19 +26,19 @@ class StepIterator(grain.DatasetIterator[Any]):
         self._series, self._step, self._stop = series, step, _NO_END if stop is None else stop
         self._feed: Iterator[Any] | None = None
         self._reading: Any = None
-        """Keeps what a stream knows of this pass, which goes when nothing refers to it."""
+        """The stream's `Origin` for this pass, which is freed once nothing refers to it."""
         self._owner, self._lock = object(), threading.Lock()
         self._is_restored = self._is_closed = False
 
     def __next__(self) -> Any:
         with self._lock:
             item = None
-            while item is None:  # A batch with no record is passed over.
+            while item is None:  # Skip any batch that has no records.
                 if self._is_closed:
                     raise ValueError("the iterator is closed. Get a new one from the loader.")
                 self._components.check_open()
                 if self._step >= self._stop:
-                    self._feed = None  # It refers to the last batches.
+                    self._feed = None  # Free the last batches, to which it refers.
                     raise StopIteration
                 if self._step >= MAX_STEPS:
                     raise step_limit_error(self._step)
@@ -51,7 +51,8 @@ class StepIterator(grain.DatasetIterator[Any]):
             return item
 
     def _new_feed(self) -> Iterator[Any]:
-        # Not in `set_state`, which Orbax may call beside collectives of its own.
+        # This collective is not in `set_state`, which Orbax may call while it runs collectives of
+        # its own.
         if self._is_restored:
             self._components.agree_on_position(self._series.seed, self._step)
             self._is_restored = False
@@ -68,20 +69,20 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     @property
     def state(self) -> State:
-        """A state from which `loader.next` gives the batch that this would give next."""
+        """The `State` from which `loader.next` gives this iterator's next batch."""
         self._components.check_for_device()
         return self._components.state_at(
             self._series.seed, np.int32(self._step), self._series.origin
         )
 
     def get_state(self) -> dict[str, Any]:
-        """The checkpoint of the next batch, as `Loader.save_state` gives it."""
+        """A checkpoint that resumes at the next batch, in the format of `Loader.save_state`."""
         return self._components.checkpoints.save(self._series.seed, self._step, self._series.origin)
 
     def set_state(
         self, state: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
     ) -> None:
-        """Goes to a checkpoint from either view. The step at which it stops stays."""
+        """Moves to a checkpoint from either view. The iterator still stops at the same step."""
         seed, step, origin = self._components.checkpoints.load(state, rebatch, check_data)
         if step.ndim:
             raise ValueError(
@@ -97,7 +98,7 @@ class StepIterator(grain.DatasetIterator[Any]):
                 self._reading = stream.bookmarks.origin(origin)
 
     def close(self) -> None:
-        """Stops what was being read ahead for it. The loader stays open."""
+        """Stops reading ahead for this iterator. The loader stays open."""
         self._is_closed, self._feed = True, None
         self._release()
 
@@ -106,7 +107,7 @@ class StepIterator(grain.DatasetIterator[Any]):
             self._components.engine.release(self._owner)
 
     def __del__(self) -> None:
-        """Unlike Grain's, it does not close: the next epoch's loop wants what is read ahead."""
+        """Does not close, unlike Grain's, because the next epoch's loop can use the read-ahead."""
 
 
 class StackIterator(StepIterator):
@@ -127,7 +128,7 @@ class StackIterator(StepIterator):
 
 @dataclasses.dataclass
 class Epochs:
-    """What the next `for` loop over a loader gets."""
+    """The seed and the epoch that the next `for` loop over a loader will use."""
 
     seed: int
     epoch: int = 0
@@ -143,7 +144,7 @@ class EpochIterator(StepIterator):
         self._epochs = epochs
         order, shards = components.order, components.placement.row_shards
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
-        # A batch that varies is checked when it is sent, since `collate` may pad it.
+        # A loose batch is checked later, when it is sent, since `collate` may pad it.
         if not series.loose and shards > 1 and components.has_holes:
             raise feeds.unshardable(components, "may be short")
         if not series.loose and order.pads and last_rows % shards:
@@ -166,7 +167,7 @@ class EpochIterator(StepIterator):
     def set_state(
         self, state: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
     ) -> None:
-        """Goes to a checkpoint, to give the rest of its epoch. Later loops follow on."""
+        """Moves to a checkpoint, and ends with its epoch. The next `for` loop gets the next one."""
         super().set_state(state, rebatch=rebatch, check_data=check_data)
         stream, length = self._components.stream, self._components.order.steps_per_epoch
         with self._epochs.lock:

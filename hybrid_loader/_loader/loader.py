@@ -43,32 +43,39 @@ class Loader:
     ([4, 0], [True, False])
 
     Args:
-        source: Arrays (alone, or in a dict or tuple), anything with `__len__` and
-            `__getitem__`, one of our sources, or any iterable or generator function.
-        batch_size: Rows in the global batch, or None if the elements are batches.
-        shuffle: Takes a new permutation of the records in each epoch. For data past
-            memory, a `ChunkShuffle`.
-        replace: Draws records independently, with replacement.
-        weights: One number a record, to draw in proportion to. Implies `replace`.
-        sampler: `sampler(rng, epoch)` gives an epoch's batches, as lists of indices. It takes
-            the place of `shuffle`, `replace`, `weights` and `remainder`.
-        seed: From 0 to 2^32 - 1.
-        remainder: An epoch's last batch is padded, dropped, or wraps into the next.
-        pad_value: What masked rows hold: a scalar, or by key, as in `{"label": -1}`.
+        source: Arrays (alone, or in a dict or tuple), any object with `__len__` and
+            `__getitem__`, a source such as `hl.parquet(...)`, an iterable or a generator function.
+        batch_size: The number of rows in the global batch, or None if each of the source's
+            elements is already a batch.
+        shuffle: If True, each epoch is a new permutation of the records. For data that does not
+            fit in memory, pass a `ChunkShuffle`.
+        replace: If True, records are drawn independently, with replacement.
+        weights: One number for each record. Records are drawn in proportion to their weights,
+            with replacement.
+        sampler: A function `sampler(rng, epoch)` that returns an epoch's batches as lists of
+            indices. It cannot be combined with `shuffle`, `replace`, `weights` or `remainder`.
+        seed: The seed of the order and of random transforms, from 0 to 2^32 - 1.
+        remainder: What to do with an epoch's short last batch: "pad" it with masked rows, "drop"
+            it, or "wrap", which fills it from the next epoch.
+        pad_value: The value of masked rows: one scalar, or scalars by key, as in `{"label": -1}`.
             By default they hold real records in a shuffled loader, and zeros in any other.
-        transforms: Record transforms, then `BatchMap`s, then `DeviceMap`s and
-            `HostCallback`s.
-        collate: `collate(records) -> batch`, in the place of stacking. In a `for` loop
-            it may return anything.
-        sharding: The `Device` or `Sharding` where batch and mask live.
-        cache_size: Batches in a block, the unit that is sent to the device and cached.
-        chunk_memory: Bytes of decoded chunks, such as row groups, that a process may keep.
-        num_workers: Grain worker processes. With 0, this process reads.
-        num_threads: Threads that read at once, here or in each worker. With 0, the
-            caller reads, and nothing is read in the background.
-        callback: "pure" refills through `pure_callback`, where JAX refuses `io_callback`.
-        on_error: "skip" masks the row of a record that raises, and counts it.
-        timeout: Seconds to wait for a batch, or a block in `jit`, before `TimeoutError`.
+        transforms: The transforms to apply, in this order: record transforms, then `BatchMap`s,
+            then `DeviceMap`s and `HostCallback`s.
+        collate: A function `collate(records) -> batch` to use instead of stacking the records. For
+            `for batch in loader`, its batches may have any structure and shapes.
+        sharding: The `Device` or `Sharding` on which to put each batch and its mask.
+        cache_size: The number of batches in a block, which compiled loops send to the device at
+            once and cache there.
+        chunk_memory: How many bytes of decoded chunks, such as row groups, each process may keep.
+        num_workers: The number of Grain worker processes. With 0, this process does the reading.
+        num_threads: The number of reading threads, in this process or in each worker. With 0, the
+            calling thread reads, and nothing is read in the background.
+        callback: How code inside `jit` fetches a block: "io" uses `io_callback`, and "pure" uses
+            `pure_callback`, for transformations in which JAX refuses `io_callback`.
+        on_error: With "raise", a record that fails raises a `RecordError`. With "skip", its row is
+            masked, and it is counted in `stats()`.
+        timeout: How many seconds to wait for a batch, or for a block in a compiled loop, before
+            raising `TimeoutError`.
     """
 
     def __init__(
@@ -113,17 +120,17 @@ class Loader:
 
     @property
     def num_records(self) -> int | None:
-        """The number of the source's elements, or None for a stream or an endless one."""
+        """The length of the source, or None for a stream or an endless dataset."""
         return self._components.order.num_records
 
     @property
     def batch_size(self) -> int:
-        """The rows of a global batch."""
+        """The number of rows in a global batch."""
         return self._components.placement.batch_size
 
     @property
     def cache_size(self) -> int:
-        """The batches in a block."""
+        """The number of batches in a block."""
         return self._components.compiled.stepper.supply.cache_size
 
     @property
@@ -141,16 +148,16 @@ class Loader:
 
     @property
     def element_spec(self) -> Any:
-        """A batch after all transforms, as `jax.ShapeDtypeStruct`s."""
+        """The shapes and dtypes of a batch after all transforms, as `jax.ShapeDtypeStruct`s."""
         check_one_form(self._components.formless)
         return jax.tree.map(lambda spec: spec, self._spec)
 
     def zeros(self) -> Any:
-        """A batch of zeros, like those of `iterate`, to initialise a model with."""
+        """A batch of zeros, shaped like those of `iterate`, for initialising a model."""
 
         def zeros(spec: jax.ShapeDtypeStruct) -> Any:
             if self._components.on_device:
-                with jax.transfer_guard("allow"):  # JAX sends the zero itself from the host.
+                with jax.transfer_guard("allow"):  # JAX sends the scalar zero from the host.
                     return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
             return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
 
@@ -162,7 +169,7 @@ class Loader:
         return engine.counters.snapshot() if engine else Stats()
 
     def close(self) -> None:
-        """Stops the threads and workers, promptly. Batches already taken stay valid."""
+        """Stops the threads and workers promptly. Batches that you already have stay valid."""
         self._components.close()
 
     def __enter__(self) -> Self:
@@ -173,7 +180,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next `for` loop gives. It can be set."""
+        """The epoch that the next `for` loop will run through. You can assign to it."""
         return self._epochs.epoch
 
     @epoch.setter
@@ -184,27 +191,31 @@ class Loader:
         self._epochs.epoch = epoch
 
     def __iter__(self) -> EpochIterator:
-        """The batches of epoch `self.epoch`, without padding. Adds one to `self.epoch`."""
+        """Iterates over epoch `self.epoch` without padding, and adds one to `self.epoch`."""
         return EpochIterator(self._open(), self._epochs)
 
     def iterate(self, state: State | None = None, *, steps: int | None = None) -> StepIterator:
-        """`(batch, mask)` in fixed shapes, from `state` or step 0, for `steps` or forever."""
+        """Iterates over `(batch, mask)` pairs, all of the same shapes.
+
+        It starts at `state`, or at step 0. It stops after `steps` steps, or else runs on through
+        the epochs.
+        """
         return StepIterator(self._open_masked(), *self._range(state, steps))
 
     def stacks(
         self, size: int, state: State | None = None, *, steps: int | None = None
     ) -> StepIterator:
-        """Like `iterate`, with `size` steps stacked on a new first axis, or fewer at the end."""
+        """Like `iterate`, but stacks `size` steps on a new first axis. The last may have fewer."""
         self._components.options.refuse_host_callback("stacks")
         return StackIterator(
             self._open_masked(), *self._range(state, steps), integer("size", size, 1)
         )
 
     def dataset(self) -> grain.MapDataset[tuple[Any, np.ndarray]]:
-        """One epoch as a Grain dataset: element s is the `(batch, mask)` of `iterate` at step s.
+        """One epoch as a Grain dataset, whose element s is the `(batch, mask)` of step s.
 
-        Grain's threads and workers read it, not the loader's. With `.repeat()`, it goes on
-        through the later epochs.
+        It is read by Grain's threads and workers, not by the loader's. With `.repeat()`, it
+        continues through the later epochs.
         """
         components = self._open_masked()
         options, order = components.options, components.order
@@ -223,9 +234,9 @@ class Loader:
         )
 
     def indices(self, step: Any, key: Any = None) -> np.ndarray:
-        """The record in each row of a step's global batch, as int64, and -1 in padding.
+        """The record index in each row of a step's global batch, as int64, or -1 for padding.
 
-        It reads nothing. `key` is the one that `init_state` got, if any.
+        It reads no data. If you passed a `key` to `init_state`, pass the same one here.
         """
         components = self._components
         if components.stream:
@@ -237,9 +248,9 @@ class Loader:
         return np.where(located.mask, located.indices.astype(np.int64), -1)[0]
 
     def init_state(self, key: Any = None, *, step: Any = 0) -> State:
-        """A state at `step`, with a PRNG key in the place of the seed if one is given.
+        """Makes a state at `step`. If a PRNG `key` is given, it replaces the loader's seed.
 
-        It reads nothing, and works under `jit` and `vmap`.
+        It reads no data, and works under `jit` and `vmap`.
         """
         components = self._open_in_jit()
         if components.stream and key is not None:
@@ -251,9 +262,9 @@ class Loader:
         return components.compiled.init(seed, step)
 
     def next(self, state: State) -> tuple[Any, jax.Array, State]:
-        """`(batch, mask, state)` for the state's step. A pure function, to use in `jit`.
+        """Returns the state's `(batch, mask)` and the next state. It is pure, and works in `jit`.
 
-        From a Python loop, donate the state, or each call copies the cache:
+        When you call it from a Python loop, donate the state, or every call will copy the cache:
         `jax.jit(loader.next, donate_argnums=0)`.
         """
         return self._open_for(state, 1).compiled.next(state)
@@ -272,12 +283,12 @@ class Loader:
         """Runs `fn(carry, batch, mask) -> (carry, y)` in a compiled loop, block by block.
 
         Args:
-            fn: The step. As with `jit`, what it closes over is fixed when it is traced.
-            carry: Its first carry. Leaves that JAX cannot trace pass through.
-            state: Where to start.
-            steps: How many steps. The default is `len(loader)`.
-            progress: Shows a tqdm bar.
-            donate: Gives up the carry's arrays, so that no second copy of them is made. If the
+            fn: The step function. As with `jit`, what it closes over is fixed when it is traced.
+            carry: The initial carry. Leaves that JAX cannot trace are passed through unchanged.
+            state: The state to start from.
+            steps: The number of steps to run. The default is `len(loader)`.
+            progress: If True, shows a tqdm progress bar.
+            donate: If True, donates the carry's arrays, so that they are not copied. If the
                 loop fails, the error's `carry` and `state` are those after the last step that ran.
                 Inside a trace it has no effect: donate to your own `jit` instead.
             unroll: As in `lax.scan`, for the loop over a block's steps.
@@ -293,9 +304,10 @@ class Loader:
         return self._scans.scan(fn, carry, state, steps, options)
 
     def map(self, fn: Callable[[Any], Any]) -> Any:
-        """`fn(batch)`, which gives one result a row, for exactly N records in their order.
+        """Applies `fn(batch)` to all the records in order, and concatenates the results.
 
-        Outside `jit` it compiles on every call, as `reduce` does. To call it often, wrap
+        `fn` must return one result for each row, and the output has exactly `num_records` rows.
+        Outside `jit`, every call compiles again, as it does for `reduce`. To call it often, wrap
         it: `jax.jit(lambda params: loader.map(...))`.
         """
         components, _ = self._open_pass("map")
@@ -304,9 +316,9 @@ class Loader:
         return self._scans.map(fn, self.num_records or 0, components.options.seed)
 
     def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
-        """Folds `fn(carry, batch, mask) -> carry` over every record once, in their order.
+        """Folds `fn(carry, batch, mask) -> carry` over all the records once, in order.
 
-        Outside `jit`, it runs a stream to its end.
+        Outside `jit` it also accepts a stream, which it reads to the end.
         """
         components = self._open_in_jit()
         if components.stream and components.engine and not is_tracing():
@@ -320,17 +332,18 @@ class Loader:
         return self._scans.reduce(fn, init, steps, components.options.seed)
 
     def save_state(self, state: State) -> dict[str, Any]:
-        """A small JSON-ready checkpoint of a state, or of stacked chains."""
+        """Returns a small, JSON-serialisable checkpoint of a state or of stacked states."""
         states.check_state(state, self._cache_spec, chains=True)
         return self._components.checkpoints.save(*self._components.position_of(state))
 
     def load_state(
         self, saved: dict[str, Any], *, rebatch: bool = False, check_data: bool = True
     ) -> State:
-        """The state of a checkpoint from either view. It takes the saved seed.
+        """Returns the state for a checkpoint from either view. It uses the checkpoint's seed.
 
-        With `rebatch`, one of another `batch_size` goes on from the same record. With
-        `check_data=False`, one that was made on other data or by another process is taken too.
+        With `rebatch=True`, a checkpoint of another `batch_size` continues from the same record.
+        With `check_data=False`, a checkpoint is accepted even if it was made on other data or by
+        another process.
         """
         components = self._open()
         components.check_for_device()
@@ -367,7 +380,7 @@ class Loader:
     def _open_for(self, state: State, steps: int) -> Components:
         components = self._open_in_jit()
         states.check_state(state, self._cache_spec)
-        # With no callback to raise, a resident loader can refuse only outside `jit`.
+        # A resident loader has no callback that could raise, so it can check only outside `jit`.
         if not components.engine and is_concrete(state.step):
             stop = int(jax.device_get(state.step)) + steps
             if stop > MAX_STEPS:

@@ -1,4 +1,4 @@
-"""How much memory this process could get at the most."""
+"""An upper bound on the memory that this process can get."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 def most_memory(processes: int) -> float:
-    """The bytes that so many processes like this one could add, or inf if that is not known."""
+    """The bytes that `processes` processes like this one can get in total, or inf if unknown."""
     if sys.platform == "win32":
         return math.inf
     import resource

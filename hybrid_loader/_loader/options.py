@@ -1,4 +1,4 @@
-"""The constructor's options, checked once so that the code behind can trust them."""
+"""The constructor's options, which are validated once so that later code can trust them."""
 
 import dataclasses
 import numbers
@@ -62,7 +62,7 @@ class Options:
 
 
 def check_options(given: Mapping[str, Any]) -> Options:
-    """The options of `Loader`, which are checked against the source later."""
+    """Validates the arguments of `Loader`. Checks that need the source come later."""
     host, device = _split_transforms(given["transforms"], given["collate"])
     batch_size, cache_size = given["batch_size"], given["cache_size"]
     by_chunks = _chunk_shuffle(given["shuffle"])
@@ -104,7 +104,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
 
 
 def _bytes(name: str, value: Any) -> int:
-    """Sizes are often written as 4e9."""
+    """Accepts whole floats too, since sizes are often written as 4e9."""
     is_whole = isinstance(value, float) and value.is_integer()
     return integer(name, int(value) if is_whole else value, 0, 2**63 - 1)
 

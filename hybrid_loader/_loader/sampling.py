@@ -1,4 +1,4 @@
-"""From the sampling options and the source's length to an order."""
+"""Choosing an order from the sampling options and the source's length."""
 
 import threading
 import warnings
@@ -22,7 +22,7 @@ from hybrid_loader._sources.source import Source
 
 
 def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
-    """Refuses a length, or the lack of one, that the options cannot work with."""
+    """Refuses a source whose length, or lack of one, does not suit the options."""
     if num_records is None:
         _refuse_without_epochs(options, is_stream)
     elif num_records < 1:
@@ -55,7 +55,7 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
 
 
 def warn_of_idle_seed(name: str, options: Options, stacklevel: int) -> None:
-    """For a stream."""
+    """Warns that the seed or key of a loader over a stream has no effect, if it has none."""
     if not options.has_random_transforms:
         warnings.warn(
             f"the {name} changes nothing here, since a stream keeps its own order and no transform "
@@ -94,7 +94,7 @@ def make_mixed_order(options: Options, mixture: Mixture) -> Order:
     by_chunks, parts = options.chunk_shuffle, []
     any_has_chunks = bool(mixture.source.longest_chunk())
     for source in mixture.source.sources:
-        # Beside files, a part that has no chunks is read at random.
+        # If other parts have chunks, a part without any is shuffled record by record.
         has_none = (
             by_chunks and not by_chunks.size and any_has_chunks and not source.longest_chunk()
         )
@@ -121,7 +121,7 @@ def check_has_steps(order: Order) -> None:
 
 
 def describe_order(options: Options, order: Order, source: Source | None) -> dict[str, Any]:
-    """What decides the order, as JSON values."""
+    """Everything that determines the order, as JSON values for a checkpoint."""
     return (
         ({} if source is None else inspection.describe(source))
         | {

@@ -1,4 +1,4 @@
-"""How many batches a block has. It follows from shapes and options, and never from a timing."""
+"""Choosing the number of batches in a block, from shapes and options and never from timings."""
 
 from hybrid_loader._core.limits import BLOCK_LIMIT
 from hybrid_loader._loader import inspection
@@ -7,17 +7,20 @@ from hybrid_loader._sources.source import Source
 
 _DEFAULT_BYTES = 4 * 2**20
 _COPIED_BYTES = 8 * 2**20
-"""A block from memory is made so fast that at 4 MiB the refills take a fifth of a short epoch."""
+"""The size of a block from memory. With 4 MiB, refills would take a fifth of a short epoch."""
 
-# The most rows in a default block: enough to hide the price of a refill, and no more, since they
-# delay the first batch.
+# The most rows in a default block. They are enough to amortise a refill. More would only delay the
+# first batch.
 _COPIED_ROWS = 2**18
 CHEAP_ROWS = 2**12
 _ANY_ROWS = 2**10
 
 _LEAST_BATCHES, _LEAST_BATCHES_BYTES = 4, 256 * 2**20
-"""On a CPU, XLA allocates a step's scratch memory anew for each block, which for a large batch
-can take as long as the step. So a block from memory has a few batches, if they fit these bytes."""
+"""A block from memory has at least this many batches, as long as they fit in this many bytes.
+
+On a CPU, XLA reallocates a step's scratch memory for each block, which for a large batch can take
+as long as the step itself.
+"""
 
 
 def cache_size(
@@ -28,11 +31,14 @@ def cache_size(
     batch_bytes: int,
     steps_per_epoch: int | None,
 ) -> int:
-    """For batches of which a process holds so many rows and bytes. A stream's `source` is None."""
+    """The `cache_size`, if a process holds `rows` and `batch_bytes` of each batch.
+
+    `source` is None for a stream.
+    """
     size = options.cache_size
     if size is None:
         only_copies = source is not None and inspection.is_in_memory(source) and not options.host
-        # A sampler would run for thousands of epochs to fill such a block of a small source.
+        # With a small source, a sampler would have to run thousands of epochs to fill such a block.
         if only_copies and not options.sampler:
             least = min(_LEAST_BATCHES, _LEAST_BATCHES_BYTES // batch_bytes)
             size = max(1, least, min(_COPIED_ROWS // rows, _COPIED_BYTES // batch_bytes))
@@ -52,5 +58,5 @@ def cache_size(
 
 
 def fitting(steps: int, batch_bytes: int, steps_per_epoch: int | None) -> int:
-    """As many of these steps as fit 4 MiB and one epoch, and at least one."""
+    """Limits `steps` to what fits in 4 MiB and in one epoch, but to no less than one."""
     return max(1, min(steps, _DEFAULT_BYTES // batch_bytes, steps_per_epoch or steps))

@@ -33,7 +33,7 @@ def first_step(step: Any) -> Any:
     if step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
         raise TypeError(f"step must be one integer, but is {step}. For chains, use jax.vmap.")
     if jnp.iinfo(step.dtype).max > np.iinfo(np.int32).max:
-        # Too large a step must not wrap into a valid one. A negative one is refused later.
+        # A step that is too large must not wrap around to a valid one. -1 is refused later.
         fits = step.astype(jnp.int32).astype(step.dtype) == step
         return jnp.where(fits, step.astype(jnp.int32), -1)
     return step
@@ -48,7 +48,7 @@ def loop_options(progress: Any, donate: Any, unroll: Any) -> LoopOptions:
 
 
 def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:
-    """Refuses what is not a state of this loader's shapes, with `chains` stacked or not."""
+    """Raises unless `state` has this loader's shapes. With `chains`, it may be stacked states."""
     if not isinstance(state, State):
         raise TypeError(
             f"state must come from loader.init_state or loader.load_state, but is a "

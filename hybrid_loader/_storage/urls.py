@@ -156,6 +156,10 @@ class Store:
             f"the server sent other bytes of {self.url_of(path)} than were asked for."
         )
 
+    def request(self, path: str, call: Callable[[Any], T]) -> T:
+        """`call(file system)`, with retries. `path` is for errors."""
+        return self._retry(path, lambda: call(self._system))
+
     def _name(self, path: str) -> str:
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]
         return urllib.parse.unquote(name) if self.is_http else name

@@ -3,46 +3,58 @@
 A section of a plain file is a chunk. All the sections of a compressed file make one chunk.
 
 A table has a row for each record, and then the records' labels. It is loaded when first needed,
-so that to read a part of a large file takes only that part of its index.
+so that reading a part of a large file takes only that part of its index.
 """
 
 import array
+import contextlib
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._storage import errors, urls
+from hybrid_loader._core.errors import StorageError
+from hybrid_loader._storage import errors
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange, File, LocalFile
+from hybrid_loader._storage.folders import Folder
 from hybrid_loader._storage.index_cache import CacheEntry
 
 CHUNK_BYTES = 4 * 2**20
-"""A record that starts this far into its section opens a new one. Checkpoints rest on it."""
+"""A record that starts this far into its section opens a new one. Checkpoints depend on it."""
 _CLOCK_TICK = 0.01
+_COLUMNS = 5
+"""A record's start in its section, its size, its checksum, and its label's start and stop."""
 
-Location = tuple[int, int, bytes]
-"""A record's start and stop in the decompressed file, and a label in the format's own terms."""
+Location = tuple[int, int, int, bytes]
+"""A record's start and stop in the decompressed file, its checksum, and its label.
+
+The label is whatever else the format needs to parse the record, or to name it in an error.
+"""
 
 
 class Scanner(NamedTuple):
     """How a format finds its records."""
 
     name: str
-    """It names the entries of the cache, so it must change when `scan` gives something else."""
+    """It goes into the names of stored indexes, so it must change when `scan` or a table does."""
     scan: Callable[[str, BufferedReader, dict[str, Any]], Iterator[Location]]
     """`scan(path, contents, notes)` reads to the end, and may put what JSON can hold in `notes`.
 
-    It must put a digest of the content there, as "digest". Checkpoints rest on it.
+    It must put a digest of the content there, as "digest". Checkpoints depend on it.
     """
+    checksums: Callable[[list[bytes], Iterable[bytes]], list[int]]
+    """`checksums(contents, labels)` gives what `scan` gave, if it saw these same records."""
+    parses_everything: bool
+    """Whether the scan of a large file waits for the processor, and not for the storage."""
 
 
 class Section(NamedTuple):
-    """Where a section lies in its file, and where its table lies in the cache's entry."""
+    """Where a section lies in its file, and where its table lies in the stored index."""
 
     records: int
     start: int
@@ -64,8 +76,7 @@ class SectionTable:
     """Where the records of one section lie. Each is given by its offset from the first."""
 
     def __init__(self, data: bytes, records: int) -> None:
-        # A row has a record's start in its section, its size, and its label's start and stop.
-        self._rows = np.frombuffer(data, "<u4", 4 * records).reshape(records, 4)
+        self._rows = np.frombuffer(data, "<u4", _COLUMNS * records).reshape(records, _COLUMNS)
         self._data = data
 
     def ranges(self, offsets: np.ndarray, first: int = 0) -> list[ByteRange]:
@@ -74,21 +85,28 @@ class SectionTable:
         starts, sizes = rows[:, 0].tolist(), rows[:, 1].tolist()
         return [(first + x, first + x + size) for x, size in zip(starts, sizes, strict=True)]
 
+    def checksums(self, offsets: np.ndarray) -> list[int]:
+        return self._rows[offsets, 2].tolist()
+
     def labels(self, offsets: np.ndarray) -> Iterator[bytes]:
         """It does no work until it is iterated, since only some formats need labels to parse."""
         data, first = self._data, self._rows.nbytes
         rows = self._rows.take(offsets, 0)
-        for start, stop in zip(rows[:, 2].tolist(), rows[:, 3].tolist(), strict=True):
+        for start, stop in zip(rows[:, 3].tolist(), rows[:, 4].tolist(), strict=True):
             yield data[first + start : first + stop]
 
 
 class FileIndex:
-    """The chunks of one file. It holds their tables only if the cache cannot, and pickles none."""
+    """The chunks of one file. It holds their tables only if they could not be stored.
+
+    `shared` is the folder in which the index is stored, or None for the user's own cache.
+    """
 
     def __init__(
         self,
         file: File,
         scanner: Scanner,
+        shared: Folder | None,
         is_compressed: bool,
         sections: list[Section],
         digest: str,
@@ -99,57 +117,80 @@ class FileIndex:
             records = sum(x.records for x in sections)
             self.chunks = [Chunk(records, sections[0].start, sections[-1].stop)]
         self.digest = digest
-        self._scanner, self._entry = scanner, CacheEntry(file, scanner.name)
+        self._scanner, self._shared = scanner, shared
+        self._entry = CacheEntry(file, scanner.name, shared)
         self._tables: list[bytes] = []
+        self._is_stale = False
         self._building = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileIndex, (self.file, self._scanner, self.is_compressed, self.sections, self.digest)
-
-    @classmethod
-    def of(cls, file: File, scanner: Scanner) -> tuple["FileIndex", dict[str, Any]]:
-        """The index, from the cache or else built, and the notes of its scan."""
-        entry = CacheEntry(file, scanner.name)
-        summary, unstored = entry.summary(), list[bytes]()
-        if summary is None:
-            summary, tables = _build(file, scanner)
-            unstored = [] if entry.store(tables, summary) else tables
-        is_compressed, sections, notes = summary
-        index = cls(file, scanner, is_compressed, [Section(*x) for x in sections], notes["digest"])
-        index._tables = unstored
-        return index, notes
+        found = self.is_compressed, self.sections, self.digest
+        return FileIndex, (self.file, self._scanner, self._shared, *found)
 
     def table(self, number: int) -> SectionTable:
         return SectionTable(self._table_bytes(number), self.sections[number].records)
 
+    def check(self, contents: list[bytes], labels: Iterable[bytes], checksums: list[int]) -> None:
+        """Raises unless these bytes are the records that were indexed.
+
+        A file may have been replaced by one of the same size and time, which only a read can show.
+        """
+        if self._scanner.checksums(contents, labels) != checksums:
+            self._is_stale = True
+            with contextlib.suppress(StorageError):
+                self._entry.delete()
+            raise StorageError(
+                f"{self.file.path} has changed since it was indexed, though its size and time are "
+                "the same. Make the source again, which will index it anew."
+            )
+
     def _table_bytes(self, number: int) -> bytes:
-        """If the cache has lost the table, the file is scanned again."""
+        """If the stored table is lost or damaged, the file is scanned again."""
         section = self.sections[number]
         place = section.table_start, section.table_stop, section.table_checksum
         if not self._tables and (table := self._entry.table(*place)):
             return table
         with self._building:
-            if not self._tables:
+            if not self._tables and not self._is_stale:
                 summary, tables = _build(self.file, self._scanner)
-                if summary[1] != self.sections or summary[2]["digest"] != self.digest:
-                    raise errors.changed(self.file.path)
-                self._entry.store(tables, summary)
-                self._tables = tables
+                with contextlib.suppress(StorageError):
+                    self._entry.store(tables, summary)
+                self._is_stale = summary[1] != self.sections or summary[2]["digest"] != self.digest
+                self._tables = [] if self._is_stale else tables
+        if not self._tables:
+            raise errors.changed(self.file.path)
         return self._tables[number]
 
+    @classmethod
+    def load(cls, file: File, scanner: Scanner, shared: Folder | None) -> "Indexed | None":
+        """The stored index, or None if there is no good one. It reads nothing of the file."""
+        summary = CacheEntry(file, scanner.name, shared).summary()
+        return summary and cls._of(file, scanner, shared, summary, [])
 
-def index_files(files: list[File], scanner: Scanner) -> tuple[list[FileIndex], list[Any]]:
-    """The index of each file that has records, and the notes of each scan."""
-    each: Any = urls.at_once if any(file.is_remote for file in files) else map
-    found = [x for x in each(lambda file: FileIndex.of(file, scanner), files) if x[0].chunks]
-    if not found:
-        others = ", like all the other files" if len(files) > 1 else ""
-        raise ValueError(f"{files[0].path} is empty{others}: it holds no records. Check the paths.")
-    return [index for index, _ in found], [notes for _, notes in found]
+    @classmethod
+    def build(cls, file: File, scanner: Scanner, shared: Folder | None) -> "Indexed":
+        """Scans the file, and stores its index."""
+        summary, tables = _build(file, scanner)
+        is_stored = CacheEntry(file, scanner.name, shared).store(tables, summary)
+        return cls._of(file, scanner, shared, summary, [] if is_stored else tables)
+
+    @classmethod
+    def _of(
+        cls, file: File, scanner: Scanner, shared: Folder | None, summary: Any, tables: list[bytes]
+    ) -> "Indexed":
+        is_compressed, sections, notes = summary
+        sections = [Section(*x) for x in sections]
+        index = cls(file, scanner, shared, is_compressed, sections, notes["digest"])
+        index._tables = tables
+        return index, notes
+
+
+Indexed = tuple[FileIndex, dict[str, Any]]
+"""A file's index, and the notes of its scan."""
 
 
 def _build(file: File, scanner: Scanner) -> tuple[Any, list[bytes]]:
-    """The summary that the cache keeps for a file, and the tables of its sections."""
+    """The summary that is stored for a file, and the tables of its sections."""
     if isinstance(file, LocalFile) and abs(time.time() - file.modified_ns / 1e9) < _CLOCK_TICK:
         time.sleep(_CLOCK_TICK)  # A write within the same tick would not alter the version.
     notes: dict[str, Any] = {}
@@ -171,8 +212,9 @@ def _tables(locations: Iterator[Location]) -> Iterator[tuple[int, int, int, byte
     while location:
         first, rows, labels = location[0], array.array("I"), bytearray()
         while location and location[0] - first < CHUNK_BYTES:
-            start, stop, label = location
-            rows.extend((start - first, stop - start, len(labels), len(labels) + len(label)))
+            start, stop, checksum, label = location
+            label_start = len(labels)
             labels += label
+            rows.extend((start - first, stop - start, checksum, label_start, len(labels)))
             location = next(locations, None)
-        yield len(rows) // 4, first, stop, np.asarray(rows, "<u4").tobytes() + labels
+        yield len(rows) // _COLUMNS, first, stop, np.asarray(rows, "<u4").tobytes() + labels

@@ -1,55 +1,55 @@
-"""Reading files through their indexes, record by record or by whole chunks."""
+"""The source on which JSON lines and tar shards are written: files whose records need an index."""
 
 import abc
-import collections
+import concurrent.futures
+import copy
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from hybrid_loader._core import limits
 from hybrid_loader._formats.bounded_reads import read_bounded
-from hybrid_loader._formats.file_index import FileIndex, SectionTable
-from hybrid_loader._sources import chunks, results
-from hybrid_loader._sources.chunked import ChunkedSource
-from hybrid_loader._sources.joining import join
+from hybrid_loader._formats.file_index import FileIndex, Indexed, Scanner
+from hybrid_loader._formats.index_reader import IndexReader
+from hybrid_loader._formats.indexing import index_files
 from hybrid_loader._sources.source import Source
-from hybrid_loader._storage import forward_reads, urls
-from hybrid_loader._storage.compression import open_contents
-from hybrid_loader._storage.files import ByteRange
-
-_RECORD_OVERHEAD = 128
-"""The most bytes that Python's objects add to a record in the chunk cache."""
-_RANGES_AT_ONCE = 2**14
-_KEPT_TABLES = 4
-"""How many stay loaded while a compressed file is read from front to back."""
-
-RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
+from hybrid_loader._storage.files import File
+from hybrid_loader._storage.folders import Folder
 
 
 class IndexedFiles(Source):
     """The records of several files in turn. A format says what a record's bytes and label mean.
 
-    A record is fetched alone where that is cheap, and else taken from its whole chunk. It is cheap
-    in a large compressed file too, as long as the reads go from front to back.
+    To make one reads no data. The files are indexed when their records are first counted or read,
+    so a caller such as `hl.prepare` can first share that work out, in either of two ways:
+
+    - `source.with_index_folder(folder)`, and then `build_indexes(executor, in_flight)`. After that
+      the source, and each of its `per_file()`, can be pickled and opened anywhere with no scan.
+    - `source.per_file()` at once. Each part is then indexed by the process that first uses it.
+
+    Attributes:
+        files: The files in order, the empty ones too. Each has a `path` and a `size`, and
+            `index_cache.portable_version(file)` tells its version without reading it.
+        index_folder: The folder that `index_dir=` gave, or None for the user's own cache.
     """
 
-    def __init__(self, indexes: Sequence[FileIndex]) -> None:
-        self._indexes = indexes
-        self._whole_chunks = _WholeChunks(indexes, self._raw_records)
-        self._owners = [(x, within) for x in indexes for within in range(len(x.sections))]
-        """For each section, the index of its file and its number within that file."""
-        every = [section for index in indexes for section in index.sections]
-        self._edges = np.cumsum([0, *(section.records for section in every)])
-        self._is_compressed = np.array([index.is_compressed for index, _ in self._owners])
-        self._is_remote = np.array([index.file.is_remote for index, _ in self._owners])
-        self._has_urls = any(index.file.is_remote for index in indexes)
-        self._has_large_compressed = any(map(_is_large_compressed, indexes))
-        self._nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in every)
-        self._tables: dict[int, SectionTable] = {}
-        self._forward = forward_reads.ForwardReads()
+    def __init__(
+        self, files: Sequence[File], index_folder: Folder | None, scanner: Scanner
+    ) -> None:
+        self.files, self.index_folder, self._scanner = files, index_folder, scanner
+        self._indexes: list[FileIndex] | None = None
+        self._may_be_empty = False
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None, "_opening": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._opened: IndexReader | None = None
+        self._opening = threading.RLock()
 
     @staticmethod
     @abc.abstractmethod
@@ -66,151 +66,95 @@ class IndexedFiles(Source):
     @abc.abstractmethod
     def _place(self, label: bytes) -> str: ...
 
+    def _take_notes(self, found: list[Indexed]) -> None:
+        """Called once the files are indexed, with what the scan of each has noted."""
+
+    def with_index_folder(self, folder: Folder) -> Self:
+        """The same source, which keeps any indexes that it has yet to get in this folder."""
+        other = copy.copy(self)
+        other.index_folder = folder
+        return other
+
+    def build_indexes(
+        self, executor: concurrent.futures.Executor | None = None, in_flight: int = 1
+    ) -> None:
+        """Loads or builds the indexes, as the first `len` or read does. Later calls do nothing.
+
+        Processes that use one index folder share the building. With an `executor`, this process
+        submits its share, `in_flight` files at a time. The executor's workers must reach the index
+        folder, so without one they must be on this host.
+        """
+        with self._opening:
+            if self._indexes is None:
+                folder = self.index_folder
+                found = index_files(self.files, self._scanner, folder, executor, in_flight)
+                if not self._may_be_empty and not any(index.chunks for index, _ in found):
+                    others = ", like all the other files" if len(self.files) > 1 else ""
+                    raise ValueError(
+                        f"{self.files[0].path} is empty{others}: it holds no records. Check the "
+                        "paths."
+                    )
+                self._take_notes(found)
+                self._indexes = [index for index, _ in found]
+
+    def per_file(self) -> list[Self]:
+        """One source for each of `files`, which may have no records. This reads nothing.
+
+        If this source is indexed, they give exactly its records. If not, each knows only its own
+        file. In JSON lines, a field's integers then stay integers and its nulls stay None unless
+        that same file has a float there.
+        """
+        parts = [copy.copy(self) for _ in self.files]
+        for number, part in enumerate(parts):
+            part.files, part._may_be_empty = [self.files[number]], True
+            part._indexes = self._indexes and [self._indexes[number]]
+        return parts
+
     def __len__(self) -> int:
-        return int(self._edges[-1])
+        return self._reader.count
 
     def read(self, indices: np.ndarray) -> Iterable[Any]:
-        return read_bounded(self._read_together, indices, self._nbytes // len(self))
+        return read_bounded(self._read_together, indices, self._reader.nbytes // max(len(self), 1))
 
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(x.digest for x in self._indexes).encode()).hexdigest()
+        return hashlib.sha256("".join(x.digest for x in self._reader.indexes).encode()).hexdigest()
 
     def file_of(self, index: int) -> str:
-        return self._owners[self._section_of(index)][0].file.path
+        return self._reader.file_of(index).path
 
     def place_of(self, index: int) -> str | None:
-        number = self._section_of(index)
         try:
-            (label,) = self._table(number).labels(np.array([index - self._edges[number]]))
+            label = self._reader.label_of(index)
         except (OSError, ValueError):  # The error that is being described says why.
             return None
         return self._place(label)
 
     def chunk_edges(self) -> np.ndarray:
-        return self._whole_chunks.chunk_edges()
+        return self._reader.whole_chunks.chunk_edges()
 
     def chunk_bytes(self) -> np.ndarray:
-        every = [chunk for index in self._indexes for chunk in index.chunks]
-        return np.array([x.stop - x.start + _RECORD_OVERHEAD * x.records for x in every], np.int64)
+        return self._reader.chunk_bytes()
 
     def inner_sources(self) -> Sequence[Source]:
         """A loader plans for chunks if it finds a `ChunkedSource`. Plain files need no plan."""
-        return [self._whole_chunks] if self._has_urls or self._is_compressed.any() else []
+        return [self._reader.whole_chunks] if self._reader.has_costly_records else []
 
     def close(self) -> None:
-        self._whole_chunks.close()
-        self._tables.clear()
-        self._forward = forward_reads.ForwardReads()
+        if self._opened:
+            self._opened.close()
+
+    @property
+    def _reader(self) -> IndexReader:
+        if self._opened is None:
+            with self._opening:
+                self.build_indexes()
+                indexes = [index for index in self._indexes or () if index.chunks]
+                self._opened = self._opened or IndexReader(indexes, self._raw_records)
+        return self._opened
 
     @property
     def _paths(self) -> list[str]:
-        return [index.file.path for index in self._indexes]
+        return [file.path for file in self.files]
 
     def _read_together(self, indices: np.ndarray) -> list[Any]:
-        return self._parse(self._read_raw(indices), indices)
-
-    def _read_raw(self, indices: np.ndarray) -> list[Any]:
-        whole = self._wants_whole_chunk(indices)
-        if self._has_large_compressed:
-            whole &= ~self._goes_forward(indices)
-        if whole.all():
-            return self._whole_chunks.read(indices)
-        if not whole.any():
-            return self._fetch(indices)
-        from_chunks = np.flatnonzero(whole), self._whole_chunks.read(indices[whole])
-        fetched = np.flatnonzero(~whole), self._fetch(indices[~whole])
-        return join([from_chunks, fetched], len(indices))
-
-    def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
-        reading = chunks.current_reading()
-        if reading and reading.pattern.lifetime is not None:
-            return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
-        numbers = self._section_of(indices)
-        cached_size = self._nbytes + _RECORD_OVERHEAD * len(self)
-        all_fit = reading is not None and cached_size <= reading.cache.memory
-        return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
-
-    def _goes_forward(self, indices: np.ndarray) -> np.ndarray:
-        """Which records lie in a large compressed file that is being read from front to back."""
-        reading, numbers = chunks.current_reading(), self._section_of(indices)
-        # An order goes back once where its epoch ends. A shuffled subset does so all the time.
-        if (reading and not reading.pattern.in_order) or (np.diff(numbers) < -1).sum() > 2:
-            return np.zeros(len(indices), bool)
-        found, places = np.unique(numbers, return_inverse=True)
-        owners = [self._owners[number][0] for number in found.tolist()]
-        return np.array([_is_large_compressed(x) and self._forward.suits(x.file) for x in owners])[
-            places
-        ]
-
-    def _fetch(self, indices: np.ndarray) -> list[Any]:
-        """Reads only these records' bytes, with one call for each file."""
-        by_file: dict[FileIndex, list[ByteRange]] = collections.defaultdict(list)
-        places, labels = [], []
-        for number, places_of_section, offsets in chunks.split(self._edges, indices):
-            (index, within), table = self._owners[number], self._table(number)
-            by_file[index] += table.ranges(offsets, index.sections[within].start)
-            places.append(places_of_section)
-            labels.append(table.labels(offsets))
-        each: Any = urls.at_once if self._has_urls else map
-        fetched = each(lambda index: self._read_ranges(index, by_file[index]), list(by_file))
-        records = self._raw_records(list(itertools.chain(*fetched)), itertools.chain(*labels))
-        return results.take(records, np.concatenate(places).argsort())
-
-    def _read_ranges(self, index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
-        if index.is_compressed:
-            return self._forward.read_ranges(index.file, index.chunks[0].stop, ranges)
-        return index.file.read_ranges(ranges)
-
-    def _table(self, number: int) -> SectionTable:
-        if (table := self._tables.get(number)) is None:
-            index, within = self._owners[number]
-            if index.is_compressed:
-                loaded = [x for x in list(self._tables) if self._is_compressed[x]]
-                for old in loaded[:-_KEPT_TABLES]:
-                    self._tables.pop(old, None)
-            table = self._tables[number] = index.table(within)
-        return table
-
-    def _section_of(self, index: Any) -> Any:
-        return self._edges.searchsorted(index, side="right") - 1
-
-
-def _is_large_compressed(index: FileIndex) -> bool:
-    kept = forward_reads.KEPT_BLOCKS * forward_reads.BLOCK_BYTES
-    return index.is_compressed and index.chunks[0].stop > kept
-
-
-class _WholeChunks(ChunkedSource):
-    """The raw records, through the loader's chunk cache."""
-
-    _hl_copies_chunks = False
-
-    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
-        self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]
-        """For each chunk, the index of its file and its number within that file."""
-        self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
-        self._raw_records = raw_records
-
-    def read_chunk(self, number: int) -> list[Any]:
-        index, within = self.owners[number]
-        if index.is_compressed:
-            return self._decompress(index)
-        chunk, table = index.chunks[within], index.table(within)
-        offsets = np.arange(chunk.records)
-        data = index.file.read(chunk.start, chunk.stop)
-        contents = [data[start:stop] for start, stop in table.ranges(offsets)]
-        return self._raw_records(contents, table.labels(offsets))
-
-    def _decompress(self, index: FileIndex) -> list[Any]:
-        """It goes section by section, so that the file is not held as well as its records."""
-        records = []
-        with open_contents(index.file)[0] as file:
-            for number, section in enumerate(index.sections):
-                table, offsets = index.table(number), np.arange(section.records)
-                file.seek(section.start)
-                data = file.read(section.stop - section.start)
-                for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
-                    contents = [data[start:stop] for start, stop in table.ranges(some)]
-                    records += self._raw_records(contents, table.labels(some))
-            file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
-        return records
+        return self._parse(self._reader.read(indices), indices)

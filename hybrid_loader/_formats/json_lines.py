@@ -6,7 +6,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from io import BufferedReader
 from typing import Any, NamedTuple
 
@@ -15,8 +16,11 @@ import numpy as np
 
 from hybrid_loader._core import limits
 from hybrid_loader._formats import json_numbers
-from hybrid_loader._formats.file_index import FileIndex, Location, Scanner, index_files
+from hybrid_loader._formats.file_index import Indexed, Location, Scanner
 from hybrid_loader._formats.indexed_files import IndexedFiles
+from hybrid_loader._storage.files import File
+from hybrid_loader._storage.folders import Folder
+from hybrid_loader._storage.index_cache import shared_folder
 from hybrid_loader._storage.paths import Paths, find, listed
 
 _TRIAL = 100
@@ -30,21 +34,26 @@ _decode = json.JSONDecoder().raw_decode
 class JsonLines(IndexedFiles):
     """The parsed lines of several files in turn. A record's label is its line's number."""
 
-    def __init__(
-        self,
-        indexes: Sequence[FileIndex],
-        all_valid: bool,
-        mixed_fields: Sequence[json_numbers.MixedField],
-        float_bits: int,
-    ) -> None:
-        super().__init__(indexes)
-        self._all_valid, self._mixed_fields, self._float_bits = all_valid, mixed_fields, float_bits
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return JsonLines, (self._indexes, self._all_valid, self._mixed_fields, self._float_bits)
+    def __init__(self, files: list[File], index_folder: Folder | None, paths: list[str]) -> None:
+        super().__init__(files, index_folder, _SCANNER)
+        self._suspects = _possible_descriptions(files, paths)
+        x64 = jax.config.read("jax_enable_x64")
+        self._float_bits = json_numbers.FLOAT64_BITS if x64 else json_numbers.FLOAT32_BITS
 
     def __repr__(self) -> str:
         return f"json_lines({self._paths!r})"
+
+    def _take_notes(self, found: list[Indexed]) -> None:
+        for index, _ in found:
+            if index.file.path in self._suspects and sum(x.records for x in index.chunks) == 1:
+                raise ValueError(
+                    f"{index.file.path} is one JSON value, and seems to describe the files beside "
+                    "it. Leave it out, as with a glob such as '*.jsonl', or if it is data, list it "
+                    "by name."
+                )
+        notes = [notes for _, notes in found]
+        self._all_valid = not any("has bad lines" in x for x in notes)
+        self._mixed_fields = json_numbers.mixed_fields(notes)
 
     @staticmethod
     def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[bytes]:
@@ -70,37 +79,40 @@ class JsonLines(IndexedFiles):
         return f"line {int(label)}"
 
 
-def json_lines(paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> JsonLines:
+def json_lines(
+    paths: Paths,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+) -> JsonLines:
     """JSON lines files as a source whose records are the parsed lines.
 
-    The first use of a file reads all of it, to build an index that is cached on disk.
+    When the records are first counted or read, each file is parsed once to build its index, which
+    is then kept on disk.
 
     Args:
         paths: A path, folder, glob or URL, or a list of those. A file may be compressed with
             gzip, zstd, bzip2 or xz, and is then one chunk.
-        storage_options: Passed to fsspec for URLs.
+        storage_options: Passed to fsspec for URLs. `index_dir` gets them too, unless the files
+            are at URLs of another kind.
+        index_dir: A folder or URL in which hosts share the indexes, in place of their own caches.
     """
-    paths = listed(paths, "hl.json_lines")
-    indexes, notes = index_files(find(paths, storage_options, what="hl.json_lines"), _SCANNER)
-    _refuse_descriptions(indexes, paths)
-    all_valid = not any("has bad lines" in x for x in notes)
-    x64 = jax.config.read("jax_enable_x64")
-    float_bits = json_numbers.FLOAT64_BITS if x64 else json_numbers.FLOAT32_BITS
-    return JsonLines(indexes, all_valid, json_numbers.mixed_fields(notes), float_bits)
+    paths = listed(paths, what := "hl.json_lines")
+    index_folder = shared_folder(index_dir, paths, storage_options, what)
+    return JsonLines(find(paths, storage_options, what=what), index_folder, paths)
 
 
-def _refuse_descriptions(indexes: list[FileIndex], paths: list[str]) -> None:
-    """A JSON document on one line would pass for a shard of one record."""
+def _possible_descriptions(files: list[File], paths: list[str]) -> set[str]:
+    """The files that are refused if they have one line, since they then describe the others."""
     named = {path.partition("?")[0].rpartition("/")[2] for path in paths}
-    all_json = all(index.file.path.endswith(".json") for index in indexes)
-    for index in indexes if len(indexes) > 1 else ():
-        name = os.path.basename(index.file.path)
-        is_document = name.endswith(".json") and sum(x.records for x in index.chunks) == 1
-        if is_document and name not in named and (not all_json or _DESCRIPTION.fullmatch(name)):
-            raise ValueError(
-                f"{index.file.path} is one JSON value, and seems to describe the files beside it. "
-                "Leave it out, as with a glob such as '*.jsonl', or if it is data, list it by name."
-            )
+    names = {file.path: os.path.basename(file.path) for file in files if file.size}
+    all_json = all(name.endswith(".json") for name in names.values())
+    return {
+        path
+        for path, name in names.items()
+        if len(names) > 1 and name.endswith(".json") and name not in named
+        if not all_json or _DESCRIPTION.fullmatch(name)
+    }
 
 
 def _parse_line(data: bytes) -> Any:
@@ -148,7 +160,7 @@ def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Lo
                 "delete that line."
             )
         digest.update(text + b"\n")
-        yield offset, offset + len(text), b"%d" % number
+        yield offset, offset + len(text), zlib.crc32(text), b"%d" % number
     if trial:
         _check_kind(path, trial)
     notes.update(survey.notes(), digest=digest.hexdigest())
@@ -188,4 +200,8 @@ def _check_kind(path: str, trial: list[_TrialLine]) -> None:
         )
 
 
-_SCANNER = Scanner("json lines 5", _scan)
+def _checksums(lines: list[bytes], labels: Iterable[bytes]) -> list[int]:
+    return list(map(zlib.crc32, lines))
+
+
+_SCANNER = Scanner("json lines 6", _scan, _checksums, parses_everything=True)

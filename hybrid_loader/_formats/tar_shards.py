@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import tarfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from io import BufferedReader
 from typing import Any
@@ -13,31 +15,36 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core import limits
-from hybrid_loader._formats.file_index import Location, Scanner, index_files
+from hybrid_loader._formats.file_index import Location, Scanner
 from hybrid_loader._formats.indexed_files import IndexedFiles
-from hybrid_loader._storage.paths import Paths, find
+from hybrid_loader._storage.index_cache import shared_folder
+from hybrid_loader._storage.paths import Paths, find, listed
 
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
 _HEADER_LIMIT = 2**24
 """The most bytes of one member's long name or extended attributes."""
 _DIGESTED = 2**12
 """So many bytes of each member go into the fingerprint. They are fetched with its header."""
+_CHECKED = 2**6
+"""A read checks each member's header, which has its name and size, and so many of its bytes."""
 _SUSPECT_FIELDS = 10
 """So many fields with one ending were probably meant to be samples."""
 _STOPS = 2**31
 """No field stops this far into its sample."""
+_HEADER = tarfile.BLOCKSIZE
 _END_MARKER = 2 * tarfile.BLOCKSIZE
+
+_Member = tuple[tarfile.TarInfo, bytes]
+"""A member and its header."""
 
 
 class TarShards(IndexedFiles):
     """The samples of several shards in turn.
 
-    A record's label is the sample as JSON, with one number in the place of each field's bytes:
+    A record's bytes run from its first member's header to the end of its last member.
+    Its label is the sample as JSON, with one number in the place of each field's bytes:
     their start times `_STOPS`, plus their stop. A pair of numbers is slower to parse.
     """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TarShards, (self._indexes,)
 
     def __repr__(self) -> str:
         return f"tar_shards({self._paths!r})"
@@ -67,37 +74,60 @@ class TarShards(IndexedFiles):
         )
 
 
-def tar_shards(paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> TarShards:
+def tar_shards(
+    paths: Paths,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    index_dir: str | os.PathLike[str] | None = None,
+) -> TarShards:
     """WebDataset shards as a source of samples such as `{"__key__": str, "jpg": bytes}`.
 
-    The first use of a shard reads its headers, to build an index that is cached on disk.
+    When the samples are first counted or read, each shard's headers are read to build its index,
+    which is then kept on disk.
 
     Args:
         paths: A path, folder, glob, range such as "shard-{000..012}.tar" or URL, or a list of
             those. A shard may be compressed with gzip, zstd, bzip2 or xz, and is then one chunk.
-        storage_options: Passed to fsspec for URLs.
+        storage_options: Passed to fsspec for URLs. `index_dir` gets them too, unless the files
+            are at URLs of another kind.
+        index_dir: A folder or URL in which hosts share the indexes, in place of their own caches.
     """
-    indexes, _ = index_files(find(paths, storage_options, what="hl.tar_shards"), _SCANNER)
-    return TarShards(indexes)
+    paths = listed(paths, what := "hl.tar_shards")
+    index_folder = shared_folder(index_dir, paths, storage_options, what)
+    return TarShards(find(paths, storage_options, what=what), index_folder, _SCANNER)
+
+
+def _checksums(contents: list[bytes], labels: Iterable[bytes]) -> list[int]:
+    checksums, crc32 = [], zlib.crc32
+    for data, sample in zip(contents, json.loads(b"[%s]" % b",".join(labels)), strict=True):
+        del sample["__key__"]
+        checksum = 0
+        for place in sample.values():
+            start, stop = place // _STOPS, place % _STOPS
+            stop = stop if stop - start < _CHECKED else start + _CHECKED
+            checksum ^= crc32(data[start - _HEADER : stop])
+        checksums.append(checksum)
+    return checksums
 
 
 def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
     digest, has_members = hashlib.sha256(), False
 
-    def digested(members: Iterator[tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:
+    def fields(members: Iterator[_Member]) -> Iterator[tuple[tarfile.TarInfo, int]]:
+        """Each member that is a field of a sample, with its checksum."""
         nonlocal has_members
-        for member in members:
+        for member, header in members:
             has_members |= not member.isdir()
             if _is_field(member):
                 digest.update(
                     b"%s\0%d\0" % (member.name.encode(errors="surrogateescape"), member.size)
                 )
-                digest.update(file.read(min(member.size, _DIGESTED)))
-                yield member
+                digest.update(data := file.read(min(member.size, _DIGESTED)))
+                yield member, zlib.crc32(header + data[:_CHECKED])
 
     count = 0
     for members in _archives(path, file):
-        for location in _samples(path, digested(members)):
+        for location in _samples(path, fields(members)):
             count += 1
             yield location
     if has_members and not count:
@@ -110,14 +140,15 @@ def _is_field(member: tarfile.TarInfo) -> bool:
     return bool(stem and dot) and not member.isdir() and not _METADATA.match(member.name)
 
 
-def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location]:
+def _samples(path: str, members: Iterator[tuple[tarfile.TarInfo, int]]) -> Iterator[Location]:
     seen: set[str] = set()
-    key, start, stop, ranges = "", 0, 0, dict[str, int]()
+    key, start, stop, checksum, ranges = "", 0, 0, 0, dict[str, int]()
 
     def sample() -> Location:
-        return start, stop, json.dumps({"__key__": key, **ranges}, separators=(",", ":")).encode()
+        label = json.dumps({"__key__": key, **ranges}, separators=(",", ":"))
+        return start, stop, checksum, label.encode()
 
-    for member in members:
+    for member, member_checksum in members:
         folder, slash, name = member.name.rpartition("/")
         stem, _, suffix = name.partition(".")
         where = f"{path}, member {member.name!r}"
@@ -129,7 +160,8 @@ def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location
         if folder + slash + stem != key:
             if ranges:
                 yield sample()
-            key, start, ranges = folder + slash + stem, member.offset_data, {}
+            key, checksum, ranges = folder + slash + stem, 0, {}
+            start = member.offset_data - _HEADER
             if key in seen:
                 raise ValueError(
                     f"{where}: the sample {key!r} came earlier too. Give each sample its own "
@@ -139,17 +171,18 @@ def _samples(path: str, members: Iterator[tarfile.TarInfo]) -> Iterator[Location
         if (suffix := suffix.lower()) in ranges or suffix == "__key__":
             raise ValueError(f"{where}: the sample has {suffix!r} already. Rename or drop one.")
         stop = member.offset_data + member.size
-        if stop - start > limits.RECORD_LIMIT:
+        if (size := stop - start - _HEADER) > limits.RECORD_LIMIT:
             raise ValueError(
-                f"{where}: its sample takes {stop - start:,} bytes, and a record may take "
+                f"{where}: its sample takes {size:,} bytes, and a record may take "
                 f"{limits.RECORD_LIMIT:,}. Split it into smaller samples."
             )
         ranges[suffix] = (member.offset_data - start) * _STOPS + stop - start
+        checksum ^= member_checksum
     if ranges:
         yield sample()
 
 
-def _archives(path: str, file: BufferedReader) -> Iterator[Iterator[tarfile.TarInfo]]:
+def _archives(path: str, file: BufferedReader) -> Iterator[Iterator[_Member]]:
     """The members of each archive in the file. There are several if they were joined with `cat`."""
     if not file.peek(1):
         raise ValueError(f"{path} is empty, which no tar file is. Copy or write it again.")
@@ -157,16 +190,16 @@ def _archives(path: str, file: BufferedReader) -> Iterator[Iterator[tarfile.TarI
         yield _members(path, file)
 
 
-def _members(path: str, file: BufferedReader) -> Iterator[tarfile.TarInfo]:
-    start = file.tell()
+def _members(path: str, file: BufferedReader) -> Iterator[_Member]:
+    start, headers = file.tell(), _Headers(file)
     name = None
     try:
-        with tarfile.TarFile(fileobj=_Headers(file), encoding="utf-8") as tar:  # type: ignore[arg-type]
+        with tarfile.TarFile(fileobj=headers, encoding="utf-8") as tar:  # type: ignore[arg-type]
             while member := tar.next():
                 if member.size < 0:
                     raise tarfile.ReadError("a negative size")
                 name = member.name
-                yield member
+                yield member, headers.last_read
             # tarfile takes a missing or damaged header for the end.
             file.seek(tar.offset)
         _pass_end(file, start)
@@ -203,11 +236,14 @@ class _Headers:
     """The file as tarfile gets it, since tarfile would allocate whatever size a header claims."""
 
     file: BufferedReader
+    last_read: bytes = b""
+    """Once tarfile has given a member, this is its header."""
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _HEADER_LIMIT:
             raise tarfile.ReadError(f"a header of {size:,} bytes")
-        return self.file.read(size)
+        self.last_read = self.file.read(size)
+        return self.last_read
 
     def seek(self, position: int) -> int:
         return self.file.seek(position)
@@ -216,4 +252,4 @@ class _Headers:
         return self.file.tell()
 
 
-_SCANNER = Scanner("tar shards 4", _scan)
+_SCANNER = Scanner("tar shards 5", _scan, _checksums, parses_everything=False)

@@ -23,7 +23,7 @@ def scan_with_a_bar(_):
 USES = {
     "images": lambda _: hl.DecodeImage(8),
     "remote": hl.tar_shards,
-    "zstd": hl.json_lines,
+    "zstd": lambda path: len(hl.json_lines(path)),
     "progress": scan_with_a_bar,
 }
 LIBRARIES = {

@@ -50,7 +50,7 @@ def numbers(source, **options):
 
 
 def test_an_index_is_built_once_and_not_beside_the_data(path, cache):
-    hl.json_lines(path)
+    len(hl.json_lines(path))
     (entry,) = cache.iterdir()
     built = entry.stat().st_ino, entry.stat().st_mtime_ns
     assert list(pickle.loads(pickle.dumps(hl.json_lines(path)))) == ROWS
@@ -67,13 +67,14 @@ def test_a_pickle_holds_no_offsets(path, monkeypatch):
 
 def test_a_stale_index_is_not_used_even_with_the_same_size_and_time(path):
     before = path.stat()
-    hl.json_lines(path)
+    len(hl.json_lines(path))
     os.utime(write(path, ROWS[::-1]), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert list(hl.json_lines(path)) == ROWS[::-1]
 
 
 def test_a_damaged_index_is_built_again(path, cache):
-    early = pickle.dumps(hl.json_lines(path))
+    len(source := hl.json_lines(path))
+    early = pickle.dumps(source)
     (entry,) = cache.iterdir()
     good = entry.read_bytes()
     flips = [0, 5000, len(good) - 100, len(good) - 35, len(good) - 1]
@@ -98,8 +99,8 @@ def test_many_may_write_one_index_at_once(path, cache):
 
 
 def test_a_file_that_changes_under_its_source_is_an_error(path):
-    source = hl.json_lines(path)
-    hl.json_lines(write(path, ROWS[::-1]))
+    len(source := hl.json_lines(path))
+    len(hl.json_lines(write(path, ROWS[::-1])))
     with pytest.raises(OSError, match=r"a\.jsonl has changed"):
         source[3]
 
@@ -114,7 +115,7 @@ def test_plain_and_compressed_files_are_shuffled_together(path):
 
 def test_large_records_are_read_a_few_at_a_time(path, server):
     write(path, [str(n) * 3 * 2**20 for n in range(5)])
-    source = hl.json_lines(server.url + "/a.jsonl")
+    len(source := hl.json_lines(server.url + "/a.jsonl"))
     server.reset()
     records = iter(source.read(np.array([4, 0, 3, 1, 1])))
     assert next(records)[0] == "4" and server.bytes < 2**23
@@ -124,9 +125,9 @@ def test_large_records_are_read_a_few_at_a_time(path, server):
 @pytest.mark.parametrize("stamps", [True, False])
 def test_the_index_of_a_url_is_cached_if_a_change_would_show(path, server, stamps):
     server.stamps = stamps
-    hl.json_lines(server.url + "/a.jsonl")
+    len(hl.json_lines(server.url + "/a.jsonl"))
     server.reset()
-    hl.json_lines(server.url + "/a.jsonl")
+    len(hl.json_lines(server.url + "/a.jsonl"))
     assert server.bytes == (0 if stamps else path.stat().st_size)
     write(path, ROWS[::-1])
     assert hl.json_lines(server.url + "/a.jsonl")[1] == ROWS[-2]
@@ -134,14 +135,14 @@ def test_the_index_of_a_url_is_cached_if_a_change_would_show(path, server, stamp
 
 @pytest.mark.parametrize("shuffle", [False, True, hl.ChunkShuffle(2)], ids=str)
 def test_an_epoch_fetches_whole_chunks(path, server, shuffle):
-    source = hl.json_lines(server.url + "/a.jsonl")
+    len(source := hl.json_lines(server.url + "/a.jsonl"))
     server.reset()
     assert numbers(source, shuffle=shuffle) == numbers(hl.json_lines(path), shuffle=shuffle)
     assert server.gets <= 2 * len(source.chunk_edges())  # It may read into the next epoch.
 
 
 def test_random_reads_past_the_cache_fetch_only_their_records(path, server):
-    source = hl.json_lines(server.url + "/a.jsonl")
+    len(source := hl.json_lines(server.url + "/a.jsonl"))
     server.reset()
     assert source[77] == ROWS[77] and server.bytes == len(json.dumps(ROWS[77]))
     server.latency = 0.05

@@ -27,7 +27,8 @@ def zstd(data):
 def source_of(tmp_path, *contents):
     for name, data in zip("abc", contents, strict=False):
         (tmp_path / f"{name}.jsonl").write_bytes(data)
-    return hl.json_lines(tmp_path)
+    len(source := hl.json_lines(tmp_path))
+    return source
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_a_document_beside_the_shards_is_a_record_only_if_it_is_named(tmp_path, 
     assert list(hl.json_lines(tmp_path)) == ROWS
     (tmp_path / note).write_text("{}")
     with pytest.raises(ValueError, match=f"{note} is one JSON value"):
-        hl.json_lines(tmp_path)
+        len(hl.json_lines(tmp_path))
     names = [shard, "dataset_infos.json", note]
     assert list(hl.json_lines(tmp_path / name for name in names)) == [*ROWS, {}, {}]
 

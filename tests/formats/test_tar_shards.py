@@ -38,7 +38,8 @@ def tar(members, format=tarfile.PAX_FORMAT):
 
 def source_of(tmp_path, data):
     (tmp_path / "a.tar").write_bytes(data)
-    return hl.tar_shards(tmp_path)
+    len(source := hl.tar_shards(tmp_path))
+    return source
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

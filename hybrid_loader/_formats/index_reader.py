@@ -1,0 +1,193 @@
+"""Reading files through their indexes, record by record or by whole chunks."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid_loader._core import limits
+from hybrid_loader._formats.file_index import FileIndex, SectionTable
+from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.joining import join
+from hybrid_loader._storage import forward_reads, urls
+from hybrid_loader._storage.compression import open_contents
+from hybrid_loader._storage.files import ByteRange, File
+
+_RECORD_OVERHEAD = 128
+"""The most bytes that Python's objects add to a record in the chunk cache."""
+_RANGES_AT_ONCE = 2**14
+_KEPT_TABLES = 4
+"""How many stay loaded while a compressed file is read from front to back."""
+
+RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
+_Wanted = tuple[int, int, np.ndarray]
+"""A section's number among all sections, its start in its file, and some of its records."""
+
+
+class IndexReader:
+    """The unparsed records of several files in turn, each checked against its index.
+
+    A record is fetched alone where that is cheap, and else taken from its whole chunk. It is cheap
+    in a large compressed file too, as long as the reads go from front to back.
+    """
+
+    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
+        self.indexes, self._raw_records = indexes, raw_records
+        self.whole_chunks = _WholeChunks(indexes, raw_records)
+        self._owners = [(x, within) for x in indexes for within in range(len(x.sections))]
+        """For each section, the index of its file and its number within that file."""
+        every = [section for index in indexes for section in index.sections]
+        self._edges = np.cumsum([0, *(section.records for section in every)])
+        self._is_compressed = np.array([index.is_compressed for index, _ in self._owners])
+        self._is_remote = np.array([index.file.is_remote for index, _ in self._owners])
+        self._has_urls = any(index.file.is_remote for index in indexes)
+        self._has_large_compressed = any(map(_is_large_compressed, indexes))
+        self.has_costly_records = self._has_urls or bool(self._is_compressed.any())
+        self.count = int(self._edges[-1])
+        self.nbytes = sum(x.stop - x.start + x.table_stop - x.table_start for x in every)
+        self._tables: dict[int, SectionTable] = {}
+        self._forward = forward_reads.ForwardReads()
+
+    def file_of(self, index: int) -> File:
+        return self._owners[self._section_of(index)][0].file
+
+    def label_of(self, index: int) -> bytes:
+        number = self._section_of(index)
+        return next(self._table(number).labels(np.array([index - self._edges[number]])))
+
+    def chunk_bytes(self) -> np.ndarray:
+        every = [chunk for index in self.indexes for chunk in index.chunks]
+        return np.array([x.stop - x.start + _RECORD_OVERHEAD * x.records for x in every], np.int64)
+
+    def close(self) -> None:
+        self.whole_chunks.close()
+        self._tables.clear()
+        self._forward = forward_reads.ForwardReads()
+
+    def read(self, indices: np.ndarray) -> list[Any]:
+        whole = self._wants_whole_chunk(indices)
+        if self._has_large_compressed:
+            whole &= ~self._goes_forward(indices)
+        if whole.all():
+            return self.whole_chunks.read(indices)
+        if not whole.any():
+            return self._fetch(indices)
+        from_chunks = np.flatnonzero(whole), self.whole_chunks.read(indices[whole])
+        fetched = np.flatnonzero(~whole), self._fetch(indices[~whole])
+        return join([from_chunks, fetched], len(indices))
+
+    def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
+        reading = chunks.current_reading()
+        if reading and reading.pattern.lifetime is not None:
+            return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
+        numbers = self._section_of(indices)
+        cached_size = self.nbytes + _RECORD_OVERHEAD * self.count
+        all_fit = reading is not None and cached_size <= reading.cache.memory
+        return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
+
+    def _goes_forward(self, indices: np.ndarray) -> np.ndarray:
+        """Which records lie in a large compressed file that is being read from front to back."""
+        reading, numbers = chunks.current_reading(), self._section_of(indices)
+        # An order goes back once where its epoch ends. A shuffled subset does so all the time.
+        if (reading and not reading.pattern.in_order) or (np.diff(numbers) < -1).sum() > 2:
+            return np.zeros(len(indices), bool)
+        found, places = np.unique(numbers, return_inverse=True)
+        owners = [self._owners[number][0] for number in found.tolist()]
+        return np.array([_is_large_compressed(x) and self._forward.suits(x.file) for x in owners])[
+            places
+        ]
+
+    def _fetch(self, indices: np.ndarray) -> list[Any]:
+        """Reads only these records' bytes, with one call for each file."""
+        by_file: dict[FileIndex, list[_Wanted]] = collections.defaultdict(list)
+        places = []
+        for number, places_of_section, offsets in chunks.split(self._edges, indices):
+            index, within = self._owners[number]
+            by_file[index].append((number, index.sections[within].start, offsets))
+            places.append(places_of_section)
+        each: Any = urls.at_once if self._has_urls else map
+        fetched = each(lambda index: self._fetch_from(index, by_file[index]), list(by_file))
+        return results.take(list(itertools.chain(*fetched)), np.concatenate(places).argsort())
+
+    def _fetch_from(self, index: FileIndex, wanted: list[_Wanted]) -> list[Any]:
+        rows, ranges = [], []
+        for number, start, offsets in wanted:
+            rows.append((table := self._table(number), offsets))
+            ranges += table.ranges(offsets, start)
+        return _checked(index, self._read_ranges(index, ranges), rows, self._raw_records)
+
+    def _read_ranges(self, index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
+        if index.is_compressed:
+            return self._forward.read_ranges(index.file, index.chunks[0].stop, ranges)
+        return index.file.read_ranges(ranges)
+
+    def _table(self, number: int) -> SectionTable:
+        if (table := self._tables.get(number)) is None:
+            index, within = self._owners[number]
+            if index.is_compressed:
+                loaded = [x for x in list(self._tables) if self._is_compressed[x]]
+                for old in loaded[:-_KEPT_TABLES]:
+                    self._tables.pop(old, None)
+            table = self._tables[number] = index.table(within)
+        return table
+
+    def _section_of(self, index: Any) -> Any:
+        return self._edges.searchsorted(index, side="right") - 1
+
+
+def _checked(
+    index: FileIndex,
+    contents: list[bytes],
+    rows: list[tuple[SectionTable, np.ndarray]],
+    raw_records: RawRecords,
+) -> list[Any]:
+    """The raw records, if `contents` are the records at these offsets of these tables."""
+    labels = itertools.chain.from_iterable(table.labels(offsets) for table, offsets in rows)
+    for_check, for_records = itertools.tee(labels)
+    checksums = [x for table, offsets in rows for x in table.checksums(offsets)]
+    index.check(contents, for_check, checksums)
+    return raw_records(contents, for_records)
+
+
+def _is_large_compressed(index: FileIndex) -> bool:
+    kept = forward_reads.KEPT_BLOCKS * forward_reads.BLOCK_BYTES
+    return index.is_compressed and index.chunks[0].stop > kept
+
+
+class _WholeChunks(ChunkedSource):
+    """The raw records, through the loader's chunk cache."""
+
+    _hl_copies_chunks = False
+
+    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
+        self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]
+        """For each chunk, the index of its file and its number within that file."""
+        self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
+        self._raw_records = raw_records
+
+    def read_chunk(self, number: int) -> list[Any]:
+        index, within = self.owners[number]
+        if index.is_compressed:
+            return self._decompress(index)
+        chunk, table = index.chunks[within], index.table(within)
+        offsets = np.arange(chunk.records)
+        data = index.file.read(chunk.start, chunk.stop)
+        contents = [data[start:stop] for start, stop in table.ranges(offsets)]
+        return _checked(index, contents, [(table, offsets)], self._raw_records)
+
+    def _decompress(self, index: FileIndex) -> list[Any]:
+        """It goes section by section, so that the file is not held as well as its records."""
+        records = []
+        with open_contents(index.file)[0] as file:
+            for number, section in enumerate(index.sections):
+                table, offsets = index.table(number), np.arange(section.records)
+                file.seek(section.start)
+                data = file.read(section.stop - section.start)
+                for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
+                    contents = [data[start:stop] for start, stop in table.ranges(some)]
+                    records += _checked(index, contents, [(table, some)], self._raw_records)
+            file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
+        return records

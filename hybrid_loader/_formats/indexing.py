@@ -1,0 +1,83 @@
+"""Getting the indexes of many files, with the building shared among processes."""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from hybrid_loader._core import daemons
+from hybrid_loader._core.errors import StorageError
+from hybrid_loader._formats.file_index import FileIndex, Indexed, Scanner
+from hybrid_loader._storage import urls
+from hybrid_loader._storage.files import File
+from hybrid_loader._storage.folders import Folder, RemoteFolder
+from hybrid_loader._storage.index_cache import CacheEntry, own_folder
+from hybrid_loader._storage.shared_work import share_work
+
+_THREADS, _PARSING_THREADS = 16, 2
+"""How many remote files a process scans at once. Threads do not parse any faster, so if the files
+are large and must be parsed, it takes only a few and leaves the rest to other processes."""
+_LARGE = 2**22
+
+
+def index_files(
+    files: Sequence[File],
+    scanner: Scanner,
+    shared: Folder | None,
+    executor: concurrent.futures.Executor | None = None,
+    in_flight: int = 1,
+) -> list[Indexed]:
+    """The index of each file: loaded if it is stored, and else built here or by another process."""
+    is_remote = isinstance(shared, RemoteFolder) or any(file.is_remote for file in files)
+    each: Any = urls.at_once if is_remote else map
+    found = list(each(lambda file: FileIndex.load(file, scanner, shared), files))
+    entries = {x: CacheEntry(files[x], scanner.name, shared) for x, y in enumerate(found) if not y}
+    places = {entry.name: place for place, entry in entries.items() if entry.can_be_stored}
+    failures: list[Exception] = []
+
+    def build(name: str) -> None:
+        try:
+            found[places[name]] = FileIndex.build(files[places[name]], scanner, shared)
+        except StorageError as error:
+            failures.append(error)
+            raise
+
+    def start(name: str) -> Future[None] | None:
+        if executor:
+            return executor.submit(_store_index, files[places[name]], scanner, shared)
+        return _in_thread(lambda: build(name)) if is_remote else build(name)
+
+    if is_remote and not executor:
+        are_large = sum(files[x].size for x in entries) > _LARGE * len(entries)
+        in_flight = _PARSING_THREADS if are_large and scanner.parses_everything else _THREADS
+    try:
+        share_work(shared or own_folder(), list(places), start, in_flight=in_flight)
+    except StorageError as error:
+        if shared or error in failures:  # If the user's own cache fails, it is done without.
+            raise
+
+    def finish(place: int) -> None:
+        arguments = files[place], scanner, shared
+        found[place] = FileIndex.load(*arguments) or FileIndex.build(*arguments)
+
+    list(each(finish, [place for place in entries if not found[place]]))
+    return found
+
+
+def _store_index(file: File, scanner: Scanner, shared: Folder | None) -> None:
+    FileIndex.build(file, scanner, shared)
+
+
+def _in_thread(call: Callable[[], None]) -> Future[None]:
+    """A `ThreadPoolExecutor` will not do: exit would wait for a server that has stalled."""
+    future = Future[None]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    daemons.start("index", run, stop=lambda: None)
+    return future

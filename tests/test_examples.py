@@ -89,8 +89,10 @@ def test_two_processes_reach_the_loss_of_one():
     assert one < 0.1
 
 
+@pytest.mark.timeout(1800)  # It takes two minutes, and many times that on a busy machine.
 def test_the_benchmarks_run_and_every_contestant_delivers(tmp_path):
     pytest.importorskip("jax_sgmc")
-    run("benchmarks", "--quick", "--out", tmp_path)
+    benchmarks = start_python(ROOT / "examples" / "benchmarks", "--smoke", "--out", tmp_path)
+    finish(benchmarks, seconds=1700)
     assert "| scan, speed over jax-sgmc |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").stat().st_size

@@ -38,7 +38,7 @@ def small_batches(results: Results, data: peers.Columns) -> None:
     ours = {f"hybrid-loader, unroll={n}": scanned(shuffled(data), unroll=n) for n in (1, 8)}
     runs = ours | {limit: peers.batches_on_device(data, 128)}
     race = results.race(
-        "Small batches in scan", runs, stored(data, 128), rounds=15, repeat=4, unshuffled=[limit]
+        "Small batches in scan", runs, stored(data, 128), rounds=9, repeat=4, unshuffled=[limit]
     )
     plain, unrolled = (race.ratio(name, limit) for name in ours)
     name = "scan of small batches, time over a plain scan of batches on the device"
@@ -94,7 +94,7 @@ def large_batches_short_step(results: Results, _: peers.Columns) -> None:
         link: from_pinned_memory(peers.ready_batches(data, batch_size)),
     }
     work = f"Batches of {batch_size} large images, short step"
-    race = results.race(work, runs, stored(data, batch_size), repeat=3, unchecked=[link])
+    race = results.race(work, runs, stored(data, batch_size), rounds=5, repeat=3, unchecked=[link])
     for view, name in ("scan", scan), ("iterator", iterator):
         ratio = race.ratio(name, link)
         note(results, f"{view} of large batches, time over the link's own", ratio, 2, 1.25)
@@ -170,15 +170,18 @@ def peak_over_least(carry_bytes: int) -> float:
         # Given one value for all leaves, XLA on a CPU would broadcast it into scratch memory.
         return [leaf + batch[number].sum() for number, leaf in enumerate(carry)], None
 
-    data = np.ones((64, 2**14), np.float32)
+    data = np.repeat(np.arange(1, 65, dtype=np.float32)[:, None], 2**14, axis=1)
     loader = hl.Loader(data, 8, cache_size=2)
     # A first run on a tiny carry loads the compiler, whose memory a CPU would count.
     _, _, state = loader.scan(step, [jnp.zeros(1)], loader.init_state())
     before, _ = memory_now_and_at_peak()
     carry = [jnp.zeros(carry_bytes // 4 // 8, jnp.float32) for _ in range(8)]
-    jax.block_until_ready(loader.scan(step, carry, state, steps=16, donate=True))
+    carry, _, _ = jax.block_until_ready(loader.scan(step, carry, state, steps=16, donate=True))
+    peak = memory_now_and_at_peak()[1] - before
+    # Leaf n has summed row n of each batch, for two epochs.
+    np.testing.assert_array_equal([x[0] for x in carry], 2 * data.reshape(8, 8, -1).sum((0, 2)))
     block_bytes = loader.cache_size * data[: loader.batch_size].nbytes
-    return (memory_now_and_at_peak()[1] - before) / (carry_bytes + BLOCKS_IN_FLIGHT * block_bytes)
+    return peak / (carry_bytes + BLOCKS_IN_FLIGHT * block_bytes)
 
 
 BENCHMARKS = small_batches, large_batches_short_step, large_batches_long_step, donated_memory

@@ -13,7 +13,7 @@ import numpy as np
 import peers
 import zarr
 from footprint import MIB, peak_bytes
-from harness import Results, checksum, stored
+from harness import Results, check_numbers, checksum, stored
 
 import hybrid_loader as hl
 
@@ -64,7 +64,9 @@ def past_chunk_memory(results: Results, data: peers.Columns) -> None:
             rows = np.concatenate([images] * copies)
             with h5py.File(write_hdf5(Path(folder, "x.h5"), rows)) as file:
                 run, work = partial(epoch, file["x"], **options), f"{copies}x chunk_memory of HDF5"
-                race = results.race(work, {"ChunkShuffle": run}, stored(rows[:, 14], 128), rounds=3)
+                race = results.race(
+                    work, {"ChunkShuffle": run}, stored(rows[:, 14], 128), rounds=3, warm_up=False
+                )
                 costs.append((race.medians["ChunkShuffle"], peak_bytes(run)))
     (time_1, peak_1), (time_10, peak_10) = costs
     results.at_most("ChunkShuffle, time a record at 10 times the data", time_10 / time_1 / 10, 1.25)
@@ -90,6 +92,7 @@ def mixing(results: Results, data: peers.Columns) -> None:
     count = len(data["label"]) * 5 // 6
     by_label = data["label"][:count].argsort(kind="stable")
     train = {name: column[by_label] for name, column in data.items()}
+    train["number"] = np.arange(count, dtype=np.int32)
     test = {name: column[count:] for name, column in data.items()}
 
     def loaded(shuffle: Any, seed: int) -> Iterator[Any]:
@@ -116,11 +119,14 @@ def mixing(results: Results, data: peers.Columns) -> None:
     for name, order in orders.items():
         labels, scores = [], []
         for seed in range(1 if results.quick else 3):
-            batches = order(seed)
+            batches, numbers = order(seed), []
             params = quickstart["init"](first := next(batches))
             for batch in itertools.chain([first], batches):
                 params, _ = quickstart["train_step"](params, batch)
                 labels.append(len(np.unique(batch["label"])))
+                numbers.append(batch["number"])
+            for one_epoch in np.reshape(numbers, (5, count - count % 128)):
+                check_numbers(name, one_epoch, count, shuffled=True, whole=False)
             scores.append(float(quickstart["accuracy"](params, test)))
         results.facts[f"Sorted by label, {name}: labels in a batch; accuracy"] = (
             f"{np.mean(labels):.1f}; {min(scores):.1%} to {max(scores):.1%}"

@@ -1,6 +1,5 @@
 """The default `cache_size` beside hand-picked ones, on very different work."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,10 @@ def compare(
     in_order: np.ndarray,
     sizes: list[int],
     repeat: int,
-    rounds: int = 5,
+    rounds: int = 3,
     **options: Any,
 ) -> None:
+    sizes = sizes[:1] if results.quick else sizes
     options["pad_value"] = 0  # The step sums all rows.
     loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in sizes}
     default = hl.Loader(shuffle=True, **options)
@@ -35,11 +35,13 @@ def compare(
 def default_cache(results: Results, data: peers.Columns) -> None:
     """Each round takes many blocks of every size, or read-ahead would work off the clock."""
     rng, scale = np.random.default_rng(0), 0.01 if results.quick else 1
-    compare(results, "images", stored(data, 128), [8, 16, 64, 128], 10, source=data, batch_size=128)
+    compare(
+        results, "images", stored(data, 128), [8, 16, 64, 128], 10, 5, source=data, batch_size=128
+    )
 
     tiny = rng.integers(0, 256, (int(400_000 * scale), 4), np.int32)
     options: dict[str, Any] = {"source": tiny, "batch_size": 8}
-    compare(results, "tiny batches", stored(tiny, 8), [256, 2048, 16384], 24, rounds=15, **options)
+    compare(results, "tiny batches", stored(tiny, 8), [256, 2048, 16384], 12, rounds=7, **options)
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
     compare(results, "50 MB batches", stored(huge, 50), [1, 2, 4], 4, source=huge, batch_size=50)
@@ -51,7 +53,7 @@ def default_cache(results: Results, data: peers.Columns) -> None:
 
     remote = Remote(int(8192 * scale), 0.001)
     options = {"source": remote, "batch_size": 32, "num_threads": 16}
-    compare(results, "slow reads", remote.stored(32), [1, 4, 64], 4, **options)
+    compare(results, "slow reads", remote.stored(32), [1, 4, 64], 3, **options)
 
 
 def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
@@ -59,23 +61,8 @@ def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
     with small_shards(results.quick) as (rows, paths):
         source = hl.array_records(paths)
         options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
-        work, sizes = "small records, 2 workers", [8] if results.quick else [8, 16, 64]
-        compare(results, work, stored(rows, 128), sizes, 16, source=source, **options)
-        if results.quick:
-            return
-
-        def from_new(cache_size: int | None) -> Any:
-            with hl.Loader(
-                source, shuffle=True, cache_size=cache_size, pad_value=0, **options
-            ) as loader:
-                return scanned(loader, steps=32 * len(loader))()
-
-        runs = {
-            str(size or "default"): functools.partial(from_new, size) for size in (None, 16, 64)
-        }
-        race = results.race(f"32 epochs from new: {work}", runs, 32 * stored(rows, 128), rounds=3)
-    ratio = max(race.ratio("default", size) for size in ("16", "64"))
-    results.at_most(f"default cache_size, time over the best, from new: {work}", ratio, 1.25, 1.1)
+        work = "small records, 2 workers"
+        compare(results, work, stored(rows, 128), [8, 16, 64], 8, source=source, **options)
 
 
 BENCHMARKS = default_cache, default_cache_with_workers

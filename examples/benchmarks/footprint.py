@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import peers
 import psutil
-from harness import ZERO, Results, loop, scan_step, scanned, stored
+from harness import ZERO, Results, check, check_numbers, checksum, loop, scan_step, scanned, stored
 
 import hybrid_loader as hl
 
@@ -30,7 +30,7 @@ class Virtual:
         return self.count
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return np.full(64, index % 251, np.uint8)
+        return np.full(8, index, np.int64).view(np.uint8)  # Its number, in 64 bytes.
 
 
 def peak_bytes(work: Callable[[], Any]) -> int:
@@ -56,6 +56,10 @@ def start_up(results: Results, data: peers.Columns) -> None:
             return time.perf_counter() - started
 
     small, large = (partial(first_batch, Virtual(10**x), num_threads=0) for x in (4, 12))
+    for count in 10**4, 10**12:
+        with hl.Loader(Virtual(count), 128, shuffle=True) as loader:
+            numbers = next(iter(loader)).view(np.int64)[:, 0]
+        check_numbers(f"the first batch of {count:,}", numbers, count, shuffled=True, whole=False)
     results.at_most("start-up time, 10^12 records over 10^4", time_over(large, small), 1.25)
     ratio = peak_bytes(large) / peak_bytes(small)
     results.at_most("start-up memory, 10^12 records over 10^4", ratio, 1.25)
@@ -76,6 +80,9 @@ def many_hosts(results: Results, _: peers.Columns) -> None:
         seed, steps = np.zeros(2, np.uint32), np.arange(32, dtype=np.uint32)
         return partial(order.locate, seed, steps, rows)
 
+    for hosts in 1, 1024:
+        indices = locate(hosts)()[0]
+        check_numbers(f"one of {hosts:,} hosts", indices, 10**12, shuffled=True, whole=False)
     ratio = time_over(locate(1024), locate(1))
     results.at_most("a host's 128 rows, time among 1,024 hosts over 1", ratio, 1.25)
 
@@ -96,13 +103,17 @@ def report_growth(results: Results, over: str, before: np.ndarray) -> np.ndarray
 
 def soak(results: Results, data: peers.Columns) -> None:
     steps, loaders = (1000, 2) if results.quick else (100_000, 200)
-    with hl.Loader(data, 16, shuffle=True) as loader:
+    # So many records that the steps are a whole number of epochs, whose total is known.
+    records = {name: column[: 800 if results.quick else 40_000] for name, column in data.items()}
+    in_order = steps * 16 // peers.length(records) * stored(records, 16)
+    labels = steps * 16 // peers.length(records) * stored(records["label"], 16)
+    with hl.Loader(records, 16, shuffle=True) as loader:
         scan, batches = scanned(loader, steps=steps), loader.iterate()
 
         def both_views() -> None:
-            jax.block_until_ready(scan())
-            for _ in range(steps):
-                next(batches)
+            check("the long scan", np.asarray(scan()), in_order, must_shuffle=True)
+            found = checksum(next(batches)[0]["label"].sum() for _ in range(steps))
+            check("the long iterator", found, labels, must_shuffle=True)
 
         both_views()
         before = usage()
@@ -120,7 +131,7 @@ def soak(results: Results, data: peers.Columns) -> None:
         use_and_drop(number)
     gc.collect()
     before = usage()
-    for number in range(loaders):
+    for number in range(1, loaders + 1):
         use_and_drop(number)
     gc.collect()
     report_growth(results, f"{loaders} loaders made, compiled and dropped", before)

@@ -34,6 +34,9 @@ class Target:
             return True
         return self.value <= bound if self.at_most else self.value >= bound
 
+    def describe(self, bound: float | None) -> str:
+        return "" if bound is None else f"{'≤' if self.at_most else '≥'} {bound:g}x"
+
 
 @dataclasses.dataclass
 class Race:
@@ -52,7 +55,7 @@ class Race:
 
 @dataclasses.dataclass
 class Results:
-    """Collects what the benchmarks measure. `quick` shrinks the work to a smoke test."""
+    """Collects what one part measures. `quick` shrinks the work to a smoke test."""
 
     quick: bool
     races: dict[str, Race] = dataclasses.field(default_factory=dict)
@@ -68,34 +71,55 @@ class Results:
         repeat: int = 1,
         unshuffled: Collection[str] = (),
         unchecked: Collection[str] = (),
+        warm_up: bool = True,
     ) -> Race:
-        """Adds rounds to the race for this work, after a warm-up. Each round runs everyone.
+        """Adds rounds to the race for this work. Each round runs and checks every contestant.
 
-        A round times `repeat` runs on end, so that little of it was read ahead for free.
-        `in_order` is the checksum of the batches in storage order, or a list of them if the
-        contestants would differ in that. Only the baselines in `unshuffled` may give those batches.
-        Those in `unchecked` run no step, and so have no checksum.
+        A round times `repeat` runs in a row, so that little of it was read ahead off the clock.
+        One untimed run comes first, unless `warm_up` is false, as for slow work that compiles
+        nothing.
+
+        `in_order` is the checksum of the batches in storage order. It is a list if the contestants
+        cut their batches differently, and a dict by name if they read different records. Only the
+        baselines in `unshuffled` may give those batches. Those in `unchecked` load no records.
         """
-        race = self.races.setdefault(work, Race({name: [] for name in runs}))
-        for number in range(2 if self.quick else rounds + 1):
-            for name, run in runs.items():
+
+        def seconds(name: str, times: int) -> float:
+            if not self.quick:
                 wait_until_idle()
-                started = time.perf_counter()
-                checksums = [np.asarray(run()) for _ in range(repeat)]
-                if number:
-                    race.seconds[name].append((time.perf_counter() - started) / repeat)
-                for found in () if name in unchecked else checksums:
-                    check(f"{work}: {name}", found, in_order, must_shuffle=name not in unshuffled)
-        print(work, {name: f"{1000 * x:.1f} ms" for name, x in race.medians.items()}, flush=True)
+            started = time.perf_counter()
+            checksums = [np.asarray(runs[name]()) for _ in range(times)]
+            taken = time.perf_counter() - started
+            for found in () if name in unchecked else checksums:
+                expected = in_order[name] if isinstance(in_order, dict) else in_order
+                check(f"{work}: {name}", found, expected, must_shuffle=name not in unshuffled)
+            return taken / times
+
+        race = self.races.setdefault(work, Race({name: [] for name in runs}))
+        if self.quick:
+            rounds = repeat = 1
+        elif warm_up:
+            for name in runs:
+                seconds(name, 1)
+        for _ in range(rounds):
+            for name in runs:
+                race.seconds[name].append(seconds(name, repeat))
+        times = ", ".join(f"{name}: {1000 * x:,.1f} ms" for name, x in race.medians.items())
+        print(f"  {work}. {times}", flush=True)
         return race
 
+    def fastest(self, work: str, runs: Mapping[str, Run], in_order: Any, **options: Any) -> str:
+        """Races several settings of one peer, and returns the name of the best."""
+        medians = self.race(work, runs, in_order, **options).medians
+        return min(medians, key=medians.__getitem__)
+
     def at_least(self, name: str, value: float, must: float, aim: float | None = None) -> None:
-        self.targets.append(Target(name, value, must, aim))
+        self.targets.append(Target(name, float(value), must, aim))
 
     def at_most(
         self, name: str, value: float, must: float | None, aim: float | None = None
     ) -> None:
-        self.targets.append(Target(name, value, must, aim, at_most=True))
+        self.targets.append(Target(name, float(value), must, aim, at_most=True))
 
 
 def check(who: str, found: np.ndarray, in_order: Any, *, must_shuffle: bool) -> None:
@@ -107,6 +131,29 @@ def check(who: str, found: np.ndarray, in_order: Any, *, must_shuffle: bool) -> 
         raise AssertionError(f"{who} did not shuffle: it gave the batches of the storage order.")
 
 
+def check_numbers(
+    who: str, numbers: Any, count: int, *, shuffled: bool, whole: bool = True
+) -> None:
+    """Checks the numbers of the records that came, in their order, out of `range(count)`.
+
+    With `whole=False` they are only a part of an epoch, so some may be missing.
+    """
+    numbers = np.ravel(numbers).astype(np.int64)
+    distinct = np.unique(numbers[(numbers >= 0) & (numbers < count)])
+    if len(distinct) < max(len(numbers), count if whole else 1):
+        raise AssertionError(
+            f"{who} lost or repeated records: it gave {len(numbers):,}, "
+            f"which are {len(distinct):,} of the {count:,} that there are."
+        )
+    if shuffled:
+        check_mixed(who, numbers)
+
+
+def check_mixed(who: str, numbers: np.ndarray) -> None:
+    if (abs(np.diff(numbers.astype(np.int64))) == 1).mean() > 0.5:
+        raise AssertionError(f"{who} did not shuffle: most records follow their neighbour.")
+
+
 def wait_until_idle() -> None:
     """Lets the last contestant's read-ahead end, so that it does not slow the next."""
     children = psutil.Process().children()
@@ -116,22 +163,21 @@ def wait_until_idle() -> None:
 
     for _ in range(50):
         before = busy_seconds()
-        time.sleep(0.03)
-        if busy_seconds() - before < 0.004:
+        time.sleep(0.02)  # Two ticks of the clock that counts a child's CPU time.
+        if busy_seconds() - before < 0.003:
             return
 
 
 def checksum(sums: Iterable[Any]) -> np.ndarray:
-    """From the sum of each batch."""
+    """The checksum of batches that have these sums."""
     words = np.fromiter(sums, np.int64).astype(np.uint32)
     return np.sum([words, words * words], axis=1, dtype=np.uint32)
 
 
 def mixed_checksum(batches: Iterable[np.ndarray]) -> np.ndarray:
-    """From batches of the records' numbers, which show a shuffle of whole files or chunks too."""
+    """The checksum of batches of record numbers. Raises if only whole files were shuffled."""
     numbers = list(batches)
-    if (abs(np.diff(np.concatenate(numbers))) == 1).mean() > 0.5:
-        raise AssertionError("a contestant did not shuffle: most records follow their neighbour.")
+    check_mixed("a contestant", np.concatenate(numbers))
     return checksum(batch.sum() for batch in numbers)
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import peers
-from harness import ZERO, Results, Run, add, loop, scan_step, scanned, stored
+from harness import ZERO, Results, Run, add, check, loop, scan_step, scanned, stored
 from peers import Columns
 
 import hybrid_loader as hl
@@ -56,7 +55,7 @@ def compiled_epoch(results: Results, data: Columns) -> None:
         limit: peers.batches_on_device(data, BATCH),
     }
     race = results.race(
-        "Epoch in scan", runs, stored(data, BATCH), rounds=31, repeat=4, unshuffled=[limit]
+        "Epoch in scan", runs, stored(data, BATCH), rounds=17, repeat=4, unshuffled=[limit]
     )
     results.at_most("scan, time over hand-written blocks", race.ratio(outside, by_hand), 1.1)
     results.at_most("scan inside jit, time over a scan of next", race.ratio(inside, stepped), 1)
@@ -68,13 +67,19 @@ def compiled_epoch(results: Results, data: Columns) -> None:
     ratio = race.ratio(resident, gather)
     results.at_most("resident scan, time over a hand-written gather", ratio, 1.25)
 
+
+def scan_beside_peers(results: Results, data: Columns) -> None:
+    sizes = (4,) if results.quick else (8, 16, 32, 64, 128, 256, 469)
+    sweep = {f"jax-sgmc, cache of {x} batches": peers.sgmc_scan(data, BATCH, x) for x in sizes}
+    in_order = stored(data, BATCH)
+    best = results.fastest("jax-sgmc, by cache size", sweep, in_order, rounds=3, repeat=4)
     runs = {
-        outside: runs[outside],
-        "jax-sgmc": peers.sgmc_scan(data, BATCH),
+        "hybrid-loader": scanned(shuffled(data)),
+        best: sweep[best],
         "cyreal, resident": peers.cyreal_scan(data, BATCH),
     }
-    race = results.race("The same, beside other loaders", runs, stored(data, BATCH), repeat=4)
-    results.at_least("scan, speed over jax-sgmc", race.ratio("jax-sgmc", outside), 1.5, 2.6)
+    race = results.race("Epoch in scan, beside other loaders", runs, in_order, repeat=3)
+    results.at_least("scan, speed over jax-sgmc", race.ratio(best, "hybrid-loader"), 1.5, 2.6)
 
 
 def python_loop(results: Results, data: Columns) -> None:
@@ -85,18 +90,18 @@ def python_loop(results: Results, data: Columns) -> None:
         "PyTorch": peers.torch_loop(data, BATCH),
         "Grain": peers.grain_loop(data, BATCH),
     }
-    race = results.race("Epoch in a Python loop", runs, stored(data, BATCH), repeat=4)
+    race = results.race("Epoch in a Python loop", runs, stored(data, BATCH), rounds=5, repeat=3)
     ratio = race.ratio("jax-dataloader", "hybrid-loader")
     results.at_least("iterator, speed over jax-dataloader", ratio, 1, 1.4)
 
-    # These fill two cores, and so vary the most: they get many more rounds.
+    # These use both cores, so their times vary the most and they get many more rounds.
     runs = {
         "hybrid-loader": lambda: loop(loader),
         "ready NumPy batches": lambda: loop(ready),
         "a bare gathering thread": peers.bare_thread(data, BATCH, loader.cache_size),
     }
     race = results.race(
-        "The same, beside no loader", runs, stored(data, BATCH), rounds=51, repeat=4
+        "The same, beside no loader", runs, stored(data, BATCH), rounds=31, repeat=4
     )
     ratio = race.ratio("hybrid-loader", "ready NumPy batches")
     results.at_most("iterator, time over ready batches", ratio, 1.5)
@@ -118,7 +123,7 @@ def cache_and_bar(results: Results, data: Columns) -> None:
         "default, with a progress bar": with_bar,
     }
     # The largest cache gets two epochs read ahead while the others have the clock.
-    race = results.race("Epoch in scan, by option", runs, stored(data, BATCH), rounds=5, repeat=40)
+    race = results.race("Epoch in scan, by option", runs, stored(data, BATCH), rounds=3, repeat=24)
     ratio = race.ratio("47 MB cache", "1.6 MB cache")
     results.at_most("47 MB cache, time over a 1.6 MB cache", ratio, 2)
     extra = race.medians["default, with a progress bar"] - race.medians["default"]
@@ -145,13 +150,19 @@ def jitted_next(results: Results, data: Columns) -> None:
         for name, column in data.items():
             np.save(Path(folder, name), column)
             files[name] = np.load(Path(folder, f"{name}.npy"), mmap_mode="r")
+        sizes = (256,) if results.quick else (256, 1024, 4096, 16384)
+        sweep = {
+            f"cyreal, prefetch of {x:,}": peers.cyreal_disk_next(files, BATCH, x) for x in sizes
+        }
+        in_order = stored(data, BATCH)
+        best = results.fastest("cyreal from disk, by prefetch", sweep, in_order, rounds=2)
         runs = {
             "hybrid-loader": stepped(shuffled(files)),
             "hybrid-loader, callback='pure'": stepped(shuffled(files, callback="pure")),
-            "cyreal": peers.cyreal_disk_next(files, BATCH),
+            best: sweep[best],
         }
-        race = results.race("jit(next) in a loop, from disk", runs, stored(data, BATCH), rounds=5)
-    ratio = race.ratio("cyreal", "hybrid-loader")
+        race = results.race("jit(next) in a loop, from disk", runs, in_order, rounds=5)
+    ratio = race.ratio(best, "hybrid-loader")
     results.at_least("jit(next) in a loop, speed over cyreal", ratio, 3, 6)
 
 
@@ -173,22 +184,34 @@ def chains(results: Results, data: Columns) -> None:
         return np.asarray(totals).sum(axis=0)
 
     runs = {"under vmap": vmapped, "one after another": in_turn}
-    race = results.race(f"{CHAINS} chains", runs, CHAINS * stored(data, BATCH), rounds=15, repeat=2)
+    race = results.race(f"{CHAINS} chains", runs, CHAINS * stored(data, BATCH), rounds=9, repeat=2)
     ratio = race.ratio("under vmap", "one after another")
     results.at_most(f"{CHAINS} vmapped chains, time over one after another", ratio, 1.25, 0.8)
 
 
 def resident_compile_time(results: Results, data: Columns) -> None:
     def compile_once(count: int) -> float:
-        loader = shuffled({name: jnp.asarray(column[:count]) for name, column in data.items()})
+        part = {name: column[:count] for name, column in data.items()}
+        loader = shuffled(jax.device_put(part))
         state = loader.init_state()
         started = time.perf_counter()
-        jax.jit(lambda state: loader.scan(scan_step, ZERO, state, steps=10)).lower(state).compile()
-        return time.perf_counter() - started
+        epoch = jax.jit(lambda state: loader.scan(scan_step, ZERO, state)[0]).lower(state).compile()
+        seconds = time.perf_counter() - started
+        check("the resident scan", np.asarray(epoch(state)), stored(part, BATCH), must_shuffle=True)
+        return seconds
 
     count = peers.length(data)
-    small, large = (min(compile_once(size) for _ in range(3)) for size in (count // 3, count))
+    tries = range(1 if results.quick else 3)
+    small, large = (min(compile_once(size) for _ in tries) for size in (count // 3, count))
     results.at_most("resident compile time, for 3 times the records", large / small, 1.25)
 
 
-BENCHMARKS = compiled_epoch, python_loop, cache_and_bar, jitted_next, chains, resident_compile_time
+BENCHMARKS = (
+    compiled_epoch,
+    scan_beside_peers,
+    python_loop,
+    cache_and_bar,
+    jitted_next,
+    chains,
+    resident_compile_time,
+)

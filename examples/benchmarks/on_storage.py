@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 import timeit
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import peers
 from array_record.python.array_record_module import ArrayRecordWriter
-from harness import ZERO, Results, Run, add, checksum, loop, scanned, stored
+from harness import ZERO, Results, Run, add, check_numbers, checksum, loop, scanned, stored
 
 import hybrid_loader as hl
 
@@ -83,7 +83,7 @@ def small_records(results: Results, _: peers.Columns) -> None:
         runs |= {f"Grain, {threads} threads": with_grain(threads) for threads in (0, 2, 16)}
         with team, contextlib.closing(grain_workers(source)) as batches:
             runs["Grain, 2 workers"] = lambda: loop(itertools.islice(batches, len(loader)))
-            race = results.race(f"{len(rows):,} small records", runs, stored(rows, 128))
+            race = results.race(f"{len(rows):,} small records", runs, stored(rows, 128), rounds=5)
     for ours, how in ("hybrid-loader", ""), ("hybrid-loader, 2 workers", " with 2 workers"):
         ratio = min(race.ratio(name, ours) for name in runs if "Grain" in name)
         results.at_least(f"small records{how}, speed over Grain's best", ratio, 2, 5)
@@ -100,10 +100,10 @@ class Remote:
 
     def __getitem__(self, index: int) -> np.ndarray:
         time.sleep(self.seconds)
-        return np.full(16, index, np.int32)
+        return np.full(16, index + 1, np.int32)  # No record is 0, which a total would not miss.
 
     def stored(self, batch_size: int) -> np.ndarray:
-        return stored(16 * np.arange(self.count), batch_size)
+        return stored(16 * np.arange(1, self.count + 1), batch_size)
 
 
 def remote_reads(results: Results, _: peers.Columns) -> None:
@@ -132,7 +132,7 @@ def from_new_loaders(results: Results, _: peers.Columns) -> None:
 
     work = f"{len(source):,} reads of 5 ms, 16 threads, from new"
     runs = {"hybrid-loader": epoch, "Grain": with_grain}
-    race = results.race(work, runs, source.stored(32))
+    race = results.race(work, runs, source.stored(32), rounds=5)
     ratio = race.ratio("Grain", "hybrid-loader")
     results.at_least("5 ms reads from a new loader, speed over Grain", ratio, 0.9, 1)
 
@@ -151,32 +151,37 @@ def from_new_loaders(results: Results, _: peers.Columns) -> None:
 
 
 def many_files(results: Results, _: peers.Columns) -> None:
-    """As many shuffled records from 512 files as from 32, with the files' opening."""
-    size, steps = (64, 10) if results.quick else (50_000, 12_500)
-    # Any records of these have the same total, so that a part of an epoch can be checked.
-    rows = np.ones((size, 64), np.uint8)
-    rows[:, 0] = np.random.default_rng(0).integers(0, 256, size)
-    rows[:, 1] = 255 - rows[:, 0]
+    """As many shuffled records from 512 files as from 32, once a first run has opened them."""
+    size, steps = (64, 10) if results.quick else (50_000, 500)
+    rows = np.random.default_rng(0).integers(0, 256, (size, 64), np.uint8)
 
-    def checked(batches: Iterable[np.ndarray]) -> list[Any]:
-        totals, firsts = zip(*((x.sum(), x[:, 0].sum()) for x in batches), strict=True)
-        return [checksum(totals)[0], checksum(firsts)[1]]
+    def expected(count: int) -> np.ndarray:
+        """The files are copies, so a loader of the records' numbers tells which must come."""
+        with hl.Loader(np.arange(count * size, dtype=np.int32), 128, shuffle=True) as loader:
+            numbers = np.concatenate([batch for batch, _ in loader.iterate(steps=steps)])
+        check_numbers(f"{count} files", numbers, count * size, shuffled=True, whole=False)
+        return stored(rows.sum(1)[np.sort(numbers) % size], 128)
 
-    with tempfile.TemporaryDirectory() as folder:
+    def read(loader: hl.Loader) -> np.ndarray:
+        return checksum(batch.sum() for batch, _ in loader.iterate(steps=steps))
+
+    in_order, runs = {f"{count} files": expected(count) for count in (32, 512)}, {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as loaders:
         paths = [str(Path(folder, str(number))) for number in range(512)]
         (written,) = write_shards(folder, list(map(bytes, rows)), 1)
         for path in paths:
             shutil.copy(written, path)
-
-        def read(count: int) -> Any:
-            source = hl.array_records(paths[:count])
-            with hl.Loader(source, 128, shuffle=True, transforms=[parse]) as loader:
-                return checked(batch for batch, _ in loader.iterate(steps=steps))
-
-        runs = {f"{count} files": functools.partial(read, count) for count in (32, 512)}
-        work = f"{128 * steps:,} records from files of {size:,}"
-        in_order = checked(np.resize(rows, (steps, 128, 64)))
-        race = results.race(work, runs, in_order, rounds=3)
+        for count in 32, 512:
+            started = time.perf_counter()
+            loader = hl.Loader(
+                hl.array_records(paths[:count]), 128, shuffle=True, transforms=[parse]
+            )
+            read(loaders.enter_context(loader))
+            fact = f"The first {128 * steps:,} records of {count} ArrayRecord files, with opening"
+            results.facts[fact] = f"{time.perf_counter() - started:.1f} s"
+            runs[f"{count} files"] = functools.partial(read, loader)
+        work = f"{128 * steps:,} records from open files of {size:,}"
+        race = results.race(work, runs, in_order, rounds=5, warm_up=False)
     results.at_most("512 ArrayRecord files, time over 32", race.ratio("512 files", "32 files"), 3)
 
 
@@ -208,13 +213,12 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
 
         return jax.lax.scan(body, (ZERO, weights), jnp.arange(steps))[0]
 
-    batch, total = jax.device_put(peers.ready_batches(data, 128)[0]), stored(data, 128)
+    batch = jax.device_put(peers.ready_batches(data, 128)[0])
 
-    def alone() -> np.ndarray:
+    def alone() -> None:
         jax.block_until_ready(compute(batch))
-        return total
 
-    seconds = np.median(timeit.repeat(alone, number=1, repeat=4)[1:])
+    seconds = np.median(timeit.repeat(alone, number=1, repeat=3)[1:])
 
     def wait(rows: Any) -> Any:
         time.sleep(0.7 * seconds * peers.length(rows) / peers.length(data))
@@ -223,7 +227,7 @@ def slow_reads(results: Results, data: peers.Columns) -> None:
     loader = hl.Loader(data, 128, shuffle=True, pad_value=0, transforms=[hl.BatchMap(wait)])
     runs = {"with slow reads": scanned(loader, step, (ZERO, weights)), "with no loader": alone}
     race = results.race(
-        "Epoch of real steps", runs, total, 11, repeat=2, unshuffled=["with no loader"]
+        "Epoch of real steps", runs, stored(data, 128), 5, repeat=2, unchecked=["with no loader"]
     )
     ratio = race.ratio("with slow reads", "with no loader")
     results.at_most("slow reads, time over compute alone", ratio, 1.15, 1.02)

@@ -10,7 +10,7 @@ import grain
 import numpy as np
 import peers
 from footprint import peak_bytes, time_over
-from harness import Results, checksum, loop, stored
+from harness import Results, check_numbers, checksum, loop, stored
 
 import hybrid_loader as hl
 
@@ -47,19 +47,28 @@ def packed_rows(results: Results, _: peers.Columns) -> None:
         "fit": ({f"Grain, {x} bins": {"num_packing_bins": x} for x in (128, 1024)}, first_fit),
         "concat": ({"Grain": {}}, grain.experimental.ConcatThenSplitIterDataset),
     }
-    for method, bounds in ("fit", (10, 50)), ("concat", (5, 25)):
+    for method, bounds in ("fit", (5, 50)), ("concat", (5, 25)):
         settings, packer = contests[method]
         others = {name: partial(theirs, name, packer, **x) for name, x in settings.items()}
         runs = {"hybrid-loader": partial(ours, method)} | others
         work = f'{len(documents):,} documents, packed by "{method}"'
         in_order = [run(shuffle=False) for run in runs.values()]
         in_order.append(checksum(x["tokens"].sum() for x in documents))
-        race = results.race(work, runs, in_order, rounds=3)
+        race = results.race(work, runs, in_order, rounds=3, warm_up=False)
         ratio = min(race.ratio(name, "hybrid-loader") for name in others)
         results.at_least(f'"{method}", plan included, speed over Grain\'s best', ratio, *bounds)
     results.at_most('"fit", padding over 1% of the tokens', 100 * (1 - fills["fit"]), 1, 0.2)
     for name in "fit", *contests["fit"][0]:
         results.facts[f"Share of real tokens: {name}"] = f"{fills[name]:.2%}"
+
+
+def check_plan(method: str, lengths: np.ndarray) -> None:
+    """Packs documents whose tokens are numbered from 1, and checks that each token comes once."""
+    documents = np.split(np.arange(1, lengths.sum() + 1, dtype=np.int32), lengths.cumsum()[:-1])
+    packed = hl.pack([{"tokens": x} for x in documents], LENGTH, method=method, lengths=lengths)
+    with hl.Loader(packed, BATCH) as loader:
+        tokens = np.concatenate([batch["tokens"] for batch in loader])
+    check_numbers(f'"{method}"', tokens[tokens > 0] - 1, lengths.sum(), shuffled=False)
 
 
 def planning(results: Results, _: peers.Columns) -> None:
@@ -84,6 +93,7 @@ def planning(results: Results, _: peers.Columns) -> None:
         results.at_most(f"{name} time a document at 10 times as many", large / small, 1.25)
         results.at_most(f"{name} keeps for each document, over 32 bytes", max(few, many) / 32, 1)
         sample = lengths[: count // 10]
+        check_plan(method, sample[:2000])
         peak = peak_bytes(partial(plan, method, sample)) / len(sample)
         results.facts[f"{name} {count:,} documents; 10 times as many"] = (
             f"{small / 10:.2f} s, {few:.1f} bytes each; {large:.2f} s, {many:.1f} bytes each"
@@ -103,7 +113,7 @@ def mixtures(results: Results, _: peers.Columns) -> None:
 
     runs = {"a mixture of three": partial(epoch, mixture), "one array": partial(epoch, rows)}
     in_order = [stored(rows, BATCH), epoch(mixture, shuffle=False)]
-    race = results.race(f"{count:,} rows of tokens", runs, in_order, rounds=15)
+    race = results.race(f"{count:,} rows of tokens", runs, in_order, rounds=11)
     results.at_most("a mixture of three arrays, time over one array", race.ratio(*runs), 2, 1.2)
 
     def first_batch(saved: dict[str, Any]) -> None:

@@ -18,12 +18,12 @@ def length(data: Columns) -> int:
     return len(data["label"])
 
 
-def sgmc_scan(data: Columns, batch_size: int) -> Run:
+def sgmc_scan(data: Columns, batch_size: int, cache_size: int) -> Run:
     from jax_sgmc.data import random_reference_data
     from jax_sgmc.data.numpy_loader import NumpyDataLoader
 
     steps = -(-length(data) // batch_size)
-    init, take, _ = random_reference_data(NumpyDataLoader(**data), min(64, steps - 1), batch_size)
+    init, take, _ = random_reference_data(NumpyDataLoader(**data), cache_size, batch_size)
 
     def body(carry: Any, _: None) -> tuple[Any, None]:
         state, batch = take(carry[1])
@@ -58,13 +58,16 @@ def cyreal_scan(data: Columns, batch_size: int) -> Run:
     return lambda: epoch(loader.init_state(next(keys)))
 
 
-def cyreal_disk_next(files: Columns, batch_size: int) -> Run:
+def cyreal_disk_next(files: Columns, batch_size: int, prefetch_size: int) -> Run:
     from cyreal.sources import DiskSource
+
+    # A plain view of a mapped file is several times as quick to index as an `np.memmap`.
+    files = {name: np.asarray(column) for name, column in files.items()}
 
     def sample(index: int) -> Columns:
         return {name: column[index] for name, column in files.items()}
 
-    source = DiskSource(length(files), sample, ordering="shuffle", prefetch_size=4096)
+    source = DiskSource(length(files), sample, ordering="shuffle", prefetch_size=prefetch_size)
     loader = _cyreal(source, batch_size)
     take, step = jax.jit(loader.next, donate_argnums=0), jax.jit(add)
     keys = map(jax.random.key, itertools.count())

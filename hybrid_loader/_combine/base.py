@@ -13,6 +13,7 @@ from hybrid_loader._core.arguments import integer
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
+from hybrid_loader._sources.arrays import LazyArray
 from hybrid_loader._sources.source import Source, walk
 
 
@@ -149,7 +150,8 @@ def is_listed(source: Source) -> bool:
 def is_in_memory(source: Source) -> bool:
     """True if a read neither waits on a file nor runs the user's code."""
     return all(
-        isinstance(x, RecordList | Selection) or (isinstance(x, Columns) and x.is_in_memory)
+        isinstance(x, RecordList | Selection)
+        or (isinstance(x, Columns | LazyArray) and x.is_in_memory)
         for x in walk(source)
     )
 

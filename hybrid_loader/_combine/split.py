@@ -49,7 +49,8 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
         raise ValueError(
             "hl.split got windows that overlap, so the same rows would be on both sides. Split "
             "the series first, and then take windows of each part, as in hl.windows(series[:cut], "
-            "length) and hl.windows(series[cut:], length)."
+            "length) and hl.windows(series[cut:], length). hl.subset takes a slice or whole "
+            "episodes from any source."
         )
     seed_words = words.split_seed(integer("seed", seed, 0, 2**32 - 1))
     keys = round_keys(words.derive(seed_words, words.Use.SPLIT, np.zeros(1, np.uint32)), count or 1)
@@ -63,21 +64,15 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
 
 def _has_overlapping_windows(source: Source) -> bool:
     """It goes by the records that the source has, since a subset may keep windows far apart."""
-    if not any(_overlap(x, 1) for x in walk(source)):
+    if not any(isinstance(x, Windows) for x in walk(source)):
         return False
     for start in range(0, len(source), _TRACED_AT_ONCE):
         indices = np.arange(max(0, start - 1), min(len(source), start + _TRACED_AT_ONCE))
         for inner, _, own in trace(source, indices):
-            distances = np.diff(np.sort(own))
-            distances = distances[distances > 0]
-            if len(distances) and _overlap(inner, int(distances.min())):
+            columns = inner.inner_sources() if isinstance(inner, Columns) else [inner]
+            if any(isinstance(x, Windows) and x.overlap(np.sort(own)) for x in columns):
                 return True
     return False
-
-
-def _overlap(source: Source, distance: int) -> bool:
-    columns = source.arrays if isinstance(source, Columns) else ()
-    return any(isinstance(x, Windows) and x.overlap(distance) for x in columns)
 
 
 def _counts(sizes: Any, count: int) -> list[int]:

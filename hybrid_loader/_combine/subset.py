@@ -16,10 +16,20 @@ class Subset(Selection):
 
     def __init__(self, source: Source, which: range | np.ndarray) -> None:
         super().__init__([source], len(which))
-        self._source, self._which = source, which
+        self._which = which
 
     def __repr__(self) -> str:
         return f"subset({self._source!r}, {self.digest})"
+
+    @property
+    def _source(self) -> Source:
+        return self.sources[0]
+
+    @property
+    def slice_start(self) -> int | None:
+        """Its first record's index in the source, if the others follow it without a gap."""
+        which = self._which
+        return which.start if isinstance(which, range) and which.step == 1 else None
 
     @property
     def indices(self) -> np.ndarray:

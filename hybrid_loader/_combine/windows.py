@@ -1,107 +1,309 @@
-"""Sliding windows over a long array."""
+"""Windows over the rows of a source."""
 
+import dataclasses
 import functools
-import operator
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from hybrid_loader._formats.chunked_arrays import ChunkedArray, open_array
-from hybrid_loader._formats.detection import is_group
-from hybrid_loader._schema.tables import as_one_array
-from hybrid_loader._sources.arrays import LazyArray, as_array, is_array, take_rows
-from hybrid_loader._sources.pickling import by_path
+from hybrid_loader._combine import offsets, window_chunks
+from hybrid_loader._combine.base import Combined, finite, is_in_memory
+from hybrid_loader._combine.episodes import Anchors, Placed, episode_edges, is_key
+from hybrid_loader._combine.fingerprints import fingerprint_of
+from hybrid_loader._combine.integers import digest
+from hybrid_loader._combine.offsets import Offsets
+from hybrid_loader._combine.window_reads import (
+    check_keys,
+    only_key,
+    read_rows,
+    read_rows_by_key,
+    read_slices,
+)
+from hybrid_loader._core import buffers
+from hybrid_loader._core.arguments import integer
+from hybrid_loader._core.limits import MAX_RECORDS
+from hybrid_loader._formats import xarrays
+from hybrid_loader._formats.array_columns import Columns
+from hybrid_loader._schema.tables import as_one_array, is_table
+from hybrid_loader._sources import results
+from hybrid_loader._sources.arrays import LazyArray
+from hybrid_loader._sources.source import Source, walk
 
-_SMALL_CHUNK = 2**22
-_SPILL_RATIO = 4
-"""So many small chunks go together, for each further one that a window may reach."""
+_MOST_BYTES, _BYTES_AT_ONCE = 2**28, 2**24
+"""A read that would hold more rows than the first gives a few windows at a time."""
 
 
-class Windows(LazyArray):
-    """An array of shape [windows, length, ...] whose rows are cut out on demand."""
+class Windows(Source, LazyArray):
+    """See `hl.windows`. If a window is one array, all of them are an array too, and so a column."""
 
-    def __init__(self, array: Any, length: int, stride: int) -> None:
-        self._array = array = open_array(array, "the array of hl.windows")
-        self._stride = stride
-        self.dtype = array.dtype
-        self.shape = ((array.shape[0] - length) // stride + 1, length, *array.shape[1:])
-        if isinstance(array, ChunkedArray):
-            # A window may reach into the next chunks, which a `ChunkShuffle` then decodes twice.
-            rows = array.chunk_rows
-            is_small = rows * array.stored_row_bytes <= _SMALL_CHUNK
-            spilled = 0 if rows % stride == 0 and length <= stride else -(-(length - 1) // rows)
-            count = max(1, spilled * (_SPILL_RATIO if is_small else 1))
-            self.chunk_rows = max(1, count * rows // stride)
-            self.stored_row_bytes = min(stride, rows) * array.stored_row_bytes
-            self.decodes_chunks = array.decodes_chunks
+    def __init__(
+        self,
+        source: Source,
+        length: Offsets | dict[Any, Offsets],
+        stride: int,
+        edges: np.ndarray,
+        pad: bool,
+    ) -> None:
+        """`edges` are the first row of each episode, and then the number of rows."""
+        self._source, self._length, self._stride, self._pad = source, length, stride, pad
+        self._offsets = offsets.union(length)
+        self._reach = before, after = max(0, -int(self._offsets[0])), max(0, int(self._offsets[-1]))
+        self._anchors = Anchors(edges, stride, *((0, 0) if pad else (before, after)))
+        self._row_bytes = source.row_bytes if isinstance(source, Columns) else None
+        self.is_in_memory = is_in_memory(source)
+        self._is_sliding = len(edges) == 2 and not (pad or before) and isinstance(length, range)
+        self._is_sliding = self._is_sliding and self._offsets[0] == 0
+        if self._is_sliding and (array := self._array) is not None:
+            grid = window_chunks.over_one_array(array, len(self._offsets), stride)
+            self.chunk_rows, self.stored_row_bytes = grid
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (by_path(self._array), self.shape[1], self._stride)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_by_key"}
 
     def __repr__(self) -> str:
         """The same in every process, as Grain's checkpoints need."""
-        array = f"{self.dtype}{list(self._array.shape)}"
-        return f"windows({array}, {self.shape[1]}, stride={self._stride})"
+        if self._is_sliding and (array := self._array) is not None:
+            described = f"{array.dtype}{list(array.shape)}, {len(self._offsets)}"
+            return f"windows({described}, stride={self._stride})"
+        return f"windows({self._source!r}, {self._digest})"
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self._anchors)
 
-    def overlap(self, distance: int) -> bool:
-        """True if two windows this far apart share more than a row, as inputs and targets do."""
-        shared = self.shape[1] - distance * self._stride
-        inner = self._array
-        return shared > 1 or (isinstance(inner, Windows) and inner.overlap(1 - shared))
+    def __getitem__(self, which: Any) -> Any:
+        """One window, or for a slice or an array of indices, several of them stacked."""
+        if isinstance(which, slice):
+            return self.take(np.arange(*which.indices(len(self))))
+        if not np.ndim(which):
+            return super().__getitem__(which)
+        indices = np.asarray(which)
+        indices = np.flatnonzero(indices) if indices.dtype == bool else indices
+        if ((indices < -len(self)) | (indices >= len(self))).any():
+            raise IndexError(f"an index is outside the {len(self)} windows.")
+        return self.take(indices.astype(np.int64) % len(self))
 
-    def take(self, indices: np.ndarray) -> np.ndarray:
-        if isinstance(self._array, ChunkedArray):
-            return self._array.windows(indices * self._stride, self.shape[1])
-        return self[indices] if self._view is None else take_rows(self._view, indices)
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (len(self), *self._form[0])
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self._form[1]
+
+    def read(self, indices: np.ndarray) -> Any:
+        if len(indices) > 1 and self._window_bytes(indices) * len(indices) > _MOST_BYTES:
+            return self._read_few_at_a_time(indices)
+        return self._read(indices)
+
+    def take(self, indices: np.ndarray) -> Any:
+        count = max(1, indices.size)
+        found = self._read(indices.ravel() if indices.size else np.zeros(1, np.int64))
+        if isinstance(found, list):
+            return np.fromiter(found, object, count)[: indices.size].reshape(indices.shape)
+        if indices.shape == (count,):
+            return found
+        return jax.tree.map(lambda x: x[: indices.size].reshape(indices.shape + x.shape[1:]), found)
+
+    def inner_sources(self) -> Sequence[Source]:
+        return (self._source,)
+
+    def close(self) -> None:
+        self._source.close()
+
+    def fingerprint(self) -> str:
+        """It always has one, since other offsets or episodes give other records."""
+        inner = [x.digest for x in walk(self._source) if isinstance(x, Combined)]
+        return fingerprint_of([self._digest, self._source.fingerprint(), inner])
+
+    def file_of(self, index: int) -> str | None:
+        return self._source.file_of(self._anchor(index))
+
+    def place_of(self, index: int) -> str:
+        anchor = self._anchor(index)
+        return f"the window at {self._source.place_of(anchor) or f'row {anchor}'}"
+
+    def chunk_edges(self) -> np.ndarray | None:
+        if self.chunk_rows:
+            return np.append(np.arange(0, len(self), self.chunk_rows), len(self))
+        return self._chunks and self._chunks.edges
+
+    def chunk_bytes(self) -> np.ndarray | None:
+        if self.chunk_rows:
+            return np.diff(self.chunk_edges()) * self.stored_row_bytes  # type: ignore[arg-type]
+        return self._chunks and window_chunks.chunk_bytes(self._source, self._chunks.first_rows)
+
+    def longest_chunk(self) -> int:
+        rows = self._source.longest_chunk()
+        if rows and not self.chunk_rows and len(self._source) // rows > window_chunks.MOST_LISTED:
+            return -(-rows * window_chunks.together(self._source, self._reach) // self._stride)
+        return self.chunk_rows or (rows and super().longest_chunk())
+
+    def overlap(self, indices: np.ndarray) -> bool:
+        """True if any of these ascending windows shares more than one row with the later ones."""
+        anchors, firsts, _ = self._anchors.place(indices)
+        distances = np.diff(anchors)
+        is_near = (distances > 0) & (np.diff(np.broadcast_to(firsts, anchors.shape)) == 0)
+        if self._rows_overlap(distances[is_near], same_episode=True):
+            return True
+        return self._rows_overlap(distances[distances > 0], same_episode=False)
+
+    def _rows_overlap(self, distances: np.ndarray, same_episode: bool) -> bool:
+        """For anchors that are so many rows apart. The rows may be windows themselves."""
+        if not len(distances):
+            return False
+        least = int(distances.min())
+        if same_episode:
+            return offsets.shared_rows(self._offsets, self._stride, least) > 1
+        gap = max(0, least - int(self._offsets[-1] - self._offsets[0]))
+        inner = [x for x in walk(self._source) if isinstance(x, Windows)]
+        return any(x._rows_overlap(np.array([gap * x._stride]), True) for x in inner)
+
+    def _read(self, indices: np.ndarray) -> Any:
+        placed, length = self._anchors.place(indices), self._length
+        if not isinstance(length, dict):
+            window, valid = self._read_from(self._source, placed, length)
+        elif self._by_key is not None:
+            window, valid = {}, {}
+            for key, source in self._by_key.items():
+                found, valid[key] = self._read_from(source, placed, length[key])
+                window[key] = [x[key] for x in found] if isinstance(found, list) else found[key]
+        else:
+            pairs = {key: self._rows(placed, own) for key, own in length.items()}
+            window = read_rows_by_key(self._source, {key: x[0] for key, x in pairs.items()})
+            valid = {key: x[1] for key, x in pairs.items()}
+        return (window, valid) if self._pad else window
+
+    def _read_from(self, source: Source, placed: Placed, own: Offsets) -> tuple[Any, Any]:
+        if isinstance(own, range) and not self._pad:
+            return read_slices(source, placed.anchors + own.start, len(own)), None
+        rows, valid = self._rows(placed, own)
+        return read_rows(source, rows), valid
+
+    def _rows(self, placed: Placed, own: Offsets) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows of each window, and with `pad`, which of them lie in its episode."""
+        wanted = placed.anchors[:, None] + offsets.as_array(own)
+        if not self._pad:
+            return wanted, None
+        rows = np.maximum(wanted, np.reshape(placed.firsts, (-1, 1))) if self._reach[0] else wanted
+        rows = np.minimum(rows, np.reshape(placed.lasts, (-1, 1)))
+        return rows, np.equal(rows, wanted, out=buffers.empty(rows.shape, np.dtype(bool)))
+
+    def _window_bytes(self, indices: np.ndarray) -> int:
+        """About how much is read for a window, with the keys that it leaves out."""
+        if self.is_in_memory and isinstance(self._source, Columns):
+            return 0
+        if self._row_bytes is None:
+            row = self._anchors.place(indices[:1]).anchors + (0 if self._pad else self._offsets[0])
+            sources = [self._source] if self._by_key is None else self._by_key.values()
+            leaves = jax.tree.leaves([results.settled(x.read(row.copy()), 1) for x in sources])
+            self._row_bytes = sum(getattr(x, "nbytes", 8) for x in leaves)
+        return self._row_bytes * len(self._offsets)
+
+    def _read_few_at_a_time(self, indices: np.ndarray) -> Iterator[Any]:
+        size = max(1, _BYTES_AT_ONCE // self._window_bytes(indices))
+        for some in np.array_split(indices, math.ceil(len(indices) / size)):
+            yield from results.as_records(self._read(some), len(some))
+
+    def _anchor(self, index: int) -> int:
+        return int(self._anchors.place(np.array([index])).anchors[0])
+
+    @property
+    def _array(self) -> Any:
+        """The array that the windows are cut from, if the source is nothing else."""
+        return self._source.only_array if isinstance(self._source, Columns) else None
 
     @functools.cached_property
-    def _view(self) -> np.ndarray | None:
-        """All the windows as one read-only array, if NumPy can give that."""
-        if not isinstance(self._array, np.ndarray) or isinstance(self._array, np.ma.MaskedArray):
+    def _form(self) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and the dtype of a window. It reads one, unless the source is an array."""
+        if not self._pad and not isinstance(self._length, dict):
+            if (array := self._array) is not None:
+                return (len(self._length), *array.shape[1:]), array.dtype
+            if isinstance(window := self[0], np.ndarray):
+                return window.shape, window.dtype
+        raise AttributeError("these windows hold several arrays, so they have no shape or dtype.")
+
+    @functools.cached_property
+    def _by_key(self) -> dict[Any, Any] | None:
+        """A source for each key of `length`, if each can be read without the others."""
+        if not isinstance(self._length, dict):
             return None
-        view = np.lib.stride_tricks.sliding_window_view(self._array, self.shape[1], axis=0)
-        return np.moveaxis(view[:: self._stride], -1, 1)
+        found = {key: only_key(self._source, key) for key in self._length}
+        return None if any(x is None for x in found.values()) else found
 
-    def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
-        if self._view is not None:
-            taken = self._view[which]
-            return taken if taken.flags.writeable else taken.copy()
-        array, length = self._array, self.shape[1]
-        starts = range(0, len(self) * self._stride, self._stride)
-        if isinstance(which, int | np.integer):
-            return as_array(array[starts[which] : starts[which] + length]).copy()
-        numbers = range(len(self))[which] if isinstance(which, slice) else which
-        rows = [self[number] for number in numbers]
-        return (np.ma.stack if np.ma.isMaskedArray(rows[0]) else np.stack)(rows)
+    @functools.cached_property
+    def _chunks(self) -> Any:
+        return window_chunks.over_a_source(self._source, self._anchors, self._reach)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        length = offsets.digest_of(self._length)
+        return digest(length, self._stride, self._pad, self._anchors.edges)
 
 
-def windows(array: Any, length: int, stride: int = 1) -> Windows:
-    """Sliding windows over the first axis of tokens or a time series, with no copy.
+def windows(
+    source: Any, length: Any, stride: int = 1, *, episodes: Any = None, pad: bool = False
+) -> Windows:
+    """Windows over the rows of a series, which are read only when they are needed.
 
-    Record i is `array[i * stride : i * stride + length]`, for each window that fits.
-    The result is a source, and can also be one column of a dict or tuple.
+    A window is a record of the source with one more axis in front, for its rows. Windows that are
+    one array can also be a column of a dict or tuple.
+
+    Args:
+        source: An array, or any other finite source whose records are arrays or dicts of arrays.
+        length: A number of rows; or their offsets from the window's anchor row, as in
+            `[-6, 0, 24]`; or a dict of either by key, which leaves the other keys out.
+        stride: The number of rows from one anchor to the next.
+        episodes: An id for each row, as an array or as the key of a column. A window never leaves
+            its run of equal ids.
+        pad: Keeps the windows that reach past the edge of their episode, and repeats the edge's
+            row there. A record is then `(window, valid)`, where `valid` is false at those repeats.
 
     >>> windows(np.arange(7), 3, stride=2)[1]
     array([2, 3, 4])
+    >>> windows(np.arange(7), [-1, 0, 2], episodes=[0, 0, 0, 1, 1, 1, 1], pad=True)[3]
+    (array([3, 3, 5]), array([False,  True,  True]))
     """
-    if is_group(array):
+    length, stride = offsets.parse(length), integer("stride", stride, 1, MAX_RECORDS)
+    if not isinstance(pad, bool | np.bool):
         raise TypeError(
-            f"hl.windows takes one array, but got a {type(array).__name__} of several. Call it on "
-            "each, as in {name: hl.windows(group[name], length) for name in group}."
+            f"pad must be True or False, but is {pad!r}. Padding repeats the row at the edge."
         )
-    array = as_one_array(array)
-    if not is_array(array) or hasattr(array, "__dlpack__") or hasattr(array, "to_numpy"):
-        array = np.asanyarray(array)
-    if not array.shape:
-        raise TypeError(f"hl.windows needs an array with a first axis, but got {array!r}.")
-    length, stride = operator.index(length), operator.index(stride)
-    if stride < 1:
-        raise ValueError(f"stride must be at least 1, but is {stride}.")
-    if not 1 <= length <= array.shape[0]:
+    if isinstance(episodes, str) and xarrays.is_xarray(source) and episodes in source.coords:
+        episodes = source[episodes]
+    source = _open(source, by_key=isinstance(length, dict) or is_key(episodes))
+    if not len(source):
+        raise ValueError("the source of hl.windows is empty. A window needs at least one row.")
+    if isinstance(length, dict) and isinstance(source, Columns):
+        check_keys(source.tree, list(length), "length")
+    edges = episode_edges(source, episodes)
+    found = Windows(source, length, stride, edges, bool(pad))
+    if not len(found):
+        every = offsets.union(length)
+        most = "the source" if episodes is None else "the longest episode"
         raise ValueError(
-            f"length must be from 1 to the array's {array.shape[0]} rows, but is {length}."
+            f"length must be within the {np.diff(edges).max()} rows of {most}, but a window "
+            f"needs {max(0, every[-1]) - min(0, every[0]) + 1}. Shorten it, or pass pad=True."
         )
-    return Windows(array, length, stride)
+    return found
+
+
+def _open(given: Any, by_key: bool) -> Source:
+    """A frame or a list of numbers is one array, unless the other options name its columns."""
+    if isinstance(given, Source) or xarrays.is_xarray(given):
+        is_one_array = False
+    elif isinstance(given, list | tuple) and given:
+        is_one_array = _is_numbers(given[0] if isinstance(given, list) else given)
+    else:
+        is_one_array = not (by_key and is_table(given))
+    return finite(as_one_array(given) if is_one_array else given, "the source of hl.windows")
+
+
+def _is_numbers(row: Any) -> bool:
+    """False for a record with fields, and for a tuple of columns."""
+    if isinstance(row, tuple):
+        return all(isinstance(x, numbers.Number | np.generic | str | tuple) for x in row)
+    return not isinstance(row, Mapping) and not dataclasses.is_dataclass(row)

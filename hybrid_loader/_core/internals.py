@@ -1,4 +1,4 @@
-"""All the code that relies on undocumented behaviour of Grain, Hugging Face or Python.
+"""All the code that relies on undocumented behaviour of Grain, Hugging Face, xarray or Python.
 
 Each function has a test, and `pyproject.toml` allows only the Grain releases that pass them.
 """
@@ -50,6 +50,11 @@ def generator_of(dataset: grain.IterDataset[Any]) -> Callable[[Any], Iterator[An
     """The dataset's unwrapped `__iter__` if it is a generator, for which Grain's wrapper raises."""
     written = inspect.unwrap(type(dataset).__iter__)
     return written if inspect.isgeneratorfunction(written) else None
+
+
+def is_loaded(variable: Any) -> bool:
+    """True if an xarray variable has its values in memory. Every public way to ask loads them."""
+    return bool(getattr(variable, "_in_memory", False))
 
 
 def table_rows(dataset: Any) -> Any:

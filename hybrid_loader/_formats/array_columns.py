@@ -1,14 +1,20 @@
 """Arrays of equal length, gathered in bulk."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from hybrid_loader._core.copies import is_mapped
-from hybrid_loader._formats.chunked_arrays import common_chunk_rows, open_array
+from hybrid_loader._formats import xarrays
+from hybrid_loader._formats.chunked_arrays import (
+    common_chunk_edges,
+    common_chunk_rows,
+    open_array,
+    take_slices,
+)
 from hybrid_loader._formats.listed_images import decode_images, holds_images
 from hybrid_loader._schema.tables import without_tables
 from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
@@ -26,6 +32,10 @@ class Columns(Source):
 
     def __init__(self, tree: Any) -> None:
         self._treedef: Any
+        given = jax.tree.leaves(tree, _is_column)
+        self._xarray_marks = [xarrays.fingerprint(x) for x in given if xarrays.is_xarray(x)]
+        if self._xarray_marks:
+            tree = jax.tree.map(_without_xarray, tree, is_leaf=_is_column)
         pairs, self._treedef = jax.tree.flatten_with_path(without_tables(tree), _is_column)
         if not pairs:
             raise ValueError("the source is empty. A loader needs at least one column.")
@@ -33,11 +43,12 @@ class Columns(Source):
         self._columns = columns = [
             _prepare(x, leaf_name(path, "column") if path else "the array") for path, x in pairs
         ]
-        self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in columns)
+        self.row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in columns)
         self._chunk_rows = common_chunk_rows(columns)
         self._in_numpy = all(isinstance(column, np.ndarray) for column in columns)
         self.is_in_memory = self._in_numpy and not any(map(is_mapped, columns))
         self.decodes_chunks = any(isinstance(x, LazyArray) and x.decodes_chunks for x in columns)
+        self.holds_no_objects = not any(x.dtype.hasobject for x in columns)
         self._with_images = [number for number, x in enumerate(columns) if _holds_images(x)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,8 +58,25 @@ class Columns(Source):
         return self._length
 
     @property
-    def arrays(self) -> list[Any]:
-        return self._columns
+    def tree(self) -> Any:
+        return self._treedef.unflatten(self._columns)
+
+    @property
+    def only_array(self) -> Any:
+        """Its one column, or None if the records are dicts or tuples."""
+        return self._columns[0] if self._treedef.node_data() is None else None
+
+    def inner_sources(self) -> Sequence[Source]:
+        """The columns that are windows."""
+        return [x for x in self._columns if isinstance(x, Source)]
+
+    def close(self) -> None:
+        for source in self.inner_sources():
+            source.close()
+
+    def fingerprint(self) -> str | None:
+        marks = [*self._xarray_marks, *(x.fingerprint() or "" for x in self.inner_sources())]
+        return " ".join(marks) or None
 
     def read(self, indices: np.ndarray) -> Any:
         for number in self._with_images:
@@ -57,30 +85,52 @@ class Columns(Source):
             # Views, since the loader reads one record for its form, and it may be huge.
             index = int(indices[0])
             return self._treedef.unflatten(x[index : index + 1] for x in self._columns)
-        is_large = len(indices) > 1 and len(indices) * self._row_bytes > _MOST_BYTES
+        is_large = len(indices) > 1 and len(indices) * self.row_bytes > _MOST_BYTES
         if is_large and not self.is_in_memory:
             return self._take_few_at_a_time(indices)
+        return self.take(indices)
+
+    def take(self, indices: np.ndarray) -> Any:
+        """The columns at these indices, which may have several axes."""
         return self._treedef.unflatten(take_rows(column, indices) for column in self._columns)
+
+    def take_slices(self, starts: np.ndarray, length: int) -> Any:
+        return self._treedef.unflatten(take_slices(x, starts, length) for x in self._columns)
 
     def chunk_edges(self) -> np.ndarray | None:
         if self._chunk_rows is None:
-            return None
-        return np.append(np.arange(0, len(self), self._chunk_rows), len(self))
+            return next((x.chunk_edges() for x in self._chunked_windows()), None)
+        return common_chunk_edges(self._columns, self._chunk_rows)
 
     def chunk_bytes(self) -> np.ndarray | None:
-        if (edges := self.chunk_edges()) is None:
-            return None
+        if self._chunk_rows is None:
+            return next((x.chunk_bytes() for x in self._chunked_windows()), None)
+        edges = common_chunk_edges(self._columns, self._chunk_rows)
         lazy = [x for x in self._columns if isinstance(x, LazyArray)]
         return np.diff(edges) * sum(x.stored_row_bytes for x in lazy)
 
     def longest_chunk(self) -> int:
-        return self._chunk_rows or 0
+        return self._chunk_rows or next((x.longest_chunk() for x in self._chunked_windows()), 0)
+
+    def _chunked_windows(self) -> Iterator[Source]:
+        return (x for x in self.inner_sources() if x.longest_chunk())
+
+    def _hl_only_key(self, key: Any) -> Source | None:
+        tree = self.tree
+        names = (
+            tree if isinstance(tree, dict) else isinstance(tree, np.ndarray) and tree.dtype.names
+        )
+        return Columns({key: tree[key]}) if names and key in names else None
 
     def _take_few_at_a_time(self, indices: np.ndarray) -> Iterator[Any]:
-        size = rows_at_once(self._row_bytes)
+        size = rows_at_once(self.row_bytes)
         for start in range(0, len(indices), size):
             some = indices[start : start + size]
             yield from as_records(self.read(some), len(some))
+
+
+def _without_xarray(node: Any) -> Any:
+    return xarrays.to_columns(node) if xarrays.is_xarray(node) else node
 
 
 def _holds_images(column: Any) -> bool:
@@ -96,6 +146,11 @@ def _common_length(pairs: list[tuple[Any, Any]]) -> int:
     lengths = {}
     for path, column in pairs:
         name = leaf_name(path, "column")
+        if isinstance(column, LazyArray) and not is_array(column):
+            raise TypeError(
+                f"{name} is windows of several arrays, but a column is one array. Call hl.windows "
+                "once, on a dict of all the columns, with a dict as its length."
+            )
         if not is_array(column) and not is_sequence(column):
             raise TypeError(
                 f"{name} is a {type(column).__name__}, but a column is an array with one "

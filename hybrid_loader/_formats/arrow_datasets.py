@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._core import internals
+from hybrid_loader._formats import hugging_face
 from hybrid_loader._formats.arrow_tables import ArrowTable
 from hybrid_loader._schema.arrow_values import objects
 from hybrid_loader._sources.source import Source
@@ -106,6 +107,10 @@ class ArrowDataset(Source):
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         return self._table.lengths_of(self._table_rows(indices))
+
+    def _hl_only_key(self, key: Any) -> Source | None:
+        narrowed = hugging_face.only_column(self._dataset, key)
+        return None if narrowed is None else ArrowDataset(narrowed)
 
     @functools.cached_property
     def _table(self) -> ArrowTable:

@@ -53,6 +53,9 @@ class ArrowTable(Source):
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
         return None if self._lengths is None else self._lengths[indices].astype(np.int64)
 
+    def _hl_only_key(self, key: Any) -> Source | None:
+        return ArrowTable(self._table.select([key])) if key in self._columns else None
+
     @functools.cached_property
     def _lengths(self) -> np.ndarray | None:
         """Of each row, if all the columns are lists of the same lengths and none is null."""

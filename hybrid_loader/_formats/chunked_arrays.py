@@ -1,4 +1,4 @@
-"""zarr and HDF5 arrays, read through their chunks along the first axis."""
+"""zarr, HDF5 and xarray's arrays, read through their chunks along the first axis."""
 
 import math
 import operator
@@ -9,20 +9,32 @@ import numpy as np
 from hybrid_loader._core import buffers
 from hybrid_loader._core.limits import CHUNK_LIMIT
 from hybrid_loader._formats.encoded_arrays import refuse_encoded
+from hybrid_loader._formats.xarrays import LazyVariable
 from hybrid_loader._sources.arrays import LazyArray, as_array, by_rows, take_rows
 from hybrid_loader._sources.chunks import Chunks, current_reading
 from hybrid_loader._sources.pickling import by_path
 
+_WIDE_ROW = 2**12
+"""From so many bytes on, to copy each row once by itself is faster than to copy all twice."""
+_LONG_SLICE = 16
+
 
 def open_array(array: Any, name: str) -> Any:
-    """The array in a form that gives rows: behind the chunk cache, if it has regular chunks."""
+    """The array in a form that gives rows: behind the chunk cache, if it has chunks."""
     if isinstance(array, np.ndarray):
         return array
     array = by_rows(array)
     refuse_encoded(array, name)
+    return ChunkedArray(array) if _chunk_sizes(array) and array.shape[0] else array
+
+
+def _chunk_sizes(array: Any) -> Any:
+    """The number of rows in every chunk, or a tuple with the number in each, or None."""
+    if isinstance(array, LazyVariable):
+        return array.chunk_sizes
     grid = getattr(array, "chunks", None)
     is_regular = isinstance(grid, tuple) and grid and isinstance(grid[0], int | np.integer)
-    return ChunkedArray(array) if is_regular and array.shape[0] else array
+    return grid[0] if is_regular else None  # type: ignore[index]
 
 
 class ChunkedArray(LazyArray):
@@ -30,10 +42,13 @@ class ChunkedArray(LazyArray):
 
     def __init__(self, array: Any) -> None:
         self._array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
-        self.chunk_rows = min(int(array.chunks[0]), self.shape[0])
+        sizes = np.atleast_1d(_chunk_sizes(array)).astype(np.int64)
+        self.chunk_rows = min(int(sizes.max()), self.shape[0])
+        self.edges = None if (sizes[:-1] == sizes.max()).all() else np.unique([0, *sizes.cumsum()])
+        """The first row of each chunk and then the number of rows, if the chunks differ in size."""
         self.stored_row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._chunk_bytes = self.chunk_rows * self.stored_row_bytes
-        self._chunks = Chunks(self.chunk_rows)
+        self._chunks = Chunks(self.chunk_rows if self.edges is None else self.edges)
         # HDF5 reads a row of a plain chunk by itself. What is open for writing may yet change.
         is_hdf5 = hasattr(array, "compression") and hasattr(array, "file")
         self._is_writable = is_hdf5 and array.file.mode != "r"
@@ -51,17 +66,24 @@ class ChunkedArray(LazyArray):
     def take(self, indices: np.ndarray) -> np.ndarray:
         if not self._uses_cache():
             return take_rows(self._array, indices)
-        rows = np.empty(0)
-        for _, chunk, places, offsets in self._chunks.visit(indices, self._decode):
+        rows = flat = np.empty(0)
+        for _, chunk, places, offsets in self._chunks.visit(indices.ravel(), self._decode):
             if not len(rows):
-                rows = buffers.empty((len(indices), *chunk.shape[1:]), chunk.dtype)
-            rows[places] = chunk.take(offsets, axis=0)
+                rows = buffers.empty((*indices.shape, *chunk.shape[1:]), chunk.dtype)
+                flat = rows.reshape(indices.size, *chunk.shape[1:])
+            if self.stored_row_bytes < _WIDE_ROW:
+                flat[places] = chunk.take(offsets, axis=0)
+                continue
+            for place, offset in zip(places.tolist(), offsets.tolist(), strict=True):
+                flat[place] = chunk[offset]
         return rows
 
-    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+    def take_slices(self, starts: np.ndarray, length: int) -> np.ndarray:
         """`array[start : start + length]` for each start, stacked."""
         if not self._uses_cache():
-            return np.stack([self._slice(x, x + length) for x in starts.tolist()])
+            return take_slices(self._array, starts, length)
+        if self.edges is not None or length < _LONG_SLICE:
+            return self.take(starts[:, None] + np.arange(length))
         size, rows = self.chunk_rows, np.empty(0)
         # A piece is the part of one window that lies in one chunk.
         counts = (starts + length - 1) // size - starts // size + 1
@@ -88,17 +110,43 @@ class ChunkedArray(LazyArray):
         fits = self._chunk_bytes <= reading.cache.memory
         return fits and self.decodes_chunks and not self._is_writable
 
-    def _slice(self, start: int, stop: int) -> np.ndarray:
-        """zarr's and HDF5's arrays, which have `attrs`, give new memory. Others may not."""
-        rows = as_array(self._array[start:stop])
-        return rows if hasattr(self._array, "attrs") else rows.copy()
-
     def _decode(self, number: int) -> tuple[np.ndarray, int]:
-        first = number * self.chunk_rows
-        chunk = self._slice(first, min(first + self.chunk_rows, self.shape[0]))
+        first, stop = number * self.chunk_rows, (number + 1) * self.chunk_rows
+        if self.edges is not None:
+            first, stop = self.edges[number : number + 2].tolist()
+        chunk = _slice(self._array, first, min(stop, self.shape[0]))
         objects = chunk.ravel().tolist() if chunk.dtype.hasobject else ()
         held = sum(getattr(x, "nbytes", None) or operator.length_hint(x) for x in objects)
         return chunk, chunk.nbytes + held
+
+
+def take_slices(array: Any, starts: np.ndarray, length: int) -> np.ndarray:
+    """`array[start : start + length]` for each start, stacked, from any kind of array."""
+    if isinstance(array, ChunkedArray):
+        return array.take_slices(starts, length)
+    if isinstance(array, np.ma.MaskedArray | LazyArray):
+        return take_rows(array, starts[:, None] + np.arange(length))
+    if isinstance(array, np.ndarray):
+        view = np.lib.stride_tricks.sliding_window_view(array, length, axis=0)
+        return take_rows(np.moveaxis(view, -1, 1), starts)
+    slices = [_slice(array, start, start + length) for start in starts.tolist()]
+    return (np.ma.stack if any(map(np.ma.isMaskedArray, slices)) else np.stack)(slices)
+
+
+def _slice(array: Any, start: int, stop: int) -> np.ndarray:
+    """zarr's, HDF5's and xarray's arrays, which have `attrs`, never fill a buffer again."""
+    rows = as_array(array[start:stop])
+    return rows if hasattr(array, "attrs") else rows.copy()
+
+
+def common_chunk_edges(columns: list[Any], rows: int) -> np.ndarray:
+    """The edges of chunks of `common_chunk_rows`, moved to the widest column's if those vary."""
+    chunked = [x for x in columns if isinstance(x, ChunkedArray)]
+    widest = max(chunked, key=lambda x: (x.stored_row_bytes, x.chunk_rows), default=None)
+    count = columns[0].shape[0]
+    if widest is None or widest.edges is None:
+        return np.append(np.arange(0, count, rows), count)
+    return np.append(widest.edges[: -1 : max(1, rows // widest.chunk_rows)], count)
 
 
 def common_chunk_rows(columns: list[Any]) -> int | None:

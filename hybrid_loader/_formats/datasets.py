@@ -10,6 +10,7 @@ from hybrid_loader._core import internals
 from hybrid_loader._core.errors import FILTERED
 from hybrid_loader._formats import hugging_face
 from hybrid_loader._formats.listed_images import decode_images, holds_images
+from hybrid_loader._formats.tables import open_arrow
 from hybrid_loader._sources.source import Source
 
 
@@ -69,6 +70,12 @@ class Records(Source):
             self._read_together(wanted[:1])
         records = self._read_together(wanted) if self._uses_getitems else None
         return self._read_each(wanted) if records is None else records
+
+    def _hl_only_key(self, key: Any) -> Source | None:
+        """So that a Hugging Face dataset decodes no image for a row whose action is needed."""
+        if (narrowed := hugging_face.only_column(self._dataset, key)) is None:
+            return None
+        return open_arrow(narrowed) or Records(narrowed)
 
     def _read_each(self, indices: list[int]) -> Iterator[Any]:
         for index in indices:

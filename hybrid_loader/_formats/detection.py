@@ -13,9 +13,9 @@ from hybrid_loader._core import internals
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.tables import open_arrow
-from hybrid_loader._schema.schema import plain_columns
+from hybrid_loader._formats.xarrays import is_xarray
 from hybrid_loader._schema.tables import is_column, is_table
-from hybrid_loader._sources.arrays import by_rows, is_array, is_sequence
+from hybrid_loader._sources.arrays import LazyArray, by_rows, is_array, is_sequence
 from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.openers import GrainOpener, IterableOpener
 from hybrid_loader._streams.stream import Stream
@@ -28,6 +28,8 @@ def open_source(source: Any) -> Source | Stream:
     if isinstance(source, grain.IterDataset):
         generate = internals.generator_of(source)
         return Stream(IterableOpener(source, generate) if generate else GrainOpener(source))
+    if is_xarray(source):
+        return Columns(source)
     if isinstance(source, str | bytes | os.PathLike):
         if re.search(r"\.[ct]sv(\.\w+)?$", os.fsdecode(source), re.IGNORECASE):
             raise TypeError(
@@ -46,7 +48,7 @@ def open_source(source: Any) -> Source | Stream:
     if is_group(source):
         # A group is a mapping in HDF5 and in zarr-python 2, but not in zarr-python 3.
         members = source if isinstance(source, Mapping) else _zarr_members(source)
-        return Columns(plain_columns(jax.tree.map(by_rows, members, is_leaf=_is_list)))
+        return Columns(_as_dicts(members))
     if is_array(source) or (isinstance(source, tuple) and _are_columns(source)):
         return Columns(source)
     if type(source) in (list, tuple):
@@ -76,6 +78,16 @@ def _is_list(node: Any) -> bool:
     return type(node) is list
 
 
+def _as_dicts(group: Any) -> Any:
+    """JAX takes other mappings for leaves. A `Dataset` stays whole, to have its dimensions checked."""
+
+    def convert(node: Any) -> Any:
+        node = by_rows(node)
+        return _as_dicts(dict(node)) if isinstance(node, Mapping) and not is_xarray(node) else node
+
+    return jax.tree.map(convert, group, is_leaf=_is_list)
+
+
 def _zarr_members(group: Any) -> dict[str, Any]:
     return {name: x if is_array(x) else _zarr_members(x) for name, x in group.members()}
 
@@ -93,6 +105,6 @@ def _has_getitem(source: Any) -> bool:
 
 def _are_columns(source: tuple[Any, ...]) -> bool:
     leaves = jax.tree.leaves(source, _is_list)
-    if any(map(is_column, leaves)):
+    if any(is_column(leaf) or is_xarray(leaf) or isinstance(leaf, LazyArray) for leaf in leaves):
         return True
     return any(map(is_array, source)) or all(is_array(leaf) or is_sequence(leaf) for leaf in leaves)

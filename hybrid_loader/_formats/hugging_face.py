@@ -12,6 +12,13 @@ def dataset_class() -> Any:
     return getattr(sys.modules.get("datasets"), "Dataset", None)
 
 
+def only_column(dataset: Any, name: Any) -> Any:
+    """A dataset of that column alone. None if it lacks it, or has a transform that may need more."""
+    if type(dataset) is not dataset_class() or dataset.format["type"] == "custom":
+        return None
+    return dataset.select_columns([name]) if name in dataset.format["columns"] else None
+
+
 def mixes_records(dataset: Any) -> bool:
     """True if what it gives for a record may depend on the others in the same call.
 

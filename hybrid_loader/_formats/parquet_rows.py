@@ -1,5 +1,6 @@
 """The rows of Parquet files as one source, whose chunks are their row groups."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -93,6 +94,15 @@ class Parquet(ChunkedSource):
 
     def place_of(self, index: int) -> str:
         return f"row {index - self._first_rows[_run_of(self._first_rows, index)]}"
+
+    def _hl_only_key(self, key: Any) -> "Parquet | None":
+        """The same files with only this column, in which `hl.windows` looks for episodes."""
+        if key not in self._kinds:
+            return None
+        narrowed = copy.copy(self)
+        vars(narrowed).pop("_hl_chunks", None)  # Its chunks must not be taken for the whole ones.
+        narrowed._kinds = {key: self._kinds[key]}
+        return narrowed
 
     def _inspect(
         self, columns: Sequence[str] | None, place: int

@@ -10,6 +10,7 @@ from hybrid_loader._combine.base import is_listed
 from hybrid_loader._combine.integers import digest
 from hybrid_loader._combine.pack import Packed
 from hybrid_loader._combine.subset import Subset
+from hybrid_loader._combine.windows import Windows
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._sources.chunked import ChunkedSource
@@ -40,7 +41,7 @@ def decodes_chunks(source: Source) -> bool:
 
 def rereads(source: Source) -> bool:
     """True if an epoch may read one record of a chunk more than once."""
-    return any(isinstance(x, Packed) for x in walk(source))
+    return any(isinstance(x, Packed | Windows) for x in walk(source))
 
 
 def listed_records(source: Source) -> Sequence[Any] | None:
@@ -52,6 +53,8 @@ def listed_records(source: Source) -> Sequence[Any] | None:
 
 def describe(source: Source) -> dict[str, str]:
     """The digests of a source's subsets and packings. Checkpoints depend on these values."""
+    if isinstance(source, Windows):
+        return {}  # Its fingerprint holds them.
     inner = list(map(describe, source.inner_sources()))
     if isinstance(source, Subset | Packed):
         name = "subset" if isinstance(source, Subset) else "packing"
@@ -63,5 +66,5 @@ def _unpacked_datasets(source: Source) -> list[Records]:
     """The datasets whose records become rows directly, which excludes those under a `pack`."""
     if isinstance(source, Records):
         return [source]
-    inner = () if isinstance(source, Packed) else source.inner_sources()
+    inner = () if isinstance(source, Packed | Windows) else source.inner_sources()
     return [dataset for x in inner for dataset in _unpacked_datasets(x)]

@@ -20,6 +20,7 @@ class LazyArray(abc.ABC):
     """What each row adds to a decoded chunk."""
     decodes_chunks = False
     """True if to read one row costs as much as to read its whole chunk."""
+    is_in_memory = False
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> np.ndarray: ...

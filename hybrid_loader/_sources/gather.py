@@ -18,7 +18,7 @@ _BYTES_A_SLICE = 2**20
 
 def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """`array[indices]` for indices that are in range, in an array from `buffers.empty`."""
-    rows = buffers.empty((len(indices), *array.shape[1:]), array.dtype)
+    rows = buffers.empty((*indices.shape, *array.shape[1:]), array.dtype)
     can_take = array.flags.c_contiguous and array.flags.aligned
 
     def fill(which: slice) -> None:

@@ -107,7 +107,7 @@ def test_an_array_whose_stored_numbers_are_not_its_values_is_refused(tmp_path, k
                     hl.Loader(source, 2)
             with pytest.raises(ValueError, match=key):
                 hl.windows(array, 2)
-            with pytest.raises(TypeError, match="Call it on each"):
+            with pytest.raises(ValueError, match=key):
                 hl.windows(group, 1)
 
 

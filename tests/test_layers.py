@@ -94,7 +94,7 @@ def test_optional_libraries_are_not_imported(tmp_path):
         tmp_path,
         """
         list(hl.Loader([{"a": [1, 2]}], 1))
-        print({"torch", "datasets", "h5py", "PIL", "flax", "tqdm"} & set(sys.modules))
+        print({"torch", "datasets", "h5py", "PIL", "flax", "tqdm", "xarray"} & set(sys.modules))
         """,
     )
     assert out.strip() == "set()"

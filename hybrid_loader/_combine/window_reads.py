@@ -13,6 +13,7 @@ from hybrid_loader._combine.subset import Subset
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._core.errors import FILTERED, MismatchError
 from hybrid_loader._formats.array_columns import Columns
+from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._schema.schema import plain
 from hybrid_loader._schema.values import NUMBERS, holds_only_text, is_leaf, to_array
 from hybrid_loader._sources import chunks, results
@@ -119,7 +120,7 @@ def _pick(value: Any, keys: Sequence[Any] | None, option: str) -> Any:
 
 
 def check_keys(value: Any, keys: Sequence[Any], option: str) -> None:
-    """Raises unless a record, or a pytree of columns, has the keys that the user gave in `option`."""
+    """Raises unless a record, or a pytree of columns, has the keys that `option` names."""
     names = getattr(getattr(value, "dtype", None), "names", None)
     if not isinstance(value, Mapping | tuple) and not names:
         raise MismatchError(
@@ -184,7 +185,15 @@ def _cut(columns: Any, places: np.ndarray) -> Any:
 
 def _one_window(values: list[Any]) -> np.ndarray:
     """It stays an array of objects if a row is ragged or null, for a transform to mend."""
-    if all(type(x) in NUMBERS or type(x) is list for x in values):
+    kinds = set(map(type, values))
+    if kinds <= NUMBERS:
+        return to_array(values, "the window")  # Python's integers become floats among floats.
+    if kinds == {list}:
         with contextlib.suppress(ValueError):
-            return to_array(values, "a window")  # Python's integers become floats among floats.
+            return to_array(values, "the window")
+    if all(isinstance(x, np.ndarray | np.generic) for x in values):
+        # The parts of a concat may differ in width. A masked scalar has lost its dtype.
+        dtypes = {x.dtype for x in values if x is not np.ma.masked}
+        if len({jax_dtype(x, x64=False) for x in dtypes}) == 1:
+            values = [x.astype(np.result_type(*dtypes)) for x in values]
     return _as_column(values)

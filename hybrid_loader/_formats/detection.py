@@ -79,7 +79,7 @@ def _is_list(node: Any) -> bool:
 
 
 def _as_dicts(group: Any) -> Any:
-    """JAX takes other mappings for leaves. A `Dataset` stays whole, to have its dimensions checked."""
+    """JAX takes other mappings for leaves. A `Dataset` stays whole, for its checks."""
 
     def convert(node: Any) -> Any:
         node = by_rows(node)

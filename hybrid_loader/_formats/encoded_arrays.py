@@ -26,8 +26,8 @@ def refuse_encoded(array: Any, name: str) -> None:
     if used:
         raise ValueError(
             f"{name} has {' and '.join(used)}, so its stored numbers are not its values. Open it "
-            "with xarray.open_zarr, xarray.open_dataset or netCDF4, which decode them, and pass "
-            "the variable. To get the stored numbers, pass array[:], or delete those attributes."
+            "with xarray.open_zarr or xarray.open_dataset, which decode them, and pass the "
+            "result. To get the stored numbers, pass array[:], or delete those attributes."
         )
 
 

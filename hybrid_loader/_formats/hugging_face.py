@@ -13,7 +13,7 @@ def dataset_class() -> Any:
 
 
 def only_column(dataset: Any, name: Any) -> Any:
-    """A dataset of that column alone. None if it lacks it, or has a transform that may need more."""
+    """A dataset of that column alone. None if it lacks it, or if a transform may need more."""
     if type(dataset) is not dataset_class() or dataset.format["type"] == "custom":
         return None
     return dataset.select_columns([name]) if name in dataset.format["columns"] else None

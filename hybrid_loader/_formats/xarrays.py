@@ -4,6 +4,7 @@ This module never imports xarray: an object can only be one of its classes if th
 """
 
 import collections
+import datetime
 import hashlib
 import sys
 from typing import Any
@@ -71,7 +72,12 @@ class LazyVariable:
 def _to_array(variable: Any) -> Any:
     if not isinstance(variable.dtype, np.dtype):  # It is pandas', such as times with a zone.
         return as_one_array(variable.to_index())
-    return variable.to_numpy() if internals.is_loaded(variable) else LazyVariable(variable)
+    if not internals.is_loaded(variable):
+        return LazyVariable(variable)
+    values = variable.to_numpy()
+    if values.ndim == 1 and values.size and isinstance(values[0], datetime.date):
+        return as_one_array(variable.to_index().infer_objects())
+    return values
 
 
 def _chunk_sizes(variable: Any) -> Any:
@@ -91,7 +97,9 @@ def _check_first_dimension(dims: dict[Any, tuple[Any, ...]]) -> None:
     if not firsts:
         raise ValueError("no variable of the Dataset has a dimension to number the rows.")
     later = {name for x in dims.values() for name in x[1:]}
-    first = max(firsts, key=lambda name: (name not in later, firsts[name]))
+    shared = set.intersection(*map(set, dims.values()))
+    # The likeliest to be meant. If the variables agree, there is only one.
+    first = max(firsts, key=lambda name: (name in shared, name not in later, firsts[name]))
     if lacking := [name for name, x in dims.items() if first not in x]:
         raise ValueError(
             f"the Dataset is read along {first!r}, but the variables {lacking} lack that "

@@ -278,7 +278,7 @@ def test_the_edges_and_fingerprints_that_checkpoints_hold_never_change():
     ids = np.arange(120) // 70
     assert hl.windows(source, 3, episodes=ids).chunk_edges().tolist() == [0, 40, 68, 108, 116]
     found = hl.windows(DATA, {"state": [0, -2], "action": 4}, 2, episodes="id", pad=True)
-    assert found.fingerprint() == "FINGERPRINT"
+    assert found.fingerprint() == "43cb7787ea3d61c2aa3558d2c4c316f8"
 
 
 def test_an_order_that_would_decode_a_large_chunk_for_each_window_is_refused():
@@ -363,7 +363,7 @@ def test_masks_nulls_and_text_spoil_only_the_windows_that_hold_them():
     assert [x["s"].tolist() for x in found] == [["b"], ["c"], ["d"], ["e"]]
     with pytest.raises(hl.RecordError, match=r"record 1 .*window at row 1.*None"):
         list(hl.Loader(hl.windows(table, {"n": 2}), 4))
-    with pytest.raises(ValueError, match="16777217"):
+    with pytest.raises(hl.RecordError, match="16777217"):
         hl.Loader(hl.windows([{"x": 0.5}, {"x": 2**24 + 1}], 2), 1)
 
 

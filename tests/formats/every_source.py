@@ -19,6 +19,7 @@ import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import webdataset
+import xarray
 import zarr
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from PIL import Image
@@ -58,6 +59,8 @@ def write(folder):
         for row in rows:
             Image.fromarray(X[row][None, None]).save(folder / f"images/{'ab'[half]}/{row:03}.png")
     zarr.create_array(folder / "x.zarr", data=X, chunks=(4, 3))
+    group = zarr.create_group(folder / "xarray.zarr")
+    group.create_array("x", data=X, chunks=(4, 3), dimension_names=["time", "channel"])
     with h5py.File(folder / "x.h5", "w") as file:
         file.create_dataset("x", data=np.r_[X, X[:1]], chunks=(4, 3), compression="gzip")
     datasets.Dataset(TABLE).save_to_disk(folder / "hugging_face")
@@ -119,6 +122,21 @@ def hdf5_windows(folder):
     return hl.windows(array, 2), [array[start : start + 2] for start in range(SIZE)]
 
 
+def episode_windows(folder):
+    windows = hl.windows(
+        hl.parquet(folder / "parquet"), {"x": [-1, 0]}, episodes=IDS // 5, pad=True
+    )
+    rows = [[row - bool(row % 5), row] for row in range(SIZE)]
+    return windows, [
+        ({"x": X[x].astype(np.int32)}, {"x": np.array([x[0] < x[1], True])}) for x in rows
+    ]
+
+
+def in_xarray(folder):
+    data = xarray.open_zarr(folder / "xarray.zarr", chunks=None, consolidated=False)
+    return data, [{"x": row} for row in data["x"].compute().values]
+
+
 def structured(_):
     array = np.empty(SIZE, [("id", "i4"), ("x", "u1", 3)])
     array["id"], array["x"] = IDS, X
@@ -147,12 +165,14 @@ OURS = {
     "ArrayRecord": array_records,
     "image folder": image_folder,
     "HDF5 windows": hdf5_windows,
+    "episode windows": episode_windows,
     "packed": packed_parquet,
     "joined splits": joined_splits,
 }
 SOURCES = OURS | {
     "Hugging Face": hugging_face,
     "zarr": in_zarr,
+    "xarray": in_xarray,
     "Arrow": lambda _: (TABLE, arrays(TABLE.to_pylist())),
     "Polars": lambda _: (polars.from_arrow(TABLE), arrays(polars.from_arrow(TABLE).to_dicts())),
     "structured": structured,

@@ -137,7 +137,7 @@ def test_a_checkpoint_knows_the_variables_and_their_coordinates(folder, tmp_path
     ):
         with pytest.raises(ValueError, match="other data"):
             loader(other).load_state(saved)
-    assert hl.subset(weather(), slice(9)).fingerprint() == "FINGERPRINT"
+    assert hl.subset(weather(), slice(9)).fingerprint() == "28947a28b1d88e5677900ea1d481c03d"
 
 
 def test_every_variable_must_start_with_the_same_dimension():

@@ -1,5 +1,6 @@
 """The shape and dtype of one leaf, and casting values to them without silent changes."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -73,6 +74,10 @@ class Leaf:
         kinds = set(map(type, values))
         if self.dtype == OBJECT and kinds <= {str, bytes}:
             return self.conform(np.fromiter(values, OBJECT, len(values)))
+        if kinds == {int} and self.dtype.kind in "iu" and not self.shape:
+            # NumPy checks the range ten times as fast as `_cast`, which only words the error.
+            with contextlib.suppress(OverflowError):
+                return np.array(values, self.dtype)
         if kinds <= NUMBERS or kinds == {list}:
             return self.conform(list(values))
         plain = all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds)

@@ -41,7 +41,7 @@ def chunked(array):
 DAY = datetime.datetime(2020, 1, 2, 3, 4, 5)
 STACKING = [
     pa.array([1, 2, 3], pa.uint8()),
-    pa.array([1, 2.5, 3], pa.float16()),
+    pa.array(np.float16([1, 2.5, 3])),
     pa.array([True, False, True]),
     pa.array(["a\0", None, "é"]),
     pa.array(["a" * 20, None, ""], pa.string_view()),

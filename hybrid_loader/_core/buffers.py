@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-_SMALL = 2**17
+POOLED_BYTES = 2**17
+"""The smallest array whose memory is reused."""
 _SPARE = 4
 """How many free buffers to keep of each size: enough that a steady loop allocates none."""
 _SIZES = 16
@@ -34,7 +35,7 @@ class Buffers:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
-        if size < _SMALL or dtype.hasobject:
+        if size < POOLED_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         if size not in self._spare and len(self._spare) >= _SIZES:
             self.clear()

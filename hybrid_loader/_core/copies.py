@@ -52,6 +52,12 @@ def is_mapped(array: np.ndarray) -> bool:
     return isinstance(base, mmap.mmap)
 
 
+def attribute_names(value: Any) -> set[str]:
+    """The names in an object's `__dict__`, and in the `__slots__` of its classes."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    return {*getattr(value, "__dict__", ()), *slots}
+
+
 def _is_stored(array: np.ndarray) -> bool:
     """True for a view of an `np.memmap` or of a read-only mapping.
 
@@ -114,8 +120,7 @@ def _copy_items(container: Any, keys: Any) -> Any:
 
 def _copy_fields(record: Any) -> Any:
     copied = copy.copy(record)
-    slots = [name for kind in type(record).__mro__ for name in vars(kind).get("__slots__", ())]
-    for name in {*getattr(record, "__dict__", ()), *slots} - {"__dict__", "__weakref__"}:
+    for name in attribute_names(record) - {"__dict__", "__weakref__"}:
         if hasattr(record, name):
             object.__setattr__(copied, name, copy_record(getattr(record, name)))
     return copied

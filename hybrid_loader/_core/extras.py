@@ -1,4 +1,4 @@
-"""Importing a library that only some formats need."""
+"""Importing a library that only some features need."""
 
 import importlib
 from typing import Any

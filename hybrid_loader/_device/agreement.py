@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hybrid_loader._device.state import is_staging
+from hybrid_loader._device.tracing import is_staging
 
 _WIDTH = 48
 

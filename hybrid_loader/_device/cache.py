@@ -16,7 +16,8 @@ from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
-from hybrid_loader._device.state import Cache, State, has_failed, vary_like
+from hybrid_loader._device.state import Cache, State, has_failed
+from hybrid_loader._device.tracing import vary_like
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]

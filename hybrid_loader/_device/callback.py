@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from hybrid_loader._device.state import vary_like
+from hybrid_loader._device.tracing import vary_like
 
 
 def call_host(fn: Callable[[Any], Any], result: Any, argument: Any, *, pure: bool = False) -> Any:

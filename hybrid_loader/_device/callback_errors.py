@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from hybrid_loader._device.state import State, has_failed, is_concrete
+from hybrid_loader._device.state import State, has_failed
+from hybrid_loader._device.tracing import is_concrete
 
 
 class CallbackErrors:

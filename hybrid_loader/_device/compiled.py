@@ -13,8 +13,9 @@ from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
-from hybrid_loader._device.state import State, has_failed, is_concrete, is_staging
+from hybrid_loader._device.state import State, has_failed
 from hybrid_loader._device.stepper import Stepper
+from hybrid_loader._device.tracing import is_concrete, is_staging
 from hybrid_loader._device.transfer import passing_arguments
 from hybrid_loader._device.transforms import MapStage
 from hybrid_loader._order.words import join_seed, split_seed

@@ -186,8 +186,7 @@ def _attach(error: Any, carry: Any, state: State, steps: int) -> None:
 
 
 def _one_step(stepper: Stepper, step: loops.Step, carry: Carry, seed: Any, number: Any) -> Carry:
-    zeros = [jax.numpy.zeros(spec.shape, spec.dtype) for spec in stepper.specs]
-    return step(carry, stepper.placement.constrain(zeros), seed, number)[0]
+    return step(carry, stepper.zeros(), seed, number)[0]
 
 
 def _run_block(

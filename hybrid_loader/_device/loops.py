@@ -13,8 +13,9 @@ from jax import lax
 from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.progress import Progress
-from hybrid_loader._device.state import State, advanced, has_failed, vary_like
+from hybrid_loader._device.state import State, advanced, has_failed
 from hybrid_loader._device.stepper import Stepper
+from hybrid_loader._device.tracing import vary_like
 
 StepFn = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 Step = Callable[[Carry, Sequence[Any], Any, Any], tuple[Carry, Any]]
@@ -79,8 +80,7 @@ def scan_nothing(stepper: Stepper, step: Step, carry: Carry, seed: Any, first: A
     """A loop of no steps, which still gives the carry and the empty `y`s their types."""
 
     def body(carry: Carry, _: None) -> tuple[Carry, Any]:
-        zeros = [jnp.zeros(spec.shape, spec.dtype) for spec in stepper.specs]
-        return step(carry, stepper.placement.constrain(zeros), seed, first)
+        return step(carry, stepper.zeros(), seed, first)
 
     with stepper.placement.context():
         return lax.scan(body, carry, length=0)

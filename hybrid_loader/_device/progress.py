@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hybrid_loader._core.extras import require
 from hybrid_loader._device.callback import call_host
 
 _INTERVAL_SECONDS = 0.2
@@ -20,14 +21,7 @@ def open_bar(steps: int) -> Any:
 
 
 def _tqdm() -> Any:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError as error:
-        raise ImportError(
-            "progress=True needs tqdm, which the 'progress' extra installs. In a clone of "
-            'hybrid-loader, run: pip install ".[progress]"'
-        ) from error
-    return tqdm
+    return require("tqdm.auto", "progress", "progress=True").tqdm
 
 
 class Progress:

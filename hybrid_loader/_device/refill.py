@@ -89,14 +89,10 @@ def _for_chains(fn: Callable[..., Cache]) -> Callable[..., Cache]:
             return array if is_batched else lax.broadcast(array, (size,))
 
         whole = jax.tree.map(broadcast, list(args), list(batched))
-        cache = (functools.partial(_on_own_chains, split) if split else _call)(fn, *whole)
+        cache = _on_own_chains(split, fn, *whole) if split else _for_chains(fn)(*whole)
         return cache, jax.tree.map(lambda _: True, cache)
 
     return wrapped
-
-
-def _call(fn: Callable[..., Cache], *args: Any) -> Cache:
-    return _for_chains(fn)(*args)
 
 
 def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:

@@ -12,7 +12,8 @@ from jax import lax
 
 from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.placement import REPLICATED, Placement
-from hybrid_loader._device.state import State, is_staging
+from hybrid_loader._device.state import State
+from hybrid_loader._device.tracing import is_staging
 from hybrid_loader._device.walk import walk_in_jax
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for

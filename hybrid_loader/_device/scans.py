@@ -16,7 +16,8 @@ from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.compiled import Compiled
 from hybrid_loader._device.feeding import FedLoop, StepsLeft
 from hybrid_loader._device.placement import REPLICATED, Placement
-from hybrid_loader._device.state import State, is_staging, is_tracing
+from hybrid_loader._device.state import State
+from hybrid_loader._device.tracing import is_staging, is_tracing
 from hybrid_loader._order.words import split_seed
 
 

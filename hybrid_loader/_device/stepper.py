@@ -12,7 +12,8 @@ from hybrid_loader._core.requests import BlockRequest, Purpose
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
-from hybrid_loader._device.state import State, advanced, vary_like
+from hybrid_loader._device.state import State, advanced
+from hybrid_loader._device.tracing import vary_like
 from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import CallbackStage, MapStage
 
@@ -38,6 +39,10 @@ class Stepper:
     def calls_user(self) -> bool:
         """True if there is a `HostCallback`."""
         return any(isinstance(stage, CallbackStage) for stage in self.stages)
+
+    def zeros(self) -> list[jax.Array]:
+        """The leaves and the mask of a step, all zero, for tracing without reading."""
+        return self.placement.constrain([jnp.zeros(x.shape, x.dtype) for x in self.specs])
 
     def init(self, origin: Any, seed: Any, step: Any) -> State:
         with self.placement.context():

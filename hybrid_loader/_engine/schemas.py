@@ -13,7 +13,7 @@ from hybrid_loader._core.limits import BLOCK_LIMIT
 from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.loose import loosen
 from hybrid_loader._schema.schema import Schema, plain
-from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
+from hybrid_loader._schema.values import is_batch_leaf, leaf_name, to_array
 from hybrid_loader._transforms.host import HostTransforms
 
 
@@ -154,7 +154,5 @@ def _common_form(batches: dict[int, Any], index: int, x64: bool) -> Schemas:
 
 
 def _is_collated_leaf(node: Any) -> bool:
-    """A tuple of strings, as PyTorch collates them, is one leaf. None is not a leaf."""
-    if type(node) is tuple:
-        return bool(node) and all(isinstance(item, str | bytes) for item in node)
-    return node is not None and is_leaf(node)
+    """In the output of `collate`, None is an empty node, as in any pytree."""
+    return node is not None and is_batch_leaf(node)

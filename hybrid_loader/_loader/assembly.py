@@ -148,9 +148,7 @@ def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Opt
 def _search(options: Options) -> Search:
     cache = ChunkCache(options.chunk_memory)
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    # Always use seed 0. Masked rows may hold this record, so it must not depend on the seed, which
-    # a checkpoint can replace.
-    return Search(options.host, options.batch_size, 0, x64, options.skip, options.timeout, cache)
+    return Search(options.host, options.batch_size, x64, options.skip, options.timeout, cache)
 
 
 def _plan(
@@ -271,6 +269,6 @@ def _identities(
         (str(plan.pad_values), plan.repeats, options.skip, options.cache_size),
         # Count the loaders that span processes separately, since only some processes may make the
         # others.
-        options.sharding is not None and not options.sharding.is_fully_addressable,
+        options.spans_processes,
     )
     return Identities(settings, first_record, is_stream)

@@ -29,9 +29,9 @@ class DataMarks:
         if not isinstance(found, str | None):
             raise TypeError(f"fingerprint() must return a str or None, but returned {found!r}.")
         data = None if found is None else digest(found.encode(errors="surrogatepass"))
-        is_shared = options.sharding is not None and not options.sharding.is_fully_addressable
         process = None
-        if jax.distributed.is_initialized() and jax.process_count() > 1 and not is_shared:
+        is_distributed = jax.distributed.is_initialized() and jax.process_count() > 1
+        if is_distributed and not options.spans_processes:
             stream = first_record[:32] if source is None else None
             process = [jax.process_index(), options.seed, stream]
         return cls(data, "a stream" if source is None else repr(source)[:200], process)

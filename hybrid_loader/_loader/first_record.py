@@ -78,7 +78,6 @@ class Search:
 
     transforms: HostTransforms
     batch_size: int | None
-    seed: int
     x64: bool
     skip: bool
     timeout: float | None
@@ -159,7 +158,7 @@ class Search:
             if record is FILTERED or type(record) is Raised:
                 continue  # The error is raised at that record's own step.
             try:
-                record = self.transforms.apply(record, index, self.seed, (0, index))
+                record = self._transform(record, index)
             except Exception:
                 continue
             if record is FILTERED or (not self.transforms and _holds_null(observed.columns)):
@@ -186,7 +185,7 @@ class Search:
                     raise record.error
                 if record is not FILTERED:
                     self.digest = _digest(record)
-                    record = self.transforms.apply(record, index, self.seed, (0, index))
+                    record = self._transform(record, index)
                 if record is not FILTERED:
                     return self._learn(record, index, source)
             except KeyboardInterrupt:
@@ -200,6 +199,11 @@ class Search:
             if (failed >= _FAILURES and not self.skip) or time.monotonic() > self._deadline:
                 break
         raise _none_found(tried, first_failure)
+
+    def _transform(self, record: Any, index: int) -> Any:
+        # Always use seed 0. Masked rows may hold this record, so it must not depend on the
+        # loader's seed, which a checkpoint can replace.
+        return self.transforms.apply(record, index, 0, (0, index))
 
     def _learn(self, record: Any, index: int, source: Source | None) -> Schemas:
         listed = None

@@ -13,7 +13,8 @@ from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
 from hybrid_loader._core.requests import Position, Purpose, Series
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
-from hybrid_loader._device.state import State, is_concrete, is_tracing
+from hybrid_loader._device.state import State
+from hybrid_loader._device.tracing import is_concrete, is_tracing
 from hybrid_loader._engine import interrupts
 from hybrid_loader._engine.stats import Stats
 from hybrid_loader._loader import states
@@ -26,7 +27,7 @@ from hybrid_loader._loader.sampling import warn_of_idle_seed
 from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.sampled import Sampler
-from hybrid_loader._order.words import join_seed, split_seed
+from hybrid_loader._order.words import join_seed
 from hybrid_loader._sources.chunk_cache import DEFAULT_MEMORY
 
 
@@ -241,7 +242,7 @@ class Loader:
         components = self._components
         if components.stream:
             raise ValueError("a stream's records have no indices. Count its elements instead.")
-        seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
+        seed = states.seed_words(key, components.options.seed)
         steps = np.array([integer("step", step, 0, MAX_STEPS - 1)], np.uint32)
         rows = np.arange(components.order.batch_size, dtype=np.uint32)
         located = components.order.locate(np.asarray(seed), steps, rows)
@@ -256,7 +257,7 @@ class Loader:
         if components.stream and key is not None:
             warn_of_idle_seed("key", components.options, stacklevel=3)
         step = states.first_step(step)
-        seed = split_seed(components.options.seed) if key is None else states.seed_words(key)
+        seed = states.seed_words(key, components.options.seed)
         if is_concrete(seed, step):
             components.agree_on_position(int(join_seed(seed)), int(step))
         return components.compiled.init(seed, step)

@@ -48,6 +48,11 @@ class Options:
         return max(1, self.num_workers) * max(1, self.num_threads)
 
     @property
+    def spans_processes(self) -> bool:
+        """True if the sharding includes devices of other processes."""
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+    @property
     def has_random_transforms(self) -> bool:
         random = (x for x in self.host.record if isinstance(x, grain.transforms.RandomMap))
         keyed = (x for _, x in self.device if isinstance(x, DeviceMap))
@@ -93,7 +98,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
         )
     if options.pure:
         options.refuse_host_callback("callback='pure'")
-    if options.sharding is not None and not options.sharding.is_fully_addressable:
+    if options.spans_processes:
         options.refuse_host_callback("a sharding over several processes")
     if batch_size is None and host.collate:
         raise ValueError(

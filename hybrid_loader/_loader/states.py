@@ -9,11 +9,15 @@ import numpy as np
 from hybrid_loader._core.arguments import integer
 from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._device.loops import LoopOptions
-from hybrid_loader._device.state import State, is_concrete
+from hybrid_loader._device.state import State
+from hybrid_loader._device.tracing import is_concrete
+from hybrid_loader._order.words import split_seed
 
 
-def seed_words(key: Any) -> Any:
-    """The uint32[2] seed of one typed or raw PRNG key."""
+def seed_words(key: Any, default: int) -> Any:
+    """The uint32[2] seed of one typed or raw PRNG key, or of `default` if the key is None."""
+    if key is None:
+        return split_seed(default)
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if not typed and (dtype != np.uint32 or not key.ndim):

@@ -14,6 +14,7 @@ from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.values import (
     OBJECT,
     first_rounded,
+    is_batch_leaf,
     is_leaf,
     is_python_number,
     leaf_name,
@@ -40,7 +41,7 @@ class Schema:
         """Learns the schema of a record, or of one row of a batch. The dtypes are not narrowed."""
         _refuse_none(tree)
         pairs, treedef = jax.tree.flatten_with_path(
-            plain(tree), _is_batch_leaf if batched else is_leaf
+            plain(tree), is_batch_leaf if batched else is_leaf
         )
         if not pairs:
             raise MismatchError("it has no leaves. A record needs at least one array.")
@@ -214,12 +215,6 @@ def _from_example(example: Any, leaves: tuple[Leaf, ...]) -> Schema:
 def _refuse_none(tree: Any) -> None:
     if tree is None:
         raise MismatchError("the value is None. Check that each transform returns its result.")
-
-
-def _is_batch_leaf(node: Any) -> bool:
-    """Like `is_leaf`, but a tuple of strings, as PyTorch collates them, is one leaf too."""
-    strings = type(node) is tuple and all(isinstance(item, str | bytes) for item in node)
-    return (strings and bool(node)) or is_leaf(node)
 
 
 def _holds_float(value: Any) -> bool:

@@ -38,6 +38,12 @@ def is_leaf(node: Any) -> bool:
     return node is None
 
 
+def is_batch_leaf(node: Any) -> bool:
+    """Like `is_leaf`, but a tuple of strings, as PyTorch collates them, is one leaf too."""
+    strings = type(node) is tuple and all(isinstance(item, str | bytes) for item in node)
+    return (strings and bool(node)) or is_leaf(node)
+
+
 def is_python_number(value: Any) -> bool:
     """True for Python numbers and lists of them, which have no dtype of their own."""
     while type(value) is list and value:

@@ -21,7 +21,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._core.copies import copy_record
+from hybrid_loader._core.copies import attribute_names, copy_record
 
 _SCALARS = frozenset({bool, int, float, complex, str, type(None)})
 _AS_TEXT = range, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID
@@ -128,9 +128,8 @@ def _table_contents(value: Any) -> list[Any] | None:
 
 
 def _attributes(value: Any) -> list[Any]:
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    names = {*getattr(value, "__dict__", ()), *slots}
-    public = (getattr(value, x, None) for x in sorted(map(str, names)) if not x.startswith("_"))
+    names = sorted(map(str, attribute_names(value)))
+    public = (getattr(value, x, None) for x in names if not x.startswith("_"))
     return [x for x in public if not isinstance(x, list | tuple | dict) or len(x) <= _SAMPLED]
 
 

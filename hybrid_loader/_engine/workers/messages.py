@@ -12,7 +12,7 @@ import grain
 import numpy as np
 
 from hybrid_loader._core import internals
-from hybrid_loader._core.buffers import Buffers
+from hybrid_loader._core.buffers import POOLED_BYTES, Buffers
 from hybrid_loader._core.errors import Failure
 from hybrid_loader._engine.results import Result
 from hybrid_loader._engine.stats import Cost
@@ -101,7 +101,7 @@ def remove_segments(prefix: str, received: int) -> None:
 
 def _copy(data: np.ndarray, buffers: Buffers) -> memoryview:
     # A large size is rounded up, so that the next envelope can use the same memory.
-    size = len(data) if len(data) <= 2**17 else 2 ** (len(data) - 1).bit_length()
+    size = len(data) if len(data) <= POOLED_BYTES else 2 ** (len(data) - 1).bit_length()
     copy = buffers.empty((size,), data.dtype)[: len(data)]
     copy[:] = data
     return copy.data

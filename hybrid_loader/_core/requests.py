@@ -23,7 +23,7 @@ class Series(NamedTuple):
     """True if the batches from `collate` may vary in structure and shape."""
 
 
-class Position(NamedTuple):
+class BlockStart(NamedTuple):
     """Where a chain's block starts."""
 
     seed: int

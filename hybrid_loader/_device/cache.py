@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hybrid_loader._core.requests import BlockRequest, Position, Purpose
+from hybrid_loader._core.requests import BlockRequest, BlockStart, Purpose
 from hybrid_loader._device import refill
 from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
@@ -21,7 +21,7 @@ from hybrid_loader._device.tracing import vary_like
 from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]
-Fetch = Callable[[BlockRequest, Sequence[Position]], Fetched]
+Fetch = Callable[[BlockRequest, Sequence[BlockStart]], Fetched]
 """Reads one block for each position, and raises if a needed step fails.
 
 It returns this process's rows of the leaves and the mask, as [blocks, steps, rows, ...], and the
@@ -115,7 +115,7 @@ class HostSupply:
         """Restores the shapes of the leaves and the mask of one step of a block."""
         return [x.reshape(spec.shape) for x, spec in zip(arrays, self._specs, strict=True)]
 
-    def blocks(self, request: BlockRequest, position: Position) -> list[list[np.ndarray]]:
+    def blocks(self, request: BlockRequest, position: BlockStart) -> list[list[np.ndarray]]:
         """Fetches the block at a position as NumPy arrays, and returns it in a list.
 
         If a bad record cuts the block short, the good steps are returned as blocks of one step
@@ -172,7 +172,7 @@ class HostSupply:
         device, headers = int(words[0, 3]), words[:, 5:].astype(np.int32)
         origins, starts = self.origin_of(headers), refill.step_of(words)
         columns = join_seed(words), starts, origins, words[:, 4]
-        positions = tuple(map(Position, *(column.tolist() for column in columns)))
+        positions = tuple(map(BlockStart, *(column.tolist() for column in columns)))
 
         def shard(array: np.ndarray) -> np.ndarray:
             flat = array.reshape(len(words), request.steps, *self._flat(array.shape[2:]))

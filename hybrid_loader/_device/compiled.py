@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.limits import MAX_ORIGINS
-from hybrid_loader._core.requests import Position
+from hybrid_loader._core.requests import BlockStart
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.joining import Joiner
@@ -54,7 +54,7 @@ class Compiled:
         with passing_arguments():
             return init(seed, step)
 
-    def state_at(self, position: Position, device: Any = None) -> State:
+    def state_at(self, position: BlockStart, device: Any = None) -> State:
         """A state for one chain. `device` is where it goes if the loader has no sharding."""
         state = self.init(split_seed(position.seed), np.int32(position.step), position.origin)
         return state if device is None else jax.device_put(state, device)
@@ -93,13 +93,13 @@ class Compiled:
         return self.errors.call(self._next, self._operands(), state, wait=False)
 
     def gather(self, seed: int, step: int, steps: int | None = None) -> list[jax.Array]:
-        return self._gather(self._operands(), *self._position(seed, step), steps)
+        return self._gather(self._operands(), *self._send_seed_and_step(seed, step), steps)
 
     def finish(self, arrays: Sequence[jax.Array], seed: int, step: int) -> tuple[Any, jax.Array]:
         """Applies the device transforms for an iterator. A `HostCallback` runs in this thread."""
         batch, mask = self.stepper.treedef.unflatten(arrays[:-1]), arrays[-1]
         if self.stepper.stages:
-            position = self._position(seed, step)
+            position = self._send_seed_and_step(seed, step)
             for stage in self.stepper.stages:
                 batch, _ = stage.eager(batch, mask, *position)
         return batch, mask
@@ -107,13 +107,13 @@ class Compiled:
     def finish_stack(self, arrays: Sequence[jax.Array], seed: int, step: int) -> tuple[Any, Any]:
         if not self.stepper.stages:
             return self.finish(arrays, seed, step)
-        return self._finish_stack(arrays, *self._position(seed, step))
+        return self._finish_stack(arrays, *self._send_seed_and_step(seed, step))
 
     def pick(self, batch: Any, rows: np.ndarray) -> Any:
         """Selects these rows of a batch on the device."""
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
-    def _position(self, seed: int, step: int) -> list[jax.Array]:
+    def _send_seed_and_step(self, seed: int, step: int) -> list[jax.Array]:
         return self.transfer.send([split_seed(seed), np.array(step, np.int32)], REPLICATED)
 
     def _put(self, value: Any) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hybrid_loader._core.requests import BlockRequest, Position, Purpose
+from hybrid_loader._core.requests import BlockRequest, BlockStart, Purpose
 from hybrid_loader._device import donation, loops
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry
@@ -31,7 +31,7 @@ _LENGTHS = 1024, 32, 1
 class _Start(NamedTuple):
     """Where a loop starts, on the host and on the device."""
 
-    position: Position
+    position: BlockStart
     seed: Any
     step: Any
     device: Any
@@ -51,13 +51,13 @@ class FedLoop:
         self._run_step = jax.jit(functools.partial(_run_step, stepper, fn), donate_argnames="carry")
         self._next = jax.jit(functools.partial(stepper.next), donate_argnames="state")
         self._types_after = jax.jit(functools.partial(_one_step, stepper, step)).eval_shape
-        self._first_rest: int | None = None
+        self._first_remainder: int | None = None
 
     def scan(
         self, carry: Carry, state: State, steps: int, options: loops.LoopOptions
     ) -> tuple[Carry, Any, State]:
         """Returns the last carry, which may still be computing, the `y`s and the last state."""
-        position = Position(*map(int, self._compiled.position(state)))
+        position = BlockStart(*map(int, self._compiled.position(state)))
         is_placed = getattr(state.step, "committed", False) and not self._stepper.placement.sharding
         start = self._start(position, state.step.sharding if is_placed else None)
 
@@ -84,7 +84,7 @@ class FedLoop:
 
     def run_pass(
         self,
-        position: Position,
+        position: BlockStart,
         steps: int,
         carry: Carry,
         *,
@@ -103,7 +103,7 @@ class FedLoop:
         finally:
             self._stepper.transfer.release()
 
-    def _start(self, position: Position, device: Any) -> _Start:
+    def _start(self, position: BlockStart, device: Any) -> _Start:
         arrays = split_seed(position.seed), np.array(position.step, np.int32)
         seed, step = self._stepper.transfer.as_arguments(arrays, REPLICATED, device=device)
         return _Start(position, seed, step, device)
@@ -157,8 +157,8 @@ class FedLoop:
             return size
         # Most users run the same number of steps repeatedly, so compile the first remainder's
         # length exactly.
-        self._first_rest = self._first_rest or left
-        return max(length for length in (self._first_rest, *_LENGTHS) if length <= left)
+        self._first_remainder = self._first_remainder or left
+        return max(length for length in (self._first_remainder, *_LENGTHS) if length <= left)
 
     def _call(self, start: _Start, taken: int, count: int, data: Any, unroll: int) -> Call:
         stepper, first = self._stepper, start.step

@@ -154,13 +154,13 @@ def scan_pass(
         cache = stepper.supply.empty_cache(1)
         carry, ys, header = loop.scan(carry, cache and cache.header)
 
-        def spoil(array: Any) -> Any:
+        def nan_if_failed(array: Any) -> Any:
             """Gives NaN if the runtime continued after an error, as there is no state to mark."""
             if header is None or not jnp.issubdtype(array.dtype, jnp.floating):
                 return array
             return jnp.where(has_failed(header), jnp.nan, array)
 
-        return jax.tree.map(spoil, (carry, ys))
+        return jax.tree.map(nan_if_failed, (carry, ys))
 
 
 @dataclasses.dataclass(frozen=True)

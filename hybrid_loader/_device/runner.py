@@ -49,7 +49,7 @@ class Runner:
 
     def __init__(self, carry: Carry, is_only_copy: bool, bar: Any) -> None:
         self.carry, self.steps = carry, 0
-        self._guard = _ctrl_c_put_off if is_only_copy else contextlib.nullcontext
+        self._guard = _deferring_ctrl_c if is_only_copy else contextlib.nullcontext
         self._running: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._bar = bar
 
@@ -80,7 +80,7 @@ class Runner:
 
 
 @contextlib.contextmanager
-def _ctrl_c_put_off() -> Iterator[None]:
+def _deferring_ctrl_c() -> Iterator[None]:
     """Defers Ctrl-C, which during a dispatch would lose both the donated carry and the new one."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():

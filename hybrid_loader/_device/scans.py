@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from hybrid_loader._core.limits import MAX_STEPS
-from hybrid_loader._core.requests import Position, Purpose
+from hybrid_loader._core.requests import BlockStart, Purpose
 from hybrid_loader._device import loops
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.carry import Carry, TraceScalarsError
@@ -88,7 +88,7 @@ class Scans:
         return self._pass(Purpose.REDUCE, lambda *args: (fn(*args), None), init, steps, seed)[0]
 
     def reduce_stream(
-        self, fn: Callable[..., Any], init: Any, start: Position, steps_left: StepsLeft
+        self, fn: Callable[..., Any], init: Any, start: BlockStart, steps_left: StepsLeft
     ) -> Any:
         """Reduces a stream to its end. It works only outside a trace."""
         programs = self._make(Purpose.REDUCE, lambda *args: (fn(*args), None))
@@ -100,7 +100,7 @@ class Scans:
     ) -> tuple[Any, Any]:
         programs, stepper = self._make(purpose, fn), self._stepper
         if not is_tracing():
-            run = functools.partial(programs.fed.run_pass, Position(seed, 0), steps, rows=rows)
+            run = functools.partial(programs.fed.run_pass, BlockStart(seed, 0), steps, rows=rows)
             return programs.with_carry(init, run)
 
         @jax.jit

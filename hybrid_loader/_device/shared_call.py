@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
-_LEAD = 4
+_MOST_CALLS_AHEAD = 4
 """How many calls one device may be ahead of another."""
-_PATIENCE_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 
 
 @dataclasses.dataclass(eq=False)
-class _Call:
+class _Pending:
     key: Hashable
     result: Future[Any] = dataclasses.field(default_factory=Future)
     takers: set[int] = dataclasses.field(default_factory=set)
@@ -26,23 +26,23 @@ class SharedCall:
     """
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_Pending] = []
         self._changed = threading.Condition()
 
     def __call__(self, key: Hashable, device: int, devices: int, compute: Callable[[], Any]) -> Any:
         if devices == 1:
             return compute()
 
-        def find() -> _Call | None:
+        def find() -> _Pending | None:
             return next((c for c in self._calls if c.key == key and device not in c.takers), None)
 
         with self._changed:
             # If the other devices never arrive, their program has failed, so drop the oldest call.
             if not self._changed.wait_for(
-                lambda: find() or len(self._calls) < _LEAD, _PATIENCE_SECONDS
+                lambda: find() or len(self._calls) < _MOST_CALLS_AHEAD, _WAIT_SECONDS
             ):
                 self._calls.pop(0)
-            call = find() or _Call(key)
+            call = find() or _Pending(key)
             first = not call.takers
             if first:
                 self._calls.append(call)

@@ -18,7 +18,7 @@ from hybrid_loader._order.words import split_seed
 _MOST_LOCATED = 2**16
 
 
-class _Located(NamedTuple):
+class _OrderSlice(NamedTuple):
     """The output of the order for some steps, flattened to one entry for each position."""
 
     series: Series
@@ -26,7 +26,7 @@ class _Located(NamedTuple):
     indices: np.ndarray
     mask: np.ndarray
     counters: np.ndarray | None
-    shares: np.ndarray | None
+    worker_keys: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +39,11 @@ class ChunkOwners:
     edges: np.ndarray | None
     """The chunk boundaries, if the workers take turns with the chunks when reading in order."""
 
-    def of(
-        self, series: Series, indices: np.ndarray, shares: np.ndarray | None
-    ) -> np.ndarray | None:
+    def of(self, series: Series, indices: np.ndarray, keys: np.ndarray | None) -> np.ndarray | None:
         """The worker for each of these records, or None if any worker may read them."""
         if series.purpose is Purpose.STEPS and self.shuffled_records:
-            shares = indices / self.shuffled_records if shares is None else shares
-            return (shares * self.workers).astype(np.intp).clip(None, self.workers - 1)
+            keys = indices / self.shuffled_records if keys is None else keys
+            return (keys * self.workers).astype(np.intp).clip(None, self.workers - 1)
         if self.edges is None:
             return None
         return self.edges.searchsorted(indices, side="right") % self.workers
@@ -64,7 +62,7 @@ class Assigner:
         """`epoch_of` maps an origin of a stream to the number of its pass."""
         self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
         self._repeats = RowRepeats(order, plan)
-        self._last: _Located | None = None
+        self._last: _OrderSlice | None = None
 
     def assign(self, task: Task) -> Assignment:
         series, steps, width = task.series, task.steps, self._plan.width
@@ -85,20 +83,20 @@ class Assigner:
         counters = None if located.counters is None else located.counters[which]
         return Assignment(task, steps.start * width + places, located.indices[which], counters)
 
-    def _shares(self, task: Task, located: _Located, own: slice) -> np.ndarray:
+    def _shares(self, task: Task, located: _OrderSlice, own: slice) -> np.ndarray:
         """The share that reads each position. Each worker has a consecutive range of shares."""
         width = self._plan.width
         positions = np.arange(task.steps.start * width, task.steps.stop * width)
         in_turn = positions // max(1, width // task.shares)
         if self._owners:
-            shares = None if located.shares is None else located.shares[own]
-            workers = self._owners.of(task.series, located.indices[own], shares)
+            keys = None if located.worker_keys is None else located.worker_keys[own]
+            workers = self._owners.of(task.series, located.indices[own], keys)
             if workers is not None:
                 threads = task.shares // self._owners.workers
                 return workers * threads + in_turn % threads
         return in_turn % task.shares
 
-    def _covering(self, series: Series, steps: range) -> _Located:
+    def _covering(self, series: Series, steps: range) -> _OrderSlice:
         """Evaluates the order for at least these steps, and keeps the result for later tasks.
 
         While reads are sequential, each evaluation covers twice as many steps as the one before. An
@@ -116,10 +114,10 @@ class Assigner:
         self._last = located if len(steps) <= most else None
         return located
 
-    def _locate(self, series: Series, steps: range) -> _Located:
+    def _locate(self, series: Series, steps: range) -> _OrderSlice:
         order, rows = order_for(series.purpose, self._order), self._plan.order_rows
         numbers = np.arange(steps.start, steps.stop, dtype=np.uint32)
-        index, mask, counter, share = order.locate(split_seed(series.seed), numbers, rows)
+        index, mask, counter, key = order.locate(split_seed(series.seed), numbers, rows)
         if series.purpose is Purpose.MAP:
             mask = (numbers < order.end)[:, None]  # `map` reads real records into masked rows too.
 
@@ -133,5 +131,5 @@ class Assigner:
             counters = np.stack([flat(x, np.int64) for x in counter], 1)
             if self._epoch_of:
                 counters[:, 0] = self._epoch_of(series.origin)
-        shares = None if share is None else flat(share, float)
-        return _Located(series, steps, flat(index, np.int64), flat(mask, bool), counters, shares)
+        keys = None if key is None else flat(key, float)
+        return _OrderSlice(series, steps, flat(index, np.int64), flat(mask, bool), counters, keys)

@@ -12,7 +12,7 @@ from hybrid_loader._engine.sizes import Request, TaskSizes
 from hybrid_loader._engine.tasks import Job, Stop, Task
 
 
-class Tools(NamedTuple):
+class CursorContext(NamedTuple):
     """The objects that all the cursors of a loader share."""
 
     plan: ReadPlan
@@ -27,9 +27,9 @@ class Cursor:
     It needs no lock, because only the thread that has taken it from `Cursors` uses it.
     """
 
-    def __init__(self, series: Series, step: int, tools: Tools) -> None:
+    def __init__(self, series: Series, step: int, context: CursorContext) -> None:
         self.series = series
-        self._plan, self._sizes, self._repeats, self._submit = tools
+        self._plan, self._sizes, self._repeats, self._submit = context
         self._first = self.start = step
         self.ready = step
         """The steps from `start` up to this one have results."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from hybrid_loader._core import internals
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
-from hybrid_loader._core.requests import BlockRequest, Position, Series
+from hybrid_loader._core.requests import BlockRequest, BlockStart, Series
 from hybrid_loader._engine import interrupts
-from hybrid_loader._engine.cursor import Cursor, Tools
+from hybrid_loader._engine.cursor import Cursor, CursorContext
 from hybrid_loader._engine.cursors import Cursors
 from hybrid_loader._engine.executors import Executor
 from hybrid_loader._engine.plan import ReadPlan
@@ -63,7 +63,7 @@ class Engine:
         self._executor, self._plan, self._order = executor, plan, order
         self._sizes, self._timeout = sizes, timeout
         submit = functools.partial(_submit, executor, counters)
-        self._tools = Tools(plan, sizes, RowRepeats(order, plan), submit)
+        self._context = CursorContext(plan, sizes, RowRepeats(order, plan), submit)
         self._cursors = Cursors(sizes.most_cursors())
         self._skips = Skips(order, counters)
         self._warned: set[str] = set()
@@ -89,7 +89,7 @@ class Engine:
         The list is empty past the end of a stream. The iterator must call `report` for each result
         that it hands out.
         """
-        request = Request(series, step, step + 1, self._horizon(step + 1))
+        request = Request(series, step, step + 1, self._read_ahead_end(step + 1))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, step + 1)
             return cursor.take(step, min(stop, step + self._sizes.block(request)))
@@ -101,7 +101,7 @@ class Engine:
 
         Unlike those of `take`, the results are read-only.
         """
-        request = Request(series, step, needed, self._horizon(needed))
+        request = Request(series, step, needed, self._read_ahead_end(needed))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, needed)
             cursor.collect()
@@ -115,7 +115,7 @@ class Engine:
             self._cursors.cancel(owner)
 
     def fetch(
-        self, block: BlockRequest, positions: Sequence[Position]
+        self, block: BlockRequest, positions: Sequence[BlockStart]
     ) -> tuple[list[np.ndarray], list[int]]:
         """Reads one block for each position.
 
@@ -134,7 +134,7 @@ class Engine:
                     Series(block.purpose, seed, origin),
                     step,
                     stop,
-                    min(end, self._horizon(max(stop, run.stop))),
+                    min(end, self._read_ahead_end(max(stop, run.stop))),
                     run,
                     block.chains,
                 )
@@ -168,7 +168,7 @@ class Engine:
             self._cursors.cancel()
             raise failure.to_error()
 
-    def _horizon(self, stop: int) -> int:
+    def _read_ahead_end(self, stop: int) -> int:
         """The step at which read-ahead ends: the end of the epoch after that of step `stop - 1`.
 
         With this limit, a change to the user's arrays soon shows in the batches.
@@ -203,7 +203,7 @@ class Engine:
         if not cursor or step > cursor.ready:
             if cursor:
                 cursor.cancel()  # A seek does not wait for the steps before it.
-            cursor = Cursor(request.series, step, self._tools)
+            cursor = Cursor(request.series, step, self._context)
         try:
             cursor.owner = owner
             cursor.drop_before(step)

@@ -69,14 +69,16 @@ class LocalExecutor(Executor):
 
     def submit(self, job: Job) -> None:
         if self._stream_thread:
-            take = functools.partial(hand_on, job, self._assigner, self._stream, self._read_later)
+            take = functools.partial(
+                assign_and_read, job, self._assigner, self._stream, self._read_later
+            )
             self._stream_thread.submit(job, take)
         elif self._size:
             self._threads.submit(
-                job, functools.partial(hand_on, job, self._assigner, None, self._read)
+                job, functools.partial(assign_and_read, job, self._assigner, None, self._read)
             )
         else:
-            hand_on(job, self._assigner, None, self._read)
+            assign_and_read(job, self._assigner, None, self._read)
 
     def close(self) -> None:
         self._threads.stop()
@@ -109,7 +111,7 @@ class LocalExecutor(Executor):
             self.close()
 
 
-def hand_on(
+def assign_and_read(
     job: Job,
     assigner: Assigner,
     stream: StreamSteps | None,

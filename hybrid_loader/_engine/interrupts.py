@@ -31,7 +31,7 @@ class _Watch:
 
 
 _watch: _Watch | None = None
-_main_is_away: set[bool] = set()
+_main_is_blocked: set[bool] = set()
 """A flag that is not empty while the main thread has run no Python code since `check`."""
 
 
@@ -53,10 +53,10 @@ def check() -> None:
         return
     with watch.lock:
         came = signal.SIGINT in watch.drain()
-        if not _main_is_away:
+        if not _main_is_blocked:
             watch.interrupted = False
-            _main_is_away.add(True)
-            clear_in_main_thread(_main_is_away)
+            _main_is_blocked.add(True)
+            clear_in_main_thread(_main_is_blocked)
         elif came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             watch.interrupted = True  # It stays set, so that other devices' callbacks raise too.
         if watch.interrupted:
@@ -69,7 +69,7 @@ def _forget_after_fork() -> None:
     if _watch and (previous := signal.set_wakeup_fd(-1)) != _watch.sender:
         signal.set_wakeup_fd(previous)
     _watch = None
-    _main_is_away.clear()
+    _main_is_blocked.clear()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hybrid_loader._combine.mix import Mixture
 from hybrid_loader._core.limits import MAX_NARROW_RECORDS
-from hybrid_loader._core.requests import BlockRequest, Position
+from hybrid_loader._core.requests import BlockRequest, BlockStart
 from hybrid_loader._device import agreement
 from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
@@ -29,9 +29,9 @@ from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.detection import open_source
 from hybrid_loader._loader import chunk_costs, chunking, engines, inspection, sampling, sizing
 from hybrid_loader._loader.checkpoint import Checkpoints, with_all_keys
-from hybrid_loader._loader.checkpoint_data import DataMarks
+from hybrid_loader._loader.checkpoint_data import DataCheck
 from hybrid_loader._loader.components import Components, check_one_form, loops_are_loose
-from hybrid_loader._loader.first_record import Search
+from hybrid_loader._loader.first_record import FirstRecordSearch
 from hybrid_loader._loader.identity import Identities, name_of
 from hybrid_loader._loader.masked_rows import masked_rows
 from hybrid_loader._loader.options import Options
@@ -47,7 +47,7 @@ def assemble(given: Any, options: Options) -> Components:
     # Resident data stays on the device. The host gets a placeholder with its shapes and dtypes.
     mixture = given if isinstance(given, Mixture) else None
     given = mixture.source if mixture else given
-    opened = open_source(jax.tree.map(_stand_in, given) if columns else given)
+    opened = open_source(jax.tree.map(_placeholder, given) if columns else given)
     source, stream = (None, opened) if isinstance(opened, Stream) else (opened, None)
     is_finite = source is not None and not inspection.is_endless(source)
     sampling.check_length(
@@ -75,9 +75,9 @@ def assemble(given: Any, options: Options) -> Components:
             user_code = engines.pickle_user_code(source, options, on_error)
         search = _search(options)
         schemas = search.run(opened, on_thread=options.num_threads > 0)
-        marks = DataMarks.of(source, search.digest, options)
+        data_check = DataCheck.of(source, search.digest, options)
         agreement.require_agreement(
-            options.sharding, with_all_keys(description) | {"the data": marks.data}
+            options.sharding, with_all_keys(description) | {"the data": data_check.data}
         )
         plan, placement, cache_size = _plan(search, schemas, source, order, options)
         schemas = plan.schemas
@@ -121,15 +121,24 @@ def assemble(given: Any, options: Options) -> Components:
         return open_source(jax.device_get(given)) if columns else source  # type: ignore[return-value]
 
     resumer = Resumer(stream.bookmarks, stream.repeats) if stream else None
-    checkpoints = Checkpoints(description, marks, order, resumer)
-    has_holes = _has_holes(source, order, plan, options)
+    checkpoints = Checkpoints(description, data_check, order, resumer)
+    may_mask_any_row = _may_mask_any_row(source, order, plan, options)
     return Components(
-        options, order, plan, engine, stream, host_source, limit, compiled, checkpoints, has_holes
+        options,
+        order,
+        plan,
+        engine,
+        stream,
+        host_source,
+        limit,
+        compiled,
+        checkpoints,
+        may_mask_any_row,
     )
 
 
 def _fetch_from_stream(
-    engine: Engine, stream: Stream, block: BlockRequest, positions: Sequence[Position]
+    engine: Engine, stream: Stream, block: BlockRequest, positions: Sequence[BlockStart]
 ) -> Any:
     """Removes the salt from the device's seeds before fetching. See `Stream.salt_of`."""
     return engine.fetch(
@@ -137,7 +146,9 @@ def _fetch_from_stream(
     )
 
 
-def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Options) -> bool:
+def _may_mask_any_row(
+    source: Source | None, order: Order, plan: ReadPlan, options: Options
+) -> bool:
     if options.skip or options.host.filters or order.has_short_batches:
         return True
     if source is None:
@@ -145,14 +156,16 @@ def _has_holes(source: Source | None, order: Order, plan: ReadPlan, options: Opt
     return inspection.may_filter(source)
 
 
-def _search(options: Options) -> Search:
+def _search(options: Options) -> FirstRecordSearch:
     cache = ChunkCache(options.chunk_memory)
     x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
-    return Search(options.host, options.batch_size, x64, options.skip, options.timeout, cache)
+    return FirstRecordSearch(
+        options.host, options.batch_size, x64, options.skip, options.timeout, cache
+    )
 
 
 def _plan(
-    search: Search,
+    search: FirstRecordSearch,
     schemas: Schemas,
     source: Source | None,
     order: Order,
@@ -250,7 +263,7 @@ def _resident_columns(source: Any, options: Options) -> list[jax.Array]:
     return leaves if all(fits) else []
 
 
-def _stand_in(column: jax.Array) -> np.ndarray:
+def _placeholder(column: jax.Array) -> np.ndarray:
     return np.broadcast_to(np.zeros((), column.dtype), column.shape)
 
 

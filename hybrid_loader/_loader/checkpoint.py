@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
-from hybrid_loader._loader.checkpoint_data import DataMarks
+from hybrid_loader._loader.checkpoint_data import DataCheck
 from hybrid_loader._order.base import Order
 from hybrid_loader._streams.resuming import Resumer
 
@@ -28,15 +28,19 @@ class Checkpoints:
     """Converts the seed and step of one chain, or of an array of chains, to a dict and back."""
 
     def __init__(
-        self, description: dict[str, Any], marks: DataMarks, order: Order, stream: Resumer | None
+        self,
+        description: dict[str, Any],
+        data_check: DataCheck,
+        order: Order,
+        stream: Resumer | None,
     ) -> None:
-        self._marks = marks
+        self._data_check = data_check
         self._description, self._order, self._stream = description, order, stream
 
     def save(self, seed: Any, step: Any, origin: Any) -> dict[str, Any]:
         """`seed`, `step` and `origin` are ints, or nested lists of them."""
         saved = {"version": VERSION, "seed": seed, "step": step, **copy.deepcopy(self._description)}
-        saved |= self._marks.keys()
+        saved |= self._data_check.keys()
         if digest := self._sampler_epoch(seed, step):
             saved["sampler_epoch"] = digest
         if self._stream:
@@ -58,7 +62,7 @@ class Checkpoints:
             own["batch_size"] = per_step = max(1, int(size))
         _compare(saved, own, int(steps.max()) * per_step)
         if check_data:
-            self._marks.check(saved)
+            self._data_check.check(saved)
         if ("stream" in saved) != bool(self._stream):
             raise ValueError(
                 "the checkpoint and the loader differ in their source: only one has a stream. "

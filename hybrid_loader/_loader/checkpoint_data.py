@@ -12,7 +12,7 @@ from hybrid_loader._sources.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
-class DataMarks:
+class DataCheck:
     """What a loader records about its data, and compares when it loads a checkpoint."""
 
     data: str | None
@@ -23,7 +23,7 @@ class DataMarks:
     """This process's index, seed and stream, if each process has a loader of its own."""
 
     @classmethod
-    def of(cls, source: Source | None, first_record: str, options: Options) -> "DataMarks":
+    def of(cls, source: Source | None, first_record: str, options: Options) -> "DataCheck":
         """`source` is None for a stream, which is identified by its first record's digest."""
         found = None if source is None else source.fingerprint()
         if not isinstance(found, str | None):
@@ -37,8 +37,8 @@ class DataMarks:
         return cls(data, "a stream" if source is None else repr(source)[:200], process)
 
     def keys(self) -> dict[str, Any]:
-        marks = {"data": self.data, "process": self.process and list(self.process)}
-        return {name: value for name, value in marks.items() if value}
+        entries = {"data": self.data, "process": self.process and list(self.process)}
+        return {name: value for name, value in entries.items() if value}
 
     def check(self, saved: Mapping[str, Any]) -> None:
         if saved.get("data", self.data) != self.data:

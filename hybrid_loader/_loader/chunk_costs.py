@@ -34,12 +34,12 @@ _BYTES_A_RECORD, _REPEATS = 2**19, 64
 
 def has_chunks(source: Source) -> bool:
     """True if the data is stored in chunks, even if a shuffled subset hides them."""
-    return any(x.longest_chunk() for x in _origins(source))
+    return any(x.longest_chunk() for x in _base_sources(source))
 
 
-def check(source: Source, order: Order, options: Options, share: float) -> None:
-    """Raises if the order is too costly. `share` is this process's fraction of each batch."""
-    sizes = {id(x): found for x in _origins(source) if (found := _chunk_bytes(x)) is not None}
+def check(source: Source, order: Order, options: Options, fraction: float) -> None:
+    """Raises if the order is too costly. `fraction` is this process's part of each batch."""
+    sizes = {id(x): found for x in _base_sources(source) if (found := _chunk_bytes(x)) is not None}
     total = sum(int(x.sum()) for x in sizes.values())
     if (by_chunks := options.chunk_shuffle) and not _cuts_chunks(source, options):
         limit = most_memory(max(1, options.num_workers))
@@ -47,12 +47,14 @@ def check(source: Source, order: Order, options: Options, share: float) -> None:
             parts = order.parts if isinstance(order, MixOrder) else [order]
             count = by_chunks.window * sum(isinstance(x, ChunkOrder) for x in parts)
             visits = _visits(source, _first_records(order, options), sizes)
-            _check_window(visits, math.ceil(count * share), limit)
+            _check_window(visits, math.ceil(count * fraction), limit)
         return
     # With `chunk_memory=0`, the user has asked for every read to go to the storage.
     memory = options.chunk_memory * max(1, options.num_workers)
     if 0 < memory < total and (not order.in_order or _is_scattered(source)):
-        large = {id(x): _only_large(x, sizes[id(x)]) for x in _origins(source) if id(x) in sizes}
+        large = {
+            id(x): _only_large(x, sizes[id(x)]) for x in _base_sources(source) if id(x) in sizes
+        }
         indices = _first_records(order, options)
         decoded, repeats = _replay(_visits(source, indices, large), memory, options.num_workers)
         if repeats >= _REPEATS and decoded >= _BYTES_A_RECORD * len(indices):
@@ -91,10 +93,10 @@ def _cuts_chunks(source: Source, options: Options) -> bool:
     return bool(size and (size < source.longest_chunk() or _is_scattered(source)))
 
 
-def _origins(source: Source) -> list[Source]:
+def _base_sources(source: Source) -> list[Source]:
     if not isinstance(source, Combined):
         return [source]
-    return [origin for inner in source.sources for origin in _origins(inner)]
+    return [base for inner in source.sources for base in _base_sources(inner)]
 
 
 def _chunk_bytes(source: Source) -> np.ndarray | None:
@@ -138,11 +140,11 @@ def _visits(
 ) -> list[tuple[Any, int]]:
     """The key and the size of the chunk that each of these records needs, in their order."""
     found: list[tuple[int, Any, int]] = []
-    for origin, places, own in trace(source, indices):
-        if id(origin) in sizes:
-            numbers = _edges(origin).searchsorted(own, side="right") - 1
-            keys = [(id(origin), number) for number in numbers.tolist()]
-            found += zip(places.tolist(), keys, sizes[id(origin)][numbers].tolist(), strict=True)
+    for base, places, own in trace(source, indices):
+        if id(base) in sizes:
+            numbers = _edges(base).searchsorted(own, side="right") - 1
+            keys = [(id(base), number) for number in numbers.tolist()]
+            found += zip(places.tolist(), keys, sizes[id(base)][numbers].tolist(), strict=True)
     return [(key, nbytes) for _, key, nbytes in sorted(found) if nbytes]
 
 

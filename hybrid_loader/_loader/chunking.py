@@ -17,13 +17,13 @@ _RECORDS_A_THREAD = 256
 
 
 def chunk_use(
-    cache: ChunkCache, source: Source | None, order: Order, options: Options, share: float
+    cache: ChunkCache, source: Source | None, order: Order, options: Options, fraction: float
 ) -> ChunkUse:
-    """`share` is this process's fraction of each batch."""
+    """`fraction` is this process's part of each batch."""
     remedy = AccessPattern().remedy
     if source is not None and chunk_costs.has_chunks(source):
         remedy = chunk_costs.remedy(source, options)
-    share /= max(1, options.num_workers)
+    fraction /= max(1, options.num_workers)
     size = options.chunk_shuffle and options.chunk_shuffle.size
 
     def pattern(source: Source, by: Order | None) -> AccessPattern:
@@ -35,8 +35,8 @@ def chunk_use(
         if not records or (not in_order and size and size < longest and decodes):
             return AccessPattern(None, in_order and not decodes, remedy=remedy)
         slack = options.num_threads * _RECORDS_A_THREAD
-        lifetime = int((records + order.batch_size) * share) + slack
-        capacity = 2 * math.ceil(by.window * share) if isinstance(by, ChunkOrder) else 0
+        lifetime = int((records + order.batch_size) * fraction) + slack
+        capacity = 2 * math.ceil(by.window * fraction) if isinstance(by, ChunkOrder) else 0
         return AccessPattern(lifetime, in_order, inspection.rereads(source), capacity)
 
     if source is None:

@@ -48,7 +48,7 @@ class Components:
     read_limit: ReadLimit
     compiled: Compiled
     checkpoints: Checkpoints
-    has_holes: bool
+    may_mask_any_row: bool
     """True if rows may be masked anywhere, and not only at the end of an epoch."""
     _closed: bool = False
 

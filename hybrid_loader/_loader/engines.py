@@ -90,17 +90,17 @@ def _task_sizes(
         shares = options.readers
     elif is_stream or plan.whole_batches or plan.reads_columns:
         shares = 1
-    worth_a_trip = 0
+    steps_per_message = 0
     if options.num_workers and options.num_threads:
         rows = sizing.CHEAP_ROWS
-        worth_a_trip = sizing.fitting(
+        steps_per_message = sizing.fitting(
             rows // len(plan.rows), plan.step_bytes, order.steps_per_epoch
         )
     # A timeout applies to one batch, so that batch must not wait for a slow read of many.
     only_copies = plan.is_in_memory and not plan.transforms
     return TaskSizes(
         cache_size=cache_size,
-        blocks=max(1, worth_a_trip // cache_size),
+        blocks=max(1, steps_per_message // cache_size),
         steps_per_epoch=order.steps_per_epoch,
         step_bytes=plan.step_bytes,
         readers=options.readers,

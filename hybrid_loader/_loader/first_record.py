@@ -73,7 +73,7 @@ class _Observed(Source):
 
 
 @dataclasses.dataclass
-class Search:
+class FirstRecordSearch:
     """Finds the first record that passes the transforms, and learns the schemas from it."""
 
     transforms: HostTransforms

@@ -51,11 +51,11 @@ def listed_records(source: Source) -> Sequence[Any] | None:
     return source.read(np.arange(len(source))) if is_listed(source) else None
 
 
-def describe(source: Source) -> dict[str, str]:
+def digests(source: Source) -> dict[str, str]:
     """The digests of a source's subsets and packings. Checkpoints depend on these values."""
     if isinstance(source, Windows):
         return {}  # Its fingerprint holds them.
-    inner = list(map(describe, source.inner_sources()))
+    inner = list(map(digests, source.inner_sources()))
     if isinstance(source, Subset | Packed):
         name = "subset" if isinstance(source, Subset) else "packing"
         return inner[0] | {name: digest(inner[0].get(name), source.digest)}

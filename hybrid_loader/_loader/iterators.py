@@ -145,7 +145,7 @@ class EpochIterator(StepIterator):
         order, shards = components.order, components.placement.row_shards
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
         # A loose batch is checked later, when it is sent, since `collate` may pad it.
-        if not series.loose and shards > 1 and components.has_holes:
+        if not series.loose and shards > 1 and components.may_mask_any_row:
             raise feeds.unshardable(components, "may be short")
         if not series.loose and order.pads and last_rows % shards:
             raise feeds.unshardable(components, f"has {last_rows} rows at the end of an epoch")

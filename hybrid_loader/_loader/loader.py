@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_loader._core.arguments import integer
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
-from hybrid_loader._core.requests import Position, Purpose, Series
+from hybrid_loader._core.requests import BlockStart, Purpose, Series
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State
@@ -23,7 +23,7 @@ from hybrid_loader._loader.components import Components, check_one_form
 from hybrid_loader._loader.dataset import StepDataset
 from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
 from hybrid_loader._loader.options import check_options
-from hybrid_loader._loader.sampling import warn_of_idle_seed
+from hybrid_loader._loader.sampling import warn_of_unused_seed
 from hybrid_loader._order.chunks import ChunkShuffle
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.sampled import Sampler
@@ -255,7 +255,7 @@ class Loader:
         """
         components = self._open_in_jit()
         if components.stream and key is not None:
-            warn_of_idle_seed("key", components.options, stacklevel=3)
+            warn_of_unused_seed("key", components.options, stacklevel=3)
         step = states.first_step(step)
         seed = states.seed_words(key, components.options.seed)
         if is_concrete(seed, step):
@@ -327,7 +327,7 @@ class Loader:
             series = Series(Purpose.REDUCE, components.options.seed, components.stream.new_pass(0))
             _kept = components.stream.bookmarks.origin(series.origin)
             steps_left = functools.partial(components.engine.steps_left, series)
-            start = Position(series.seed, 0, series.origin)
+            start = BlockStart(series.seed, 0, series.origin)
             return self._scans.reduce_stream(fn, init, start, steps_left)
         components, steps = self._open_pass("reduce")
         return self._scans.reduce(fn, init, steps, components.options.seed)

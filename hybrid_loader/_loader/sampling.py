@@ -51,10 +51,10 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
                 f"{remedy}."
             )
     if is_stream and options.seed:
-        warn_of_idle_seed("seed", options, stacklevel=6)
+        warn_of_unused_seed("seed", options, stacklevel=6)
 
 
-def warn_of_idle_seed(name: str, options: Options, stacklevel: int) -> None:
+def warn_of_unused_seed(name: str, options: Options, stacklevel: int) -> None:
     """Warns that the seed or key of a loader over a stream has no effect, if it has none."""
     if not options.has_random_transforms:
         warnings.warn(
@@ -123,7 +123,7 @@ def check_has_steps(order: Order) -> None:
 def describe_order(options: Options, order: Order, source: Source | None) -> dict[str, Any]:
     """Everything that determines the order, as JSON values for a checkpoint."""
     return (
-        ({} if source is None else inspection.describe(source))
+        ({} if source is None else inspection.digests(source))
         | {
             "num_records": order.num_records,
             "batch_size": options.batch_size,

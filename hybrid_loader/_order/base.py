@@ -22,7 +22,7 @@ class Located(NamedTuple):
     mask: Array
     counter: tuple[Array, Array]
     """Two numbers that, with the loader's seed, seed a `RandomMap`'s generator for this row."""
-    share: Array | None = None
+    worker_key: Array | None = None
     """A number from 0 to 1 that decides which worker reads the row.
 
     The numbers are spread evenly, and rows from the same chunk have similar ones. None means the

@@ -75,8 +75,8 @@ class ChunkOrder(EpochOrder):
         first = self.edges[chunk]
         within = permute_each(keys[found], place - starts[found], self.edges[chunk + 1] - first)
         indices = (first + within).reshape(shape)
-        share = self._shares(lane, offset, rows).reshape(shape)
-        return Located(indices, np.True_, (epoch, indices), share)
+        worker_key = self._worker_keys(lane, offset, rows).reshape(shape)
+        return Located(indices, np.True_, (epoch, indices), worker_key)
 
     @property
     def _groups(self) -> int:
@@ -110,8 +110,8 @@ class ChunkOrder(EpochOrder):
         lane = group * lanes + turn
         return lane, offset, starts[kind, lane] + offset
 
-    def _shares(self, lane: np.ndarray, offset: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Computes `Located.share`. Each lane of these rows covers an equal part of [0, 1)."""
+    def _worker_keys(self, lane: np.ndarray, offset: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Computes `Located.worker_key`. Each lane of these rows covers an equal part of [0, 1)."""
         own = np.zeros((self._groups, self.window // self._groups), bool)
         own[rows // (self.batch_size // self._groups)] = True
         rank = own.cumsum().clip(1) - 1

@@ -63,7 +63,7 @@ class MixOrder(Order):
         numbers = steps[:, None].astype(_U64) * _U64(self.batch_size) + rows
         sources, taken = self._walk(numbers.reshape(-1))
         indices, epochs = np.empty(numbers.size, np.int64), np.empty(numbers.size, np.int64)
-        shares, counts = np.empty(numbers.size), np.bincount(sources, minlength=len(self.parts))
+        keys, counts = np.empty(numbers.size), np.bincount(sources, minlength=len(self.parts))
         by_source = sources.astype(np.min_scalar_type(len(self.parts))).argsort(kind="stable")
         seeds = np.stack(words.derive(seed, Use.MIX, np.arange(len(self.parts), dtype=U32)), 1)
         start = stop = 0
@@ -73,12 +73,14 @@ class MixOrder(Order):
                 epoch, position = np.divmod(taken[own], _U64(part.num_records))
                 found = part.arrange_wide(own_seed, epoch, position)
                 indices[own], epochs[own] = start + found.indices.astype(np.int64), epoch
-                shares[own] = (
-                    found.indices / part.num_records if found.share is None else found.share
+                keys[own] = (
+                    found.indices / part.num_records
+                    if found.worker_key is None
+                    else found.worker_key
                 )
             start += part.num_records
-        indices, epochs, shares = (x.reshape(numbers.shape) for x in (indices, epochs, shares))
-        return Located(indices, self._live(steps[:, None]), (epochs, indices), shares)
+        indices, epochs, keys = (x.reshape(numbers.shape) for x in (indices, epochs, keys))
+        return Located(indices, self._live(steps[:, None]), (epochs, indices), keys)
 
     @functools.cached_property
     def _trees(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

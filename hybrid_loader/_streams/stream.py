@@ -113,14 +113,14 @@ class Stream:
             if (
                 elements
                 and not self.position % self._batch_size
-                and not self._agrees(self.position, checksum)
+                and not self._checksum_matches(self.position, checksum)
             ):
                 self.position -= 1  # The error then names the batch's last record.
-                self._differs("has given other records")
+                self._on_other_records("has given other records")
                 return []
         if len(elements) < count and not (job and job.cancelled):
-            if self._should_go_on():
-                self._differs("has ended sooner")
+            if self._has_more_records():
+                self._on_other_records("has ended sooner")
                 return []
             self._ended = True
         return elements
@@ -188,7 +188,7 @@ class Stream:
         self._checksum = bookmark.checksum
         self._iterator = self._opener.open(self._reading.epoch, bookmark.position, bookmark.state)
 
-    def _agrees(self, position: int, checksum: int) -> bool:
+    def _checksum_matches(self, position: int, checksum: int) -> bool:
         """Stores the checksum and returns True, unless another is known for this position."""
         reading = self._reading
         known = None if self.repeats else reading.digests.at(position)
@@ -201,7 +201,7 @@ class Stream:
             reading.digests.put(position, checksum)
         return known in (None, checksum)
 
-    def _should_go_on(self) -> bool:
+    def _has_more_records(self) -> bool:
         """True if the stream is known to have more records, so that ending here is an error."""
         reading = self._reading
         if reading.resumed and self.position < reading.resumed[0] <= self._target:
@@ -213,7 +213,7 @@ class Stream:
             )
         return not self.repeats and self.position < reading.digests.furthest
 
-    def _differs(self, how: str) -> None:
+    def _on_other_records(self, how: str) -> None:
         """Handles a reread that gave other records: restarts without saved states, or raises."""
         if self._start and not self.repeats:
             # The saved state is incomplete. Hugging Face's, for example, omits its shuffle buffer.

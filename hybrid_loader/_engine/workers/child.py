@@ -24,7 +24,7 @@ from hybrid_loader._engine.results import Result, concatenate
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Job, Stop, Task
 from hybrid_loader._engine.threads import Threads
-from hybrid_loader._engine.workers.messages import Envelope, Report, WorkerConfig
+from hybrid_loader._engine.workers.messages import Message, Report, WorkerConfig
 from hybrid_loader._engine.workers.shared_pickles import load
 from hybrid_loader._sources.source import Source
 
@@ -32,27 +32,27 @@ _HOLD_SECONDS = 0.1
 """How long a result may be held back to be sent with later ones, since messages are costly."""
 
 
-class Envelopes(grain.IterDataset[Envelope]):
+class WorkerDataset(grain.IterDataset[Message]):
     """The Grain dataset that a worker runs. It yields reports on the tasks sent to `address`."""
 
     def __init__(self, address: str, prefix: str) -> None:
         super().__init__()
         self._address, self._prefix = address, prefix
 
-    def __iter__(self) -> grain.DatasetIterator[Envelope]:
-        return _EnvelopeIterator(self._address, self._prefix)
+    def __iter__(self) -> grain.DatasetIterator[Message]:
+        return _WorkerIterator(self._address, self._prefix)
 
 
-class _EnvelopeIterator(grain.DatasetIterator[Envelope]):
+class _WorkerIterator(grain.DatasetIterator[Message]):
     def __init__(self, address: str, prefix: str) -> None:
         super().__init__()
         self._names, self._outbox = (f"{prefix}{x}" for x in itertools.count()), _Outbox()
         self._listener = threading.Thread(target=_serve, args=(address, self._outbox), daemon=True)
 
-    def __next__(self) -> Envelope:
+    def __next__(self) -> Message:
         if self._listener.ident is None:
             self._listener.start()
-        return Envelope(self._outbox.take(), next(self._names))
+        return Message(self._outbox.take(), next(self._names))
 
     def get_state(self) -> dict[str, Any]:
         return {}

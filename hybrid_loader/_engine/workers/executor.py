@@ -8,7 +8,7 @@ import time
 import jax
 
 from hybrid_loader._engine.assigning import Assigner
-from hybrid_loader._engine.executors import Executor, hand_on
+from hybrid_loader._engine.executors import Executor, assign_and_read
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.stream_steps import StreamSteps
 from hybrid_loader._engine.tasks import Assignment, Job
@@ -68,7 +68,7 @@ class WorkerExecutor(Executor):
 
     def submit(self, job: Job) -> None:
         self._assigning.submit(
-            job, functools.partial(hand_on, job, self._assigner, self._stream, self._send)
+            job, functools.partial(assign_and_read, job, self._assigner, self._stream, self._send)
         )
 
     def check(self) -> None:

@@ -53,7 +53,7 @@ class Report(NamedTuple):
     stop: Stop | None
 
 
-class Envelope:
+class Message:
     """One element of a worker's Grain dataset: some reports in one segment of shared memory.
 
     It is not a pytree, because Grain would then use a segment and two file descriptors for each
@@ -100,7 +100,7 @@ def remove_segments(prefix: str, received: int) -> None:
 
 
 def _copy(data: np.ndarray, buffers: Buffers) -> memoryview:
-    # A large size is rounded up, so that the next envelope can use the same memory.
+    # A large size is rounded up, so that the next message can use the same memory.
     size = len(data) if len(data) <= POOLED_BYTES else 2 ** (len(data) - 1).bit_length()
     copy = buffers.empty((size,), data.dtype)[: len(data)]
     copy[:] = data

@@ -22,7 +22,7 @@ from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._core.errors import describe
 from hybrid_loader._engine.tasks import Assignment, Job
 from hybrid_loader._engine.workers import messages
-from hybrid_loader._engine.workers.child import Envelopes
+from hybrid_loader._engine.workers.child import WorkerDataset
 from hybrid_loader._engine.workers.messages import Command, Report, WorkerConfig
 
 _BOOT = str(Path(__file__).with_name("boot.py"))
@@ -113,7 +113,7 @@ class Worker:
         One thread does both, because Linux kills the worker when the thread that spawned it ends.
         """
         try:
-            envelopes, process = internals.start_worker(Envelopes(address, self._prefix), _BOOT)
+            iterator, process = internals.start_worker(WorkerDataset(address, self._prefix), _BOOT)
         except BaseException as error:
             message = f"a worker could not be started. Try num_workers=0.\n\n{describe(error)}"
             return spawned.set_exception(RuntimeError(message))
@@ -121,7 +121,7 @@ class Worker:
         received = 0
         try:
             while True:
-                for report in next(envelopes).open(self._buffers):
+                for report in next(iterator).open(self._buffers):
                     self._deliver(report)
                 received += 1
         except BaseException as error:
@@ -136,7 +136,7 @@ class Worker:
                 break
             time.sleep(0.01)
         messages.remove_segments(self._prefix, received)
-        internals.release_worker(envelopes)
+        internals.release_worker(iterator)
         if not self.is_ready and self._sender.ident:
             self._sender.join(1.0)  # The sender may be about to receive the reason.
         self.fault = self._explain(process.pid, process.exitcode or 0)

@@ -42,7 +42,10 @@ def checked_lengths(given: Any, count: int | None) -> np.ndarray:
     if lengths.dtype.kind not in "iuf":
         raise TypeError(f"lengths must be integers, but are {lengths.dtype}.")
     if len(bad := np.flatnonzero(~(lengths >= 0) | (lengths != np.floor(lengths)))):
-        raise ValueError(f"lengths[{bad[0]}] is {lengths[bad[0]]}, which is not a length.")
+        raise ValueError(
+            f"lengths[{bad[0]}] is {lengths[bad[0]]}, but a length must be a whole number that is "
+            "not negative."
+        )
     if lengths.sum(dtype=float) > MAX_RECORDS:
         raise ValueError("the lengths add up to more than the limit of 2^48 tokens.")
     return lengths

@@ -88,7 +88,8 @@ def _of_grain(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise RuntimeError(
             f"workers rely on Grain's {name}, which grain {importlib.metadata.version('grain')} "
-            "lacks. Install the version of grain that hybrid-loader asks for, or use num_threads."
+            "lacks. Install the version of grain that hybrid-loader requires, or use num_threads "
+            "instead of num_workers."
         )
     return getattr(owner, name)
 

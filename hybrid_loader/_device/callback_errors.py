@@ -31,8 +31,8 @@ class CallbackErrors:
     def carried_on(self) -> RuntimeError:
         """The error for a state whose program continued after a callback raised, as a TPU may."""
         return RuntimeError(
-            "a refill failed in the program that made this state, and the device carried on with "
-            f"masked batches. Go back to an earlier state. The last failure: {self._last}"
+            "reading a batch failed in the program that made this state, and the device carried "
+            f"on with masked batches. Go back to an earlier state. The last failure: {self._last}"
         )
 
     def call(self, compiled: Callable[..., Any], *args: Any, wait: bool) -> Any:

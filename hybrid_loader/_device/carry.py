@@ -74,7 +74,7 @@ class Carry:
         pairs, treedef = jax.tree.flatten_with_path(tree)
         if treedef != self.treedef:
             raise TypeError(
-                f"fn must return a carry of the structure that it got, {self.treedef}, but "
+                f"fn must return a carry with the same structure as its input, {self.treedef}, but "
                 f"returned {treedef}."
             )
         changed = {}

@@ -41,8 +41,9 @@ class Compiled:
         """A state for a uint32[..., 2] seed and a step. Leading axes are chains."""
         if origin >= MAX_ORIGINS:
             raise ValueError(
-                f"a state tells apart up to the limit of {MAX_ORIGINS} passes and checkpoints of "
-                "one loader's stream. Make a new loader, or use get_state and set_state."
+                f"this loader's stream has reached the limit of {MAX_ORIGINS} passes and "
+                "checkpoints for which it can make a State. Make a new loader, or use the "
+                "iterator's get_state and set_state."
             )
         given = self._put(np.int32(origin)) if origin else None
         init: Callable[..., State] = functools.partial(self._init, given)

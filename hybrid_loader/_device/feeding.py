@@ -113,8 +113,8 @@ class FedLoop:
         leaves = [x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in carry.traced]
         if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
             raise ValueError(
-                "the carry holds an array that has been donated or deleted. Go on with the carry "
-                "that scan returned, or after an error with error.carry."
+                "the carry holds an array that has been donated or deleted. Continue with the "
+                "carry that scan returned or, after an error, with error.carry."
             )
         placement, types = self._stepper.placement, [jax.typeof(leaf) for leaf in leaves]
         # Tracing shows what weak types will become. It also lets a step that cannot be traced fail,
@@ -180,8 +180,8 @@ class FedLoop:
 def _attach(error: Any, carry: Any, state: State, steps: int) -> None:
     error.carry, error.state = carry, state
     error.add_note(
-        f"scan ran {steps} steps on the carry that it was donated. To go on from there, use this "
-        "error's attributes `carry` and `state`."
+        f"scan ran {steps} steps on the donated carry. To continue from there, use this error's "
+        "attributes `carry` and `state`."
     )
 
 

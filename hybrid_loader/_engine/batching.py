@@ -134,6 +134,6 @@ def _collate(
         return schemas.conform_collated(batch, len(records))
     except ShapeError as error:
         raise _CollateError(
-            f"collate gave another form to the batch that starts with it: {error.finding} "
-            f"when collated alone. {NEEDS_ONE_FORM}"
+            "collate gave a different shape or structure to the batch that starts with this "
+            f"record: {error.finding} when collated alone. {NEEDS_ONE_FORM}"
         ) from None

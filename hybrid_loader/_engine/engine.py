@@ -254,8 +254,8 @@ def _submit(executor: Executor, counters: Counters, task: Task) -> Job:
 def _timeout_error(request: Request, timeout: float) -> TimeoutError:
     what, remedy = ("block", ", or lower cache_size") if request.run else ("batch", "")
     return TimeoutError(
-        f"the {what} for step {request.step} did not come within timeout={timeout:g} s. A read is "
-        f"stuck, or too slow: check the source, or raise timeout{remedy}."
+        f"the {what} for step {request.step} did not arrive within timeout={timeout:g} s. A read "
+        f"is stuck or too slow: check the source, or raise timeout{remedy}."
     )
 
 

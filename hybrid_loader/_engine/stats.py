@@ -46,7 +46,7 @@ class Stats:
                 f"{self.advice}"
             )
         return (
-            f"{facts}, {self.wait_share:.0%} of the time since the first came; input is the "
+            f"{facts}, {self.wait_share:.0%} of the time since the first batch; input is the "
             f"bottleneck: {self.advice}"
         )
 

@@ -235,7 +235,10 @@ def _checked_for_device(schemas: Schemas, placement: Placement, options: Options
                 and placement.sharding.num_devices > 1
                 and not has_rows
             ):
-                raise ValueError(f"{leaf.name} has no row for each record, to split among devices.")
+                raise ValueError(
+                    f"{leaf.name} does not have one row for each record, so it cannot be split "
+                    "among devices."
+                )
             placement.check(leaf.name, specs[number][0])
     except (TypeError, ValueError) as error:
         if not is_loose:

@@ -74,9 +74,9 @@ class Checkpoints:
         digest = saved.get("sampler_epoch") and self._sampler_epoch(seeds, steps)
         if digest and digest != saved["sampler_epoch"]:
             raise ValueError(
-                "the sampler gives other batches for the checkpoint's epoch than it did then, so "
-                "to go on would lose or repeat records. Take all its randomness from rng. To "
-                "resume regardless, delete ['sampler_epoch'] from the checkpoint."
+                "the sampler gives different batches for the checkpoint's epoch than when it was "
+                "saved, so continuing would lose or repeat records. Take all of its randomness "
+                "from rng. To resume anyway, delete ['sampler_epoch'] from the checkpoint."
             )
         origin = self._stream.restore(place) if self._stream and place else 0
         return seeds, steps.astype(np.int32), origin
@@ -93,14 +93,16 @@ class Checkpoints:
     def _rebatched(self, step: int, batch_size: int) -> int:
         if (found := self._order.rebatched(step, batch_size)) is None:
             raise ValueError(
-                "the order of a ChunkShuffle, a sampler, replace or weights depends on batch_size, "
-                f"so it refuses rebatch. Keep batch_size={batch_size}, or start afresh."
+                "the order of a ChunkShuffle, a sampler, replace or weights depends on "
+                f"batch_size, so rebatch cannot be used. Keep batch_size={batch_size}, or start "
+                "from step 0."
             )
         if found[1]:
             raise ValueError(
-                f"rebatch cannot go on from step {step} of batch_size {batch_size}: its first "
-                f"record starts no batch of {self._order.batch_size}, but would be in row "
-                f"{found[1]}. Save after a number of records that both sizes divide."
+                f"rebatch cannot continue from step {step} of batch_size {batch_size}: with "
+                f"batch_size {self._order.batch_size}, the next record would be in row {found[1]}, "
+                "not at the start of a batch. Save after a number of records that both sizes "
+                "divide."
             )
         if found[0] > MAX_STEPS:
             raise step_limit_error(found[0])

@@ -44,15 +44,15 @@ class DataCheck:
         if saved.get("data", self.data) != self.data:
             raise ValueError(
                 f"the checkpoint was made on other data than {self.name}: its files, their order, "
-                "the parts of a concat or mix, or a fingerprint() differ. To go on would lose, "
+                "the parts of a concat or mix, or a fingerprint() differ. Continuing would lose, "
                 "repeat or leak records. Give the loader the same data in the same order, or pass "
-                "check_data=False if you know that it is."
+                "check_data=False if you know that the data is the same."
             )
         match saved.get("process"), self.process:
             case [index, *theirs], [own_index, *own] if index != own_index and theirs != own:
                 raise ValueError(
-                    f"the checkpoint is that of process {index}, whose loader had another seed or "
-                    f"stream than this one, process {own_index}. Orbax's JsonSave writes only "
-                    "process 0's. Save one for each, as grain.checkpoint.CheckpointSave does, or "
-                    "pass check_data=False."
+                    f"the checkpoint was saved by process {index}, whose loader had a different "
+                    f"seed or stream than this one, process {own_index}. Orbax's JsonSave writes "
+                    "only the checkpoint of process 0. Save one for each process, as "
+                    "grain.checkpoint.CheckpointSave does, or pass check_data=False."
                 )

@@ -76,8 +76,8 @@ def remedy(source: Source, options: Options) -> str:
         )
     if options.weights is not None or options.replace:
         return (
-            f"In the place of weights and replace, use {use}, over an hl.mix of sorted subsets "
-            "if their shares are to differ"
+            f"Instead of weights and replace, use {use}, and to weight groups of records, apply it "
+            "to an hl.mix of sorted subsets"
         )
     if _is_scattered(source):
         return f"Sort the indices of hl.subset, and use {use}"

@@ -26,7 +26,7 @@ from hybrid_loader._streams.stream import Stream
 
 def check_one_form(formless: str | None) -> None:
     if formless:
-        raise ValueError(f"collate gives batches with no one form: {formless} {NEEDS_ONE_FORM}")
+        raise ValueError(f"collate gives batches with no fixed shape: {formless} {NEEDS_ONE_FORM}")
 
 
 def loops_are_loose(options: Options, placement: Placement) -> bool:

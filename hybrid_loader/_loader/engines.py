@@ -120,8 +120,11 @@ def _counters(source: Source | None, plan: ReadPlan, options: Options) -> Counte
         computing = waiting = "nothing is read ahead, so raise num_threads (now 0)"
     elif source is None and not options.host:
         computing = "the stream is slow, so move its work into transforms, or add mp_prefetch to it"
-        waiting = "the stream waits, so move that into transforms, or raise its own ReadOptions"
+        waiting = (
+            "the stream mostly waits, so move its I/O into transforms, or raise the threads in "
+            "its ReadOptions"
+        )
     elif plan.reads_columns and plan.is_in_memory and not options.host:
-        computing = waiting = "steps are shorter than a copy of their batch, so use a smaller dtype"
+        computing = waiting = "copying a batch takes longer than a step, so use a smaller dtype"
     processes = max(1, options.num_workers)
     return Counters(processes=processes, when_computing=computing, when_waiting=waiting)

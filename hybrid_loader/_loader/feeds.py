@@ -161,8 +161,9 @@ def _without_padding(steps: Steps, step: int, arrays: list[Any], mask: Any) -> A
         batch = components.compiled.pick(batch, rows)
     elif rows is not None and rowless < len(arrays) - 1:
         raise ValueError(
-            f"the batch of step {step} is short, but only some leaves from collate have rows, so "
-            "its padding cannot be left out on the device. Use loader.iterate(), which has a mask."
+            f"the batch of step {step} is short, but only some leaves from collate have a row "
+            "axis, so its padding cannot be removed on the device. Use loader.iterate(), which "
+            "gives a mask."
         )
     return components.placement.deliver(batch)
 

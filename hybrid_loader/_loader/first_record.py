@@ -110,8 +110,8 @@ class FirstRecordSearch:
         daemons.start("probe", run, stop=lambda: setattr(self, "_deadline", 0))
         if not wait([result], min(timeout + _GRACE_SECONDS, threading.TIMEOUT_MAX)).done:
             raise TimeoutError(
-                f"the first record did not come within timeout={timeout:g} s. Check the "
-                "source, or raise timeout."
+                f"the first record did not arrive within timeout={timeout:g} s. Check the source, "
+                "or raise timeout."
             )
         return result.result()
 
@@ -171,8 +171,8 @@ class FirstRecordSearch:
             except MismatchError as error:
                 finding = Failure.of_record(error, index, observed.source).message
                 raise ValueError(
-                    f"{name} differs in form from the first. Give the parts one form with "
-                    f"hl.mapped. In {finding}"
+                    f"{name} differs in form from the first: it has other keys, shapes or dtypes. "
+                    f"Make the parts match with hl.mapped. In {finding}"
                 ) from None
             return True
         return False

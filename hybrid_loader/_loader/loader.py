@@ -227,8 +227,9 @@ class Loader:
             )
         if options.sharding is not None or options.device:
             raise ValueError(
-                "dataset() gives NumPy batches, so it refuses a sharding, a DeviceMap and a "
-                "HostCallback. Make a loader without them, and apply them after the pipeline."
+                "dataset() gives NumPy batches, so it cannot be used with a sharding, a DeviceMap "
+                "or a HostCallback. Make a loader without them, and apply them after the "
+                "pipeline."
             )
         return StepDataset(
             components.host_source(), components.plan, order, options.seed, components.read_limit

@@ -61,8 +61,9 @@ class Options:
     def refuse_host_callback(self, where: str) -> None:
         if any(isinstance(transform, HostCallback) for _, transform in self.device):
             raise ValueError(
-                f"{where} refuses a HostCallback, since it could not run it once for each batch "
-                "as that is taken. Use a BatchMap or a DeviceMap, or a loader without it."
+                f"{where} refuses a HostCallback, since it cannot run one exactly once for each "
+                "batch that is taken. Use a BatchMap or a DeviceMap, or a loader without the "
+                "HostCallback."
             )
 
 

@@ -87,9 +87,8 @@ def make_order(options: Options, source: Source | None) -> Order:
 def make_mixed_order(options: Options, mixture: Mixture) -> Order:
     if options.replace or options.sampler:
         raise ValueError(
-            "a mixture takes each source through its own epochs, so it refuses replace and "
-            "weights, and a sampler. Give the weights to hl.mix, or draw from hl.concat of the "
-            "sources."
+            "a mixture takes each source through its own epochs, so it refuses replace, weights "
+            "and a sampler. Give the weights to hl.mix, or draw from hl.concat of the sources."
         )
     by_chunks, parts = options.chunk_shuffle, []
     any_has_chunks = bool(mixture.source.longest_chunk())

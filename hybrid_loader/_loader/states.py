@@ -61,8 +61,8 @@ def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:
     lead = np.ndim(state.step)
     if lead and not chains:
         raise ValueError(
-            f"the state holds chains of shape {np.shape(state.step)}, but this takes one. Call "
-            "it under jax.vmap, or pick a chain with jax.tree.map."
+            f"the state holds chains of shape {np.shape(state.step)}, but this call needs a single "
+            "chain. Call it under jax.vmap, or pick a chain with jax.tree.map."
         )
     found = [(x.dtype, x.shape[lead:]) for x in jax.tree.leaves(state.cache)]
     wanted = [(x.dtype, x.shape) for x in jax.tree.leaves(cache_spec)]

@@ -59,6 +59,6 @@ def by_length(lengths: Any, batch_size: int, *, max_tokens: int | None = None) -
         if lengths.max(initial=0) > max_tokens:
             raise ValueError(
                 f"record {lengths.argmax()} has the length {lengths.max()}, so no batch with it "
-                f"fits max_tokens={max_tokens}. Cut it, or raise max_tokens."
+                f"fits max_tokens={max_tokens}. Truncate the record, or raise max_tokens."
             )
     return ByLength(lengths, integer("batch_size", batch_size, 1), max_tokens)

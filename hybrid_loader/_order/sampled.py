@@ -127,7 +127,9 @@ class SampledOrder(Order):
         try:
             found = self._run(seed, epoch)
             if (seed, epoch) in self._digests and self._digests[seed, epoch] != found.digest:
-                raise _BadBatchError("other batches than before. Take all randomness from rng")
+                raise _BadBatchError(
+                    "different batches when it was run again. Take all of its randomness from rng"
+                )
             return found
         except _BadBatchError as error:
             message = f"in epoch {epoch}, the sampler gave {error}."
@@ -169,8 +171,8 @@ class SampledOrder(Order):
             )
         if len(batch) > self.batch_size:
             raise _BadBatchError(
-                f"a batch of {len(batch)} records, but batch_size is {self.batch_size}. Raise it "
-                "to the longest batch"
+                f"a batch of {len(batch)} records, but batch_size is {self.batch_size}. Raise "
+                "batch_size to the size of the longest batch"
             )
         return batch.astype(np.int64)
 

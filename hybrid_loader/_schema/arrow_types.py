@@ -46,7 +46,7 @@ def check_readable(kind: Any, name: str) -> None:
         raise TypeError(f"{name} holds {kind}, which has no NumPy form. Cast it, or leave it out.")
     fields = [inner.field(number) for number in range(inner.num_fields)]
     if len({field.name for field in fields}) < len(fields):
-        raise ValueError(f"{name} has two fields of one name. Rename one of them.")
+        raise ValueError(f"{name} has two fields with the same name. Rename one of them.")
     for field in fields:
         check_readable(field.type, name)
 

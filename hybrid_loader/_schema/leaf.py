@@ -149,8 +149,8 @@ class Leaf:
         held = " (text, a time or None)" if self.dtype == OBJECT else ""
         is_numeric = not self.host_only and dtype != OBJECT
         return MismatchError(
-            f"{self.name} has dtype {dtype}, but record {self.origin} made it "
-            f"{self.dtype}{held}. Give it one dtype in a record transform"
+            f"{self.name} has dtype {dtype}, but record {self.origin} set it to "
+            f"{self.dtype}{held}. Give it the same dtype everywhere with a record transform"
             + (", as in np.float32(x)." if is_numeric else ", and fill in any nulls.")
         )
 

@@ -16,8 +16,8 @@ from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import leaf_name, to_array
 
 NEEDS_ONE_FORM = (
-    "Only `for batch in loader`, with no device transform, takes batches that vary. For the rest, "
-    "have collate pad its arrays to the same shapes each time."
+    "Only `for batch in loader`, with no device transform, accepts batches whose shapes vary. For "
+    "any other use, have collate pad its arrays to the same shapes each time."
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _KEPT = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))

@@ -24,7 +24,8 @@ def resolve_pad_values(pad_value: Any, schema: Schema) -> tuple[Any, ...]:
     if unknown := [keys for keys in given if keys not in used]:
         names = ", ".join(leaf.name for leaf in schema.leaves)
         raise ValueError(
-            f"pad_value names {list(unknown[0])}, which is no key of a batch. A batch has: {names}."
+            f"pad_value names {list(unknown[0])}, which is not a key of the batch. A batch has: "
+            f"{names}."
         )
     return tuple(values)
 

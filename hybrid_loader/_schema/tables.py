@@ -97,7 +97,7 @@ def _named_columns(table: Any) -> list[tuple[Any, Any]]:
 def _table_columns(table: Any) -> dict[Any, Any]:
     pairs = _named_columns(table)
     if len(dict(pairs)) < len(pairs):
-        raise ValueError("the table has two columns of one name. Rename one of them.")
+        raise ValueError("the table has two columns with the same name. Rename one of them.")
     if len({isinstance(name, str) for name, _ in pairs}) > 1:
         raise TypeError(
             "some of the frame's column names are strings and some are not, so JAX cannot "
@@ -164,6 +164,6 @@ def _refuse_null_integers(column: np.ndarray, name: str) -> None:
     for row, value in enumerate(column):
         if is_null(value):
             raise MismatchError(
-                f"{name} holds a null in row {row}, which an array of integers or booleans "
-                "cannot. Give it a value, with pandas' fillna or with fill_null."
+                f"{name} holds a null in row {row}, which an array of integers or booleans cannot "
+                "hold. Fill it in, with pandas' fillna or with fill_null."
             )

@@ -66,7 +66,7 @@ def holds_only_text(array: np.ndarray) -> bool:
 def refuse_masked(value: Any, name: str) -> None:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise MismatchError(
-            f"{name} has masked values. Give them one in a record transform, with "
+            f"{name} has masked values. Fill them in a record transform, with "
             "np.ma.filled(x, value)."
         )
 
@@ -143,8 +143,8 @@ def as_integers(objects: np.ndarray, name: str) -> np.ndarray:
     least, most = min(values, default=0), max(values, default=0)
     if least < 0 and most >= 2**63:
         raise MismatchError(
-            f"{name} holds both {least} and {most}, which no one dtype of integers can. Keep "
-            "the two apart."
+            f"{name} holds both {least} and {most}, and no integer dtype can hold both. Keep them "
+            "in separate arrays."
         )
     return np.array(values, np.uint64 if most >= 2**63 else np.int64).reshape(objects.shape)
 
@@ -186,10 +186,11 @@ def _to_objects(array: np.ndarray, name: str) -> np.ndarray:
         )
     kinds = ", ".join(sorted({type(item).__name__ for item in items}))
     if any(item is None for item in items):
-        raise MismatchError(f"{name} holds {kinds}: None beside numbers or lists. {FILL_NULLS}")
+        raise MismatchError(f"{name} holds {kinds}: None mixed with numbers or lists. {FILL_NULLS}")
     if len(others) < len(items) and all(isinstance(x, (*NUMBERS, np.generic)) for x in others):
         raise MismatchError(
-            f"{name} holds {kinds}: numbers beside text. Give all one type in a record transform."
+            f"{name} holds {kinds}: numbers mixed with text. Convert them to one type in a record "
+            "transform."
         )
     raise MismatchError(
         f"{name} holds {kinds}, but a leaf is an array, a number or a string. Convert "

@@ -65,8 +65,8 @@ class Bookmarks:
     def origin(self, number: int) -> Origin:
         if (found := self._origins.get(number)) is None:
             raise ValueError(
-                "the state goes on from a pass or a checkpoint of another loader. Carry it over "
-                "with save_state and load_state."
+                "the state belongs to a pass or a checkpoint of another loader. Transfer it with "
+                "that loader's save_state and this loader's load_state."
             )
         return found
 

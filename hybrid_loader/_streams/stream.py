@@ -116,11 +116,11 @@ class Stream:
                 and not self._checksum_matches(self.position, checksum)
             ):
                 self.position -= 1  # The error then names the batch's last record.
-                self._on_other_records("has given other records")
+                self._on_other_records("gave different records than")
                 return []
         if len(elements) < count and not (job and job.cancelled):
             if self._has_more_records():
-                self._on_other_records("has ended sooner")
+                self._on_other_records("ended sooner than")
                 return []
             self._ended = True
         return elements
@@ -178,8 +178,8 @@ class Stream:
             self._reading.restarts += 1
             if self._reading.restarts == _RESTARTS:
                 notices.warn(
-                    "the stream is being read again from its start over and over, since several "
-                    "loops or states take turns in it. Give each a loader of its own."
+                    "the stream is being read again from its start over and over, because several "
+                    "loops or states are taking turns with it. Give each its own loader."
                 )
 
     def _open(self, bookmark: Bookmark) -> None:
@@ -208,8 +208,9 @@ class Stream:
             return True
         if not self.repeats and not self.position:
             raise MismatchError(
-                f"pass {reading.epoch} of the stream is empty, though the first was not. It seems "
-                "to wrap an iterator that works only once: make that anew for each pass."
+                f"pass {reading.epoch} of the stream is empty, though the first was not. The "
+                "stream seems to wrap an iterator that works only once. Create a new iterator for "
+                "each pass."
             )
         return not self.repeats and self.position < reading.digests.furthest
 
@@ -221,8 +222,8 @@ class Stream:
             if self.position < self._target:
                 return self._open(Bookmark(0, None, 0))
         raise MismatchError(
-            f"read again up to here, the stream {how} than before in the same pass, so to go on "
-            "would lose or repeat records. Seed its shuffle and its other randomness, by "
-            "set_epoch if it has passes, or move that into a RandomMap. To resume regardless, "
-            "delete ['stream']['records'] from the checkpoint."
+            f"the stream was read again up to here, and it {how} the first time in the same pass, "
+            "so continuing would lose or repeat records. Seed its shuffle and any other "
+            "randomness (from set_epoch, if passes should differ), or move the randomness into a "
+            "RandomMap. To resume anyway, delete ['stream']['records'] from the checkpoint."
         )

@@ -111,5 +111,5 @@ def test_a_mixture_is_outermost_and_refuses_draws():
     with pytest.raises(TypeError, match=r"call hl\.mix last"):
         hl.pack(mixture, 4)
     for options in {"replace": True}, {"weights": [1, 1]}:
-        with pytest.raises(ValueError, match="refuses replace and weights"):
+        with pytest.raises(ValueError, match="refuses replace, weights"):
             hl.Loader(mixture, 2, **options)

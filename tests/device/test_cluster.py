@@ -68,7 +68,7 @@ def test_a_process_refuses_the_checkpoint_of_one_with_another_seed_or_stream(rep
         [x[f"with {y} each"] for y in ("the same", "a seed", "a stream")] for x in reports
     )
     assert first == [None] * 3 and second[0] is None
-    assert all("that of process 0" in error for error in second[1:])
+    assert all("saved by process 0" in error for error in second[1:])
 
 
 def padded(count, steps):

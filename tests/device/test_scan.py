@@ -307,7 +307,7 @@ def test_a_failed_refill_is_reported_where_the_runtime_carries_on(carrying_on, w
 
     state, masks = jax.jit(jax.vmap(run) if chains else run)(jnp.array([0, 0] if chains else 0))
     assert masks.reshape(-1, 8, 2)[0].any(1).tolist() == [True] * 4 + [False] * 4
-    with pytest.raises(RuntimeError, match=r"refill failed.*record 9.*bad disk"):
+    with pytest.raises(RuntimeError, match=r"reading a batch failed.*record 9.*bad disk"):
         loader.save_state(state)
 
 

@@ -114,12 +114,12 @@ def test_a_batch_is_the_users_own_and_no_integer_changes():
 def test_the_views_with_a_mask_say_that_collate_broke_the_shape():
     loader = hl.Loader(TEXTS, 4, collate=COLLATES["any object"])
     for call in loader.iterate, loader.init_state, loader.zeros, loader.dataset:
-        with pytest.raises(ValueError, match=r"collate .* form"):
+        with pytest.raises(ValueError, match="collate gives batches with no fixed shape"):
             call()
     for name in "pad_sequence", "a scalar":
-        with pytest.raises(hl.RecordError, match="collate gave another form"):
+        with pytest.raises(hl.RecordError, match="collate gave a different shape"):
             list(hl.Loader(TEXTS, 4, collate=COLLATES[name]).iterate(steps=6))
-    with pytest.raises(ValueError, match=r"collate .* form"):
+    with pytest.raises(ValueError, match="collate gives batches with no fixed shape"):
         hl.Loader(
             TEXTS, 4, collate=COLLATES["any object"], transforms=[hl.DeviceMap(lambda *x: x[0])]
         )

@@ -165,7 +165,7 @@ def test_a_collate_whose_shape_varies_is_blamed_and_not_a_record():
 
     batches = hl.Loader([[1], [2], [3], [4, 4]], 2, collate=pad_to_longest).iterate()
     next(batches)
-    with pytest.raises(hl.RecordError, match=r"collate gave another form.*shape \(2,\)"):
+    with pytest.raises(hl.RecordError, match=r"collate gave a different shape.*shape \(2,\)"):
         next(batches)
 
 
@@ -222,7 +222,7 @@ def test_a_bad_first_record_is_raised_at_its_step():
         (np.ones(3), np.ones(2), "leaf ['a'] has shape (2,), but record 0 has (3,). Pad or crop"),
         ([1, 2], [1], "leaf ['a'] has shape (1,)"),
         ([[1], [2]], [[1], [2, 3]], "leaf ['a'] is a ragged list"),
-        (np.float32(1), np.uint8(1), "leaf ['a'] has dtype uint8, but record 0 made it float32"),
+        (np.float32(1), np.uint8(1), "leaf ['a'] has dtype uint8, but record 0 set it to float32"),
         (np.ones(2, int), np.full(2, 0.5), "leaf ['a'] has dtype float64"),
         (np.int32(1), 0.5, "leaf ['a'] has dtype float64"),
         (1, "one", "leaf ['a'] has dtype object"),

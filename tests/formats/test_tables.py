@@ -240,7 +240,7 @@ def test_the_dates_that_pandas_makes_of_times_are_datetime64():
 def test_a_frames_names_must_be_distinct_and_sortable():
     pd = pytest.importorskip("pandas")
     assert listed(first(pd.DataFrame([[1, 2]]), 1)) == {0: [1], 1: [2]}
-    with pytest.raises(ValueError, match="two columns of one name"):
+    with pytest.raises(ValueError, match="two columns with the same name"):
         first(pd.DataFrame([[1, 2]], columns=["a", "a"]), 1)
     with pytest.raises(TypeError, match=r"rename\(columns=str\)"):
         first(pd.DataFrame([[1, 2]], columns=["a", 0]), 1)

@@ -48,7 +48,7 @@ ENDLESS = grain.MapDataset.range(9).repeat()
         ({"pad_value": {"id": 0.5}}, "does not fit leaf ['id']"),
         ({"pad_value": {"id": np.nan}}, "does not fit leaf ['id']"),
         ({"pad_value": {"x": 1e39}}, "does not fit leaf ['x']"),
-        ({"pad_value": {"label": -1}}, "pad_value names ['label'], which is no key"),
+        ({"pad_value": {"label": -1}}, "pad_value names ['label'], which is not a key"),
         ({"source": []}, "the source is empty"),
         ({"source": {}}, "the source is empty"),
         ({"source": np.zeros((0, 3))}, "the source is empty"),

@@ -73,7 +73,7 @@ def test_a_pytorch_sampler_resumes_exactly_in_a_later_epoch_or_is_refused(from_r
         later.set_state(saved)
         views.assert_same(list(later), list(batches))
     else:
-        with pytest.raises(ValueError, match="other batches for the checkpoint's epoch"):
+        with pytest.raises(ValueError, match="different batches for the checkpoint's epoch"):
             later.set_state(saved)
         del saved["sampler_epoch"]
         later.set_state(saved)
@@ -170,7 +170,7 @@ def test_rebatch_goes_on_from_the_same_record_or_refuses(name):
     saved, loader = json.loads(json.dumps(batches.get_state())), make(6)
     with pytest.raises(ValueError, match="or pass rebatch=True"):
         loader.load_state(saved)
-    with pytest.raises(ValueError, match="starts no batch of 5"):
+    with pytest.raises(ValueError, match="with batch_size 5, the next record"):
         make(5).load_state(saved, rebatch=True)
     expected = rows(batches, 24)
     again = loader.save_state(loader.load_state(saved, rebatch=True))

@@ -44,8 +44,8 @@ SHUFFLED = np.random.default_rng(0).permutation(2000)
     ("source", "options", "remedy"),
     [
         (Blocks(), {"shuffle": True}, "Use shuffle"),
-        (Blocks(), {"replace": True}, "In the place of weights"),
-        (Blocks(), {"weights": np.ones(2000)}, "In the place of weights"),
+        (Blocks(), {"replace": True}, "Instead of weights"),
+        (Blocks(), {"weights": np.ones(2000)}, "Instead of weights"),
         (Blocks(), {"sampler": scattered}, "Have the sampler"),
         (hl.subset(Blocks(), SHUFFLED), {}, "Sort the indices"),
         (hl.mix([Blocks(), np.arange(9)], [1, 1]), {"shuffle": True}, "Use shuffle"),

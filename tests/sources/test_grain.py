@@ -78,7 +78,7 @@ def test_a_dataset_raises_or_skips_a_bad_record_as_the_loader_does():
     [
         ({"source": grain.MapDataset.range(4).to_iter_dataset(NO_THREADS)}, "a stream"),
         ({"source": grain.MapDataset.range(4).repeat()}, "an endless dataset"),
-        ({"sharding": jax.devices()[0]}, "refuses a sharding"),
+        ({"sharding": jax.devices()[0]}, "cannot be used with a sharding"),
         ({"transforms": [hl.DeviceMap(lambda batch, mask, key: batch)]}, "a DeviceMap"),
     ],
 )

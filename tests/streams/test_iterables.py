@@ -138,7 +138,7 @@ def test_a_look_at_the_first_batch_takes_nothing_from_a_scan(threads):
 
 def test_two_loops_that_take_turns_are_right_and_draw_a_warning():
     loader = hl.Loader(lambda: range(3000), 200, cache_size=1, num_threads=0)
-    with pytest.warns(UserWarning, match="Give each a loader of its own"):
+    with pytest.warns(UserWarning, match="Give each its own loader"):
         pairs = list(zip(loader, loader, strict=True))
     assert flat(x for x, _ in pairs) == flat(x for _, x in pairs) == list(range(3000))
 
@@ -225,7 +225,7 @@ def test_a_resume_over_an_unseeded_shuffle_is_an_error(make, step):
     saved = batches.get_state()
     list(batches)
     for later in loader, hl.Loader(make(), 8):
-        with pytest.raises(hl.RecordError, match="has given other records"):
+        with pytest.raises(hl.RecordError, match="gave different records"):
             list(resumed(later, saved))
     del saved["stream"]["records"]
     assert len(flat(resumed(hl.Loader(make(), 8), saved))) == 2000 - 8 * step
@@ -255,14 +255,14 @@ def test_a_resume_tells_records_of_any_kind_apart(kind):
     batches = iter(make([0, 1, 2, 3]))
     next(batches)
     assert len(list(resumed(make([0, 1, 2, 3]), batches.get_state()))) == 1
-    with pytest.raises(hl.RecordError, match="has given other records"):
+    with pytest.raises(hl.RecordError, match="gave different records"):
         list(resumed(make([0, 2, 1, 3]), batches.get_state()))
 
 
 def test_a_resume_of_a_stream_that_has_changed_or_shrunk_is_an_error():
     batches = iter(hl.Loader(lambda: range(40), 4))
     list(itertools.islice(batches, 6))
-    for records, message in ([9, *range(1, 40)], "other records"), (range(20), "ended sooner"):
+    for records, message in ([9, *range(1, 40)], "different records"), (range(20), "ended sooner"):
         with pytest.raises(hl.RecordError, match=message):
             next(resumed(hl.Loader(lambda records=records: records, 4), batches.get_state()))
 

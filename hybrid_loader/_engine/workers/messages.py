@@ -85,8 +85,8 @@ def pickle_assignment(assignment: Assignment) -> bytes:
         return (pickle.dumps if assignment.elements is None else pickling.dumps)(assignment)
     except Exception as error:
         raise TypeError(
-            f"an element of the stream cannot be pickled, so it cannot be sent to workers: "
-            f"{error}. Use num_threads in the place of num_workers."
+            "an element of the stream cannot be pickled, so it cannot be sent to workers: "
+            f"{error}. Use num_threads instead of num_workers."
         ) from error
 
 
@@ -116,7 +116,7 @@ def _portable(report: Report) -> Report:
         except Exception as error:
             message = (
                 f"what collate returned cannot be pickled, so a worker cannot send it: {error}. "
-                "Use num_threads in the place of num_workers."
+                "Use num_threads instead of num_workers."
             )
             result = result.cut(result.steps.start, result.steps.start + len(loose))
             report = report._replace(is_done=True, stop=Stop(Failure(message, kind=TypeError)))

@@ -167,7 +167,7 @@ class Worker:
             how = f"was killed by signal {-code} ({names.get(-code)}: {signal.strsignal(-code)})"
         hint = "It may have run out of memory" if code == -signal.SIGKILL else "Check the source"
         steps = sorted({job.reached for job, _ in list(self._jobs.values())})[:8]
-        held = f" Its tasks had come to the steps {steps}." if steps else ""
+        held = f" It was reading the steps {steps}." if steps else ""
         return f"{name} {how}. {hint}; asking for the batch again starts new workers.{held}"
 
 

@@ -19,6 +19,7 @@ POOLED_BYTES = 2**17
 _SPARE = 4
 """How many free buffers to keep of each size: enough that a steady loop allocates none."""
 _SIZES = 16
+"""The pool is emptied when it would have buffers of more sizes than this."""
 _ALIGNMENT = 64
 """On a CPU, JAX uses an array with this alignment without copying it."""
 

@@ -14,7 +14,9 @@ import time
 from collections.abc import Callable
 
 _WAITING_SECONDS = 2.0
+"""How long the exit handler waits for the threads while the process is idle."""
 _COMPUTING_SECONDS = 10.0
+"""How long it waits for them while the process is using the CPU."""
 
 _stops: dict[threading.Thread, Callable[[], None]] = {}
 

@@ -45,4 +45,4 @@ class BlockRequest(NamedTuple):
     chains: int = 1
     """How many chains run side by side under `vmap`, including those that need no block now."""
     may_be_short: bool = False
-    """True if a bad record may end the block before `needed` steps, though not before one."""
+    """True if a bad record may cut the block short of `needed` steps. It has at least one."""

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from hybrid_loader._device.tracing import is_staging
 
 _WIDTH = 48
+"""The bytes that each value may take. A longer one is shortened, and ends with its hash."""
 
 
 def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]]:

@@ -95,6 +95,7 @@ def scan_steps(
     carry: Carry,
     state: State,
 ) -> tuple[Carry, Any, State]:
+    """`Loader.scan` inside a trace, a block at a time."""
     bar, supply, cache = Progress(steps) if options.progress else None, stepper.supply, state.cache
     run_block = functools.partial(
         scan_block, stepper, Purpose.STEPS, step, options.unroll, operands

@@ -25,7 +25,7 @@ def _tqdm() -> Any:
 
 
 class Progress:
-    """A bar inside a trace. Each callback returns the step of the next, to make a few a second."""
+    """A bar that a traced loop updates through callbacks, a few times a second."""
 
     def __init__(self, steps: int) -> None:
         _tqdm()
@@ -43,6 +43,7 @@ class Progress:
         return done, lax.cond(done >= due, lambda: call_host(self._report, spec, done), lambda: due)
 
     def _report(self, array: Any) -> np.int32:
+        """Updates the bar, and returns the step at which the loop should next call this."""
         done, now = int(array), time.monotonic()
         if self._bar is None or done <= self._bar.n:
             if self._bar is not None:

@@ -1,4 +1,4 @@
-"""`scan`, `map` and `reduce`, which get blocks from Python outside a trace, and from callbacks."""
+"""`scan`, `map` and `reduce`. In a trace, callbacks fetch the blocks. Outside, Python does."""
 
 import functools
 import weakref

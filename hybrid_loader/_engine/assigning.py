@@ -16,6 +16,7 @@ from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
 
 _MOST_LOCATED = 2**16
+"""The most positions for which the order is evaluated in advance and kept."""
 
 
 class _OrderSlice(NamedTuple):

@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.005
 Waking it for every batch would pass the GIL back and forth, which costs more than a fast read.
 """
 _STARTUP_SECONDS = 120.0
+"""How long workers may take to start before the time begins to count towards `timeout`."""
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
 

@@ -58,6 +58,7 @@ class ReadPlan:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.specs)
 
     def repeats_rows(self, series: Series) -> bool:
+        """True if masked rows are filled with real records. `map` and `reduce` do not use this."""
         return self.repeats and series.purpose is Purpose.STEPS
 
     def empty(self, *axes: int) -> list[np.ndarray]:

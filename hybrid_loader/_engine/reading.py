@@ -240,6 +240,7 @@ class TaskReading:
         build: Callable[[Any], Any],
         error: BaseException,
     ) -> set[int]:
+        """Blames each record that makes `build` raise on its own, and returns their numbers."""
         bad, stop_before = set(), self._stop
         for place, cause in batching.culprits(items, build, error):
             bad.add(numbers[place])
@@ -251,6 +252,7 @@ class TaskReading:
         return bad
 
     def _blame(self, number: int, error: BaseException, may_skip: bool = True) -> None:
+        """Skips this record if that is allowed, and otherwise stops the task at it."""
         pass_on_interrupt(error)
         position = int(self._positions[number])
         failure = Failure.of_record(error, int(self._assignment.indices[number]), self._source)
@@ -310,6 +312,7 @@ class TaskReading:
             raise StoppedError
 
     def _numbers(self, steps: range) -> range:
+        """The numbers of the records in these steps."""
         start = self._task.steps.start
         return range(self._firsts[steps.start - start], self._firsts[steps.stop - start])
 

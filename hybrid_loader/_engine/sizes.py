@@ -7,7 +7,9 @@ from hybrid_loader._core.requests import Series
 from hybrid_loader._engine.results import Result
 
 _TEXT_BLOCK_BYTES = 4 * 2**20
+"""The size of a block that holds text or loose batches, whose size shapes do not reveal."""
 _BUDGET_BYTES = 2**30
+"""The memory for extra cursors, and for reading ahead by more than two blocks."""
 
 
 class Request(NamedTuple):
@@ -89,6 +91,7 @@ class TaskSizes:
         return max(1, _BUDGET_BYTES // (3 * self.blocks * self.cache_size * self.step_bytes))
 
     def block(self, request: Request) -> int:
+        """How many steps to read as one unit. With text, that depends on its size so far."""
         steps = self.blocks * self.cache_size
         if not (self.holds_text or request.series.loose):
             return steps

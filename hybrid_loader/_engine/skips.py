@@ -32,7 +32,7 @@ class Skips:
         self._rows = 0
 
     def cache_stop(self, results: list[Result], stop: int, needed: int) -> int:
-        """Ends a block before a later epoch with skipped records, so they are counted later."""
+        """Cuts a block before any later epoch that has skips, which must not be counted yet."""
         if not (length := self._steps_per_epoch) or not results:
             return stop
         end = -(-(results[0].steps.start + needed) // length) * length

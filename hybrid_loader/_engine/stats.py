@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 _BOTTLENECK = 0.1
+"""Input is the bottleneck if more than this fraction of the time is spent waiting for it."""
 _NEGLIGIBLE_SECONDS = 0.05
 
 

@@ -94,6 +94,7 @@ def _cuts_chunks(source: Source, options: Options) -> bool:
 
 
 def _base_sources(source: Source) -> list[Source]:
+    """The sources underneath any `concat`, `subset`, `pack` or other combination."""
     if not isinstance(source, Combined):
         return [source]
     return [base for inner in source.sources for base in _base_sources(inner)]

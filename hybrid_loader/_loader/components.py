@@ -74,6 +74,7 @@ class Components:
         return bool(not self.engine or self.options.device or self.options.sharding is not None)
 
     def device_seed(self, series: Series) -> int:
+        """The seed for device transforms, which for a stream differs in each pass."""
         return series.seed ^ (self.stream.salt_of(series.origin) if self.stream else 0)
 
     def state_at(self, seed: Any, step: Any, origin: int) -> State:

@@ -44,6 +44,7 @@ _FAILURES = 64
 _NULLS = 256
 """How many records of a table to search for one that has no null."""
 _DIGESTED = 2**16
+"""How many of each leaf's values go into the first record's digest."""
 _GRACE_SECONDS = 0.5
 """Extra time, so that a search through failing records raises their error and not a timeout."""
 

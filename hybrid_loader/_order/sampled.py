@@ -17,7 +17,9 @@ Sampler = Callable[[np.random.Generator, int], Iterable[Any]]
 
 _KEPT_EPOCHS = 4
 _KEPT_BYTES = 2**28
+"""Cached epochs are evicted only while there are more than both of these limits allow."""
 _DIGESTS = 4096
+"""How many evicted epochs keep a digest, to check that the sampler reproduces them."""
 _UNSIZED_BATCHES = 2**22
 """A sampler with no length counts as endless after this many batches, plus four per record."""
 

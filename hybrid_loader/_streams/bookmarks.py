@@ -13,8 +13,11 @@ from hybrid_loader._streams.digests import Digests
 MARGIN = 8
 """A resume starts at least this many records early, to check that the stream repeats them."""
 _NEWEST = 8
+"""How many of the latest origins are kept even if nothing else refers to them."""
 _RECENT = 64
+"""How many ordinary bookmarks are kept."""
 _LEFT_OFF = 4096
+"""How many bookmarks are kept for positions at which a loop will continue."""
 
 _Place: TypeAlias = tuple[int, int]
 """An origin and a position."""

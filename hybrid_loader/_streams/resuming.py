@@ -115,11 +115,13 @@ def _encode(bookmark: Bookmark) -> dict[str, Any]:
 
 
 def _check(saved: Mapping[str, Any]) -> str:
+    """A hash of the position and the iterator's state, which detects a mismatched pair."""
     state = saved["state"] if saved["position"] else saved.get("start")
     text = json.dumps([saved["position"], state_json.encode(state)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _name(saved: Mapping[str, Any]) -> str:
+    """A key that is equal for two checkpoints if they resume the same reading at one place."""
     records = list(saved.get("records", ()))
     return f"{_check(saved)} {saved.get('pass')} {saved.get('own_keys')} {records}"

@@ -14,6 +14,7 @@ from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks, Origin
 from hybrid_loader._streams.openers import Opener
 
 _PEEKED = 256
+"""The most elements that `peek` buffers."""
 _RESTARTS, _FAR = 4, 1000
 """Warn after this many restarts from the beginning to reach a record at least this far in."""
 

@@ -17,6 +17,7 @@ import drop_in
 import files
 import footprint
 import in_memory
+import keyed_packing
 import on_storage
 import packing
 import tables
@@ -24,7 +25,7 @@ import tables
 
 def main() -> None:
     modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
-    modules += accelerator, defaults, footprint
+    modules += keyed_packing, accelerator, defaults, footprint
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     command.main(benchmarks, __doc__)
 

@@ -1,17 +1,24 @@
-"""The records that go into packed rows: their form and their arrays."""
+"""The form that the records of a packing share, and their arrays in that form."""
 
 import itertools
 import operator
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from hybrid_loader._combine.base import is_in_memory, parts_of
+from hybrid_loader._combine.pack_records import (
+    Keys,
+    as_dict,
+    by_key,
+    is_scalar,
+    lengths_in,
+    one_pass,
+    read_until_failure,
+)
 from hybrid_loader._core.errors import (
-    FILTERED,
     Failure,
     MismatchError,
     Raised,
@@ -19,100 +26,41 @@ from hybrid_loader._core.errors import (
     inner_error,
     pass_on_interrupt,
 )
+from hybrid_loader._schema.leaf import Leaf
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import is_python_number
-from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
-from hybrid_loader._sources.reading import read_record, read_records
+from hybrid_loader._sources.reading import read_record
 from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
-ADDED_KEYS = "segment_ids", "positions"
 _TRIES = 64
-"""How many records are looked at for one that shows the form of all."""
-_dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
-
-
-def as_dict(record: Any) -> Mapping[Any, Any]:
-    if type(record) is Raised:
-        raise record.error
-    if type(record) is dict or (type(record) is not np.ndarray and isinstance(record, Mapping)):
-        return record
-    if isinstance(record, tuple) and record and np.ndim(record[0]):
-        raise MismatchError(
-            "hl.pack needs an array or a dict of arrays, but it is a tuple of arrays. Give each a "
-            "key with hl.mapped."
-        )
-    return {"tokens": () if record is FILTERED else record}
-
-
-def length_of(record: Any) -> int:
-    """Of the first axis, which all its arrays must share."""
-    found = -1
-    for key, value in as_dict(record).items():
-        if value is None:
-            raise MismatchError(
-                f"hl.pack needs arrays, but its {key!r} is None. Give a null an empty list, as "
-                "with hl.parquet's fill, and check that hl.mapped's function returns its result."
-            )
-        if not (isinstance(value, list | tuple) or len(getattr(value, "shape", ()))):
-            raise MismatchError(
-                f"hl.pack needs an array or a dict of arrays, but its {key!r} has the type "
-                f"{type(value).__name__}. Tokenise, convert or drop it with hl.mapped, or read "
-                "fewer columns."
-            )
-        if found not in (-1, len(value)):
-            raise MismatchError(
-                f"hl.pack needs arrays of one length, but its {key!r} has {len(value)} and another "
-                f"has {found}. Mend it with hl.mapped."
-            )
-        found = len(value)
-    return max(0, found)
-
-
-def arrays_by_key(records: list[Any]) -> dict[Any, list[Any]]:
-    """Each key's arrays, if the records are NumPy's arrays or like dicts of them. Else empty."""
-    kinds = set(map(type, records))
-    if kinds == {np.ndarray}:
-        return {"tokens": records}
-    if kinds != {dict} or len(set(map(len, records))) > 1:
-        return {}
-    columns = {key: [record.get(key) for record in records] for key in records[0]}
-    return columns if all(set(map(type, x)) == {np.ndarray} for x in columns.values()) else {}
-
-
-def read_until_failure(source: Source, indices: list[int]) -> list[Any]:
-    """The records, up to and with the first `Raised`. After an outage, each read may be slow."""
-    records = []
-    for record in read_records(source, np.array(indices, np.int64)):
-        records.append(record)
-        if type(record) is Raised:
-            break
-    return records
-
-
-def one_pass(source: Source) -> Reading:
-    """For reads in order outside a loader, which so hold only a few chunks."""
-    return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
+"""How many records are tried, to find one that can be read and so shows the form of all."""
+_dtype, _ndim = operator.attrgetter("dtype"), operator.attrgetter("ndim")
 
 
 class DocumentForm:
-    """The keys, dtypes and later axes that all the records share."""
+    """The keys, dtypes and later axes that all the records share.
 
-    def __init__(self, source: Source, lengths: np.ndarray) -> None:
-        """Learns them from the first record that has tokens and can be read."""
-        self._source, self._lengths = source, lengths
+    Attributes:
+        keys: Those of a record, in the order of `schema.leaves`.
+        scalars: The keys under which a record has a scalar, and no array.
+    """
+
+    def __init__(self, source: Source, lengths: np.ndarray, length_keys: Keys) -> None:
+        """Learns the form from the first record that has tokens and can be read."""
+        self._source, self._lengths, self._length_keys = source, lengths, length_keys
+        has_tokens: Any = lengths.any(0)
         with one_pass(source).of(0), jax_on_cpu():
-            index, record = self._first(range(len(source)))
+            index, record = self._first(range(len(source)), has_tokens)
             try:
-                length_of(record)
-                self._learn(index, _lists_by_key(record))
+                lengths_in(record, length_keys)
+                self._learn(index, record)
             except MismatchError as error:
                 raise Failure.of_record(_reworded(error), index, source).to_error() from None
             for name, indices in parts_of(source):
                 try:
-                    index, record = self._first(indices)
+                    index, record = self._first(indices, has_tokens)
                 except (RecordError, ValueError):
                     continue  # Its own rows report that.
                 try:
@@ -120,51 +68,90 @@ class DocumentForm:
                 except MismatchError as error:
                     raise ValueError(f"{name} differs in form from the first: {error}") from None
 
+    def length_row(self, key: str) -> int:
+        """Which row of the lengths is that of the array under this key."""
+        return self._length_keys.index(key) if self._length_keys else 0
+
     def columns(self, indices: list[int]) -> list[Any]:
-        """For each key, the arrays of these records."""
+        """For each key, the arrays or the scalars of these records."""
         if not indices:
             return [()] * len(self.keys)
         records = read_until_failure(self._source, indices)
-        lengths = self._lengths[indices].tolist()
-        found = arrays_by_key(records)
-        if found.keys() == set(self.keys) and all(
-            list(map(_dtype, found[key])).count(leaf.dtype) == len(records)
-            and list(map(_shape, found[key])) == [(x,) + leaf.shape for x in lengths]  # noqa: RUF005
-            for key, leaf in zip(self.keys, self.schema.leaves, strict=True)
-        ):
-            return [found[key] for key in self.keys]
+        found = by_key(records)
+        if found.keys() == set(self.keys):
+            lengths = self._lengths[:, indices].tolist()
+            pairs = zip(self.keys, self.schema.leaves, strict=True)
+            columns = [self._in_bulk(key, leaf, found[key], lengths) for key, leaf in pairs]
+            if all(column is not None for column in columns):
+                return columns
         return list(zip(*map(self.arrays, indices, records), strict=True))
 
-    def arrays(self, index: int, record: Any) -> list[np.ndarray]:
-        """The record's leaves, or an error that names it."""
+    def arrays(self, index: int, record: Any) -> list[Any]:
+        """The record's array or scalar for each key, or an error that names the record."""
         try:
-            return self._conform(record, self._lengths[index])
+            return self._conform(record, self._lengths[:, index].tolist())
         except BaseException as error:
             pass_on_interrupt(error)
             found = inner_error(error, index, self._source)
             raise found from found.__cause__
 
-    def _conform(self, record: Any, length: int) -> list[np.ndarray]:
-        if (found := length_of(record)) != length:
+    def _in_bulk(self, key: str, leaf: Leaf, values: list[Any], lengths: list[list[int]]) -> Any:
+        """One key of many records. None if each record needs converting, or one is bad."""
+        if key in self.scalars:
+            if key in (self._length_keys or ()) and set(lengths[self.length_row(key)]) != {1}:
+                return None
+            try:
+                return leaf.stack(values)
+            except MismatchError:
+                return None
+        is_ready = (
+            set(map(type, values)) == {np.ndarray}
+            and list(map(_dtype, values)).count(leaf.dtype) == len(values)
+            and set(map(_ndim, values)) == {1 + len(leaf.shape)}
+            and list(map(len, values)) == lengths[self.length_row(key)]
+            and (not leaf.shape or {x.shape[1:] for x in values} == {leaf.shape})
+        )
+        return values if is_ready else None
+
+    def _conform(self, record: Any, lengths: list[int]) -> list[Any]:
+        if (found := lengths_in(record, self._length_keys)) != lengths:
             raise MismatchError(
-                f"it has the length {found}, but hl.pack's lengths say {length}. Pass the lengths "
-                "of this very source, and keep randomness out of hl.mapped."
+                f"it has the length {self._shown(found)}, but hl.pack's lengths say "
+                f"{self._shown(lengths)}. Pass the lengths of this very source, and keep "
+                "randomness out of hl.mapped."
             )
+        if not any(lengths):
+            return [None] * len(self.keys)  # No row holds it.
+        values, arrays = as_dict(record), []
         try:
-            values = _lists_by_key(record)
-            return self.schema.conform(values, length) if length else [np.empty(0)] * len(self.keys)
+            flat = self.schema.flatten(_as_rows(values))
+            for key, leaf, rows in zip(self.keys, self.schema.leaves, flat, strict=True):
+                if is_scalar(values[key]) != (key in self.scalars):
+                    raise MismatchError(
+                        f"its {key!r} is {'an array' if key in self.scalars else 'a scalar'}, "
+                        f"unlike that of record {leaf.origin}. Give it one form with hl.mapped."
+                    ).against(leaf.origin)
+                array = leaf.conform(rows) if len(rows) else np.empty((0, *leaf.shape), leaf.dtype)
+                arrays.append(array[0] if key in self.scalars else array)
         except MismatchError as error:
             raise _reworded(error) from None
+        return arrays
 
-    def _learn(self, index: int, values: dict[Any, Any]) -> None:
-        if taken := [key for key in ADDED_KEYS if key in values]:
-            raise MismatchError(
-                f"it has the key {taken[0]!r}, which hl.pack adds. Rename it with hl.mapped."
-            )
+    def _shown(self, lengths: list[int]) -> Any:
+        keys = self._length_keys
+        return dict(zip(keys, lengths, strict=True)) if keys else lengths[0]
+
+    def _learn(self, index: int, record: Any) -> None:
+        self.scalars = {key for key, value in as_dict(record).items() if is_scalar(value)}
+        values = _as_rows(record)
         if others := [key for key in values if not isinstance(key, str)]:
             raise MismatchError(
                 f"hl.pack needs strings as keys, not {others[0]!r}. Rename it with hl.mapped."
             )
+        for key, lengths in zip(self._length_keys or (), self._lengths, strict=False):
+            if not lengths[index] and lengths.any():  # An empty list shows no dtype.
+                _, other = self._first(range(len(lengths)), lengths)
+                values[key] = _as_rows(other).get(key, values[key])
         self.schema = Schema.learn(
             values, batched=True, origin=index, x64=jax.config.read("jax_enable_x64")
         )
@@ -176,12 +163,13 @@ class DocumentForm:
         self.keys = [leaf.path[0].key for leaf in self.schema.leaves]
         if is_in_memory(self._source) and any(map(is_python_number, values.values())):
             count = len(self._source)
-            records = as_records(self._source.read(np.arange(count)), count)
-            self.schema = self.schema.promoted([_lists_by_key(x) for x in records])
+            records = list(map(_as_rows, as_records(self._source.read(np.arange(count)), count)))
+            records[index] = values
+            self.schema = self.schema.promoted(records)
 
-    def _first(self, indices: range) -> tuple[int, Any]:
+    def _first(self, indices: range, has_tokens: np.ndarray) -> tuple[int, Any]:
         failure = None
-        for index in itertools.islice((x for x in indices if self._lengths[x]), _TRIES):
+        for index in itertools.islice((x for x in indices if has_tokens[x]), _TRIES):
             if type(record := read_record(self._source, index)) is not Raised:
                 return index, record
             failure = failure or Failure.of_record(record.error, index, self._source)
@@ -195,6 +183,14 @@ def _reworded(error: MismatchError) -> MismatchError:
     return MismatchError(re.sub("in a (record )?transform", "with hl.mapped", str(error)))
 
 
-def _lists_by_key(record: Any) -> dict[Any, Any]:
-    """With lists in the place of tuples, each of whose items JAX would take for a leaf."""
-    return {key: list(x) if type(x) is tuple else x for key, x in as_dict(record).items()}
+def _as_rows(record: Any) -> dict[Any, Any]:
+    """The record as `Schema` takes a batch: each value is one leaf, and has a first axis."""
+    return {key: _with_axis(value) for key, value in as_dict(record).items()}
+
+
+def _with_axis(value: Any) -> Any:
+    if type(value) is tuple:  # JAX would take each of its items for a leaf.
+        return list(value)
+    if not is_scalar(value):
+        return value
+    return value[None] if hasattr(value, "shape") else [value]

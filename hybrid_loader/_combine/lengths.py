@@ -1,59 +1,105 @@
-"""The length of each record of a source, for a packing's plan."""
+"""The lengths of records, for a packing's plan.
+
+They have a column for each record. They have one row if the arrays of a record share their length,
+and otherwise a row for each of the `keys` that have a length of their own.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.documents import arrays_by_key, length_of, one_pass, read_until_failure
+from hybrid_loader._combine.pack_records import (
+    Keys,
+    by_key,
+    lengths_in,
+    one_pass,
+    read_until_failure,
+)
+from hybrid_loader._core.arguments import checked_lengths
 from hybrid_loader._core.errors import Failure
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
 _AT_ONCE = 2**14
 _RECORDS_HELD, _TOKENS_HELD = 256, 2**20
+_NUMBERS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
-def measure(source: Source) -> np.ndarray:
-    """The length of each record."""
-    lengths, reading = np.empty(len(source), np.int64), one_pass(source)
-    size = min(_AT_ONCE, source.longest_chunk() or _AT_ONCE)
+def given_lengths(given: Any, keys: Keys, count: int) -> np.ndarray:
+    """The user's `lengths`, checked."""
+    found = sorted(given, key=str) if isinstance(given, Mapping) else None
+    if found != keys:
+        wanted, got = ("one array" if x is None else f"a dict of {x}" for x in (keys, found))
+        raise ValueError(f"lengths must be {wanted}, to match length, but is {got}.")
+    if keys is None:
+        return checked_lengths(given, count)[None]
+    rows = []
+    for key in keys:
+        try:
+            rows.append(checked_lengths(given[key], count).astype(np.int64))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"for the key {key!r}, {error}") from None
+    return np.stack(rows)
+
+
+def measure(source: Source, keys: Keys) -> np.ndarray:
+    """Asks the source for the lengths, or else reads every record."""
+    lengths = np.empty((len(keys) if keys else 1, len(source)), np.int64)
+    size, reading = min(_AT_ONCE, source.longest_chunk() or _AT_ONCE), one_pass(source)
     with _progress(len(source)) as advance, jax_on_cpu():
         for start in range(0, len(source), size):
             indices = np.arange(start, min(start + size, len(source)))
             with reading.of(len(indices)):
-                known = source.lengths_of(indices)
+                known = None if keys else source.lengths_of(indices)
                 if known is None:
-                    known = np.concatenate([*_read_lengths(source, indices.tolist(), advance)])
+                    known = np.hstack([*_read_lengths(source, indices.tolist(), keys, advance)])
                 else:
                     advance(len(indices))
-            lengths[indices] = known
+            lengths[:, start : start + size] = known
     return lengths
 
 
-def _read_lengths(source: Source, indices: list[int], advance: Any) -> Iterator[list[int]]:
+def _read_lengths(
+    source: Source, indices: list[int], keys: Keys, advance: Any
+) -> Iterator[np.ndarray]:
     start, size = 0, 1
     while run := indices[start : (start := start + size)]:
-        lengths = _lengths(source, run, read_until_failure(source, run))
-        size = min(_RECORDS_HELD, 2 * size, max(1, _TOKENS_HELD // max(1, *lengths)))
+        records = read_until_failure(source, run)
+        lengths = np.array(_in_bulk(records, keys) or _one_by_one(source, run, records, keys))
+        size = min(_RECORDS_HELD, 2 * size, max(1, _TOKENS_HELD // int(lengths.max(initial=1))))
         advance(len(run))
         yield lengths
 
 
-def _lengths(source: Source, indices: list[int], records: list[Any]) -> list[int]:
-    with contextlib.suppress(TypeError):  # An array with no axis.
-        found = [list(map(len, column)) for column in arrays_by_key(records).values()]
-        if found and found.count(found[0]) == len(found):
-            return found[0]
+def _in_bulk(records: list[Any], keys: Keys) -> list[list[int]] | None:
+    """The lengths of records that hold only plain arrays, lists and numbers. Otherwise None."""
+    found = {}
+    for key, values in by_key(records).items():
+        kinds = set(map(type, values))
+        if kinds <= {np.ndarray, list}:
+            try:
+                found[key] = list(map(len, values))
+            except TypeError:  # An array with no axis.
+                return None
+        elif not kinds <= _NUMBERS:
+            return None
+    if keys:
+        return [found[key] for key in keys] if found.keys() == set(keys) else None
+    rows = list(found.values())
+    return rows[:1] if rows and rows.count(rows[0]) == len(rows) else None
+
+
+def _one_by_one(source: Source, indices: list[int], records: list[Any], keys: Keys) -> list[Any]:
     lengths = []
     for index, record in zip(indices, records, strict=False):
         try:
-            lengths.append(length_of(record))
+            lengths.append(lengths_in(record, keys))
         except Exception as error:
             failure = Failure.of_record(error, index, source)
             raise failure.to_error() from failure.cause
-    return lengths
+    return list(zip(*lengths, strict=True))
 
 
 @contextlib.contextmanager

@@ -3,63 +3,81 @@
 import functools
 import operator
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from hybrid_loader._combine import documents
 from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, is_listed
+from hybrid_loader._combine.documents import DocumentForm
 from hybrid_loader._combine.integers import compact, digest, search
-from hybrid_loader._combine.lengths import measure
-from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Segments
-from hybrid_loader._combine.pack_rows import RowFiller
+from hybrid_loader._combine.lengths import given_lengths, measure
+from hybrid_loader._combine.pack_layout import RowLayout
+from hybrid_loader._combine.pack_options import PackOptions, apply_too_long
+from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Plan, Segments
 from hybrid_loader._core import buffers
-from hybrid_loader._core.arguments import checked_lengths, integer
 from hybrid_loader._core.copies import is_mapped
-from hybrid_loader._schema.padding import resolve_pad_values
 from hybrid_loader._sources.chunks import Chunks
 from hybrid_loader._sources.reading import read_record
 from hybrid_loader._sources.source import Source
 
-_PLANS = {"fit": FitPlan, "concat": ConcatPlan}
-_MAX_LENGTH = 2**24
 _LONG = 4
-"""A record of more rows than this is kept like a chunk, and not read again for each."""
+"""A record that fills more rows than this is cached like a chunk, and not read again for each."""
 _CHUNKS_TOGETHER = 4
 _CHUNK_TOKENS = 2**23
-"""The rows at a chunk's border need its neighbour too. So the source's chunks go several to
-one of a packing, as far as they stay within so many tokens."""
+"""The rows at a chunk's border need its neighbour too. So one chunk of a packing covers several of
+its source's, as long as they stay within so many tokens."""
 
 
 class Packed(Combined):
     """A finite source of packed rows.
 
     Attributes:
-        lengths: Of each record. Save them, and pass them to `pack` next time.
-        fill: The share of real tokens in the rows.
+        fill: The fraction of the rows that is real tokens, over all keys.
+        truncated: The indices of the records that `too_long="truncate"` has shortened.
+        dropped: The indices of the records that `too_long="drop"` has left out.
     """
 
     def __init__(
-        self, source: Source, length: int, method: str, lengths: Any, most: int, pad_value: Any
+        self, source: Source, options: PackOptions, lengths: np.ndarray | None, pad_value: Any
     ) -> None:
-        self._source, self._length, self._settings = source, length, (length, method, most)
-        self.lengths = compact(measure(source) if lengths is None else lengths)
-        self._form = documents.DocumentForm(source, self.lengths)
-        self._pad_values = resolve_pad_values(pad_value, self._form.schema)
-        self._plan = _PLANS[method](self.lengths, length, most)
-        self._tokens = int(self.lengths.sum(dtype=np.int64))
-        self.fill = self._tokens / (self._plan.rows * length)
+        self._source, self._options, capacities = source, options, options.capacities
+        self._lengths = compact(measure(source, options.keys) if lengths is None else lengths)
+        self._form = DocumentForm(source, self._lengths, options.keys)
+        self._layout = RowLayout(self._form, options.keys, capacities, pad_value)
+        kept = apply_too_long(source, self._lengths, self._form, options)
+        self.truncated, self.dropped = kept.truncated, kept.dropped
+        self._plan: Plan
+        if options.method == "fit":
+            self._plan = FitPlan(kept.lengths, capacities, options.max_records)
+        else:
+            self._plan = ConcatPlan(kept.lengths[0], capacities[0], options.max_records)
+        self.fill = int(kept.lengths.sum(dtype=np.int64)) / (self._plan.rows * sum(capacities))
         self._long_records = Chunks(1)
-        # No row holds a record that is said to be empty, so it is checked with a neighbour.
-        self._empty = self._checked_with = np.zeros(0, np.int32)
-        if lengths is not None and not self.lengths.all():
-            self._empty, kept = compact(np.flatnonzero(lengths == 0)), np.flatnonzero(lengths)
-            self._checked_with = compact(kept[(kept.searchsorted(self._empty) - 1).clip(0)])
+        # A wrong length would silently lose a record that is said to be empty or too long. So such
+        # a record is read and checked together with a neighbour that is in a row.
+        self._left_out = self._checked_with = np.zeros(0, np.int32)
+        if lengths is not None and not (is_packed := kept.lengths.any(0)).all():
+            self._left_out, packed = compact(np.flatnonzero(~is_packed)), np.flatnonzero(is_packed)
+            self._checked_with = compact(packed[(packed.searchsorted(self._left_out) - 1).clip(0)])
         super().__init__([source], self._plan.rows)
 
     def __repr__(self) -> str:
-        return f"pack({self._source!r}, {self._length}, {self.digest})"
+        return f"pack({self._source!r}, {self._options.length}, {self.digest})"
+
+    @property
+    def lengths(self) -> Any:
+        """The whole length of each record: an array, or a dict of them if `length` is a dict.
+
+        Save them, and pass them to `pack` next time.
+        """
+        keys = self._options.keys
+        return dict(zip(keys, self._lengths, strict=True)) if keys else self._lengths[0]
+
+    @property
+    def segment_keys(self) -> list[str]:
+        """The keys of a row that hold segment ids."""
+        return self._layout.segment_keys
 
     def records(self, row: int) -> np.ndarray:
         """The index of the record in each segment of a row."""
@@ -68,20 +86,11 @@ class Packed(Combined):
         return self._plan.segments(np.array([row])).record
 
     def read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        segments, shape = self._plan.segments(indices), (len(indices), self._length)
-        filler, form = RowFiller(segments, self._length), self._form
+        segments = self._plan.segments(indices)
         # The documents' arrays vary in size, and would push the batches' out of the loader's pool.
         with buffers.Buffers().serving():
             columns = self._columns(segments)
-        rows = {}
-        for key, leaf, pad_value, arrays in zip(
-            form.keys, form.schema.leaves, self._pad_values, columns, strict=True
-        ):
-            rows[key] = buffers.empty(shape + leaf.shape, leaf.dtype)
-            filler.write(rows[key], arrays, pad_value)
-        added = {key: buffers.empty(shape, np.dtype(np.int32)) for key in documents.ADDED_KEYS}
-        filler.number(*added.values())
-        return rows | added
+        return self._layout.rows(len(indices), segments, columns)
 
     def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
         segments = self._plan.segments(indices)
@@ -89,10 +98,7 @@ class Packed(Combined):
 
     def padding_row(self) -> dict[str, np.ndarray]:
         """A row that holds no record, as the masked rows of a loader do."""
-        form, shape = self._form, (self._length,)
-        leaves = zip(form.keys, form.schema.leaves, self._pad_values, strict=True)
-        row = {key: np.full(shape + leaf.shape, value, leaf.dtype) for key, leaf, value in leaves}
-        return row | {key: np.zeros(shape, np.int32) for key in documents.ADDED_KEYS}
+        return self._layout.padding_row()
 
     def place_of(self, index: int) -> str:
         return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
@@ -110,36 +116,54 @@ class Packed(Combined):
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest(*self._settings, self.lengths)
+        """`too_long` counts only where it has truncated or dropped a record."""
+        options = self._options
+        effect = [options.too_long] if len(self.truncated) or len(self.dropped) else []
+        return digest(options.length, options.method, options.max_records, *self._lengths, *effect)
+
+    @functools.cached_property
+    def _tokens(self) -> int:
+        return int(self._lengths.sum(dtype=np.int64))
 
     def _made_of(self, index: int) -> MadeOf:
         return MadeOf(self._source, self.records(index).tolist())
 
-    def _columns(self, segments: Segments) -> list[list[np.ndarray]]:
-        """For each key, the array of each segment."""
-        arrays = self._read_documents(np.unique(segments.record))
-        columns = [list(map(x.__getitem__, segments.record.tolist())) for x in arrays]
-        cut = np.flatnonzero(segments.size < self.lengths[segments.record])
-        starts, stops = segments.start[cut], (segments.start + segments.size)[cut]
-        for number, start, stop in zip(cut.tolist(), starts.tolist(), stops.tolist(), strict=True):
-            for column in columns:
-                column[number] = column[number][start:stop]
+    def _columns(self, segments: Segments) -> list[Any]:
+        """For each key, a list of the segments' arrays, or an array of their scalars."""
+        form, columns = self._form, []
+        records, values = self._read_documents(np.unique(segments.record))
+        order = records.argsort()
+        places = order[records.searchsorted(segments.record, sorter=order)].tolist()
+        is_cut = segments.size < self._lengths[:, segments.record]
+        for key, leaf, by_record in zip(form.keys, form.schema.leaves, values, strict=True):
+            column: Any = list(map(by_record.__getitem__, places))
+            if key in form.scalars:
+                column = np.array(column, leaf.dtype)
+            else:
+                cut = np.flatnonzero(is_cut[row := form.length_row(key)])
+                pieces = np.stack([cut, segments.start[row, cut], segments.size[row, cut]], 1)
+                for number, start, size in pieces.tolist():
+                    column[number] = column[number][start : start + size]
+            columns.append(column)
         return columns
 
-    def _read_documents(self, records: np.ndarray) -> list[dict[int, np.ndarray]]:
-        """For each key, the array of each of these ascending records."""
-        is_long = self.lengths[records] > _LONG * self._length
+    def _read_documents(self, records: np.ndarray) -> tuple[np.ndarray, list[list[Any]]]:
+        """Reads these ascending records. Returns those that it read, and each key's values."""
+        longest = _LONG * np.array(self._options.capacities)[:, None]
+        is_long = (self._lengths[:, records] > longest).any(0) & (not len(self.truncated))
         # The long ones come first and are copied, since the next read may fill the same buffer.
         long = list(self._long_records.visit(records[is_long], self._read_long))
         wanted = records[~is_long].tolist()
-        if len(self._empty):
+        if len(self._left_out):
             bounds = (search(self._checked_with, records, x).tolist() for x in ("left", "right"))
-            wanted += [x for a, b in zip(*bounds, strict=True) for x in self._empty[a:b].tolist()]
-        found = [dict(zip(wanted, x, strict=True)) for x in self._form.columns(wanted)]
-        for index, arrays, _, _ in long:
-            for by_record, array in zip(found, arrays, strict=True):
-                by_record[index] = array
-        return found
+            for start, stop in zip(*bounds, strict=True):
+                wanted += self._left_out[start:stop].tolist()
+        columns = list(map(list, self._form.columns(wanted)))
+        for index, values, _, _ in long:
+            wanted.append(index)
+            for column, value in zip(columns, values, strict=True):
+                column.append(value)
+        return np.array(wanted), columns
 
     def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
         listed = is_listed(self._source)
@@ -149,41 +173,42 @@ class Packed(Combined):
 
 def pack(
     source: Any,
-    length: int,
+    length: int | Mapping[str, int],
     *,
     method: Literal["fit", "concat"] = "fit",
+    too_long: Literal["split", "truncate", "drop", "error"] | None = None,
     lengths: Any = None,
     max_records: int | None = None,
     pad_value: Any = 0,
 ) -> Packed:
-    """Rows of `length` tokens, each holding several records, with no token lost or repeated.
+    """Rows of `length` tokens, each holding several records.
 
     A row has the record's keys (a bare array becomes "tokens"), "segment_ids" (1, 2, ... and
-    0 for padding) and "positions" (from 0 in each segment).
+    0 for padding) and "positions" (from 0 in each segment). A scalar in a record is repeated over
+    its segment.
 
     Args:
-        source: A finite source of arrays, or of dicts of arrays that share their first axis.
-        length: Of a row.
-        method: "fit" cuts only a record that is longer than a row. "concat" lays the records
-            end to end, and cuts where a row ends.
-        lengths: Of each record, such as `.lengths` from an earlier run. Without them, it goes
-            over the source once.
+        source: A finite source of arrays, or of dicts of arrays and scalars.
+        length: The length of a row. A dict, such as `{"inputs": 512, "targets": 128}`, gives each
+            array a length of its own, with its own "<key>_segment_ids" and "<key>_positions".
+        method: "fit" keeps records whole. "concat" lays them end to end, and cuts where a row ends.
+        too_long: What "fit" does with a record that is longer than a row. The default is "split"
+            for records of one array, and "error" for records of several.
+        lengths: The length of each record, such as `.lengths` from an earlier run. Without them,
+            `pack` goes over the source once.
         max_records: The most segments in a row.
-        pad_value: A scalar, or by key, as in `{"labels": -100}`.
+        pad_value: A scalar, or one by key, as in `{"labels": -100}`.
 
     >>> row = pack([[1, 2], [3]], 4)[0]
     >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
     ([1, 2, 3, 0], [1, 1, 2, 0], [0, 1, 0, 0])
     """
     opened = finite(source, "the source of hl.pack")
-    length = integer("length", length, 1, _MAX_LENGTH)
-    if method not in ("fit", "concat"):
-        raise ValueError(f"method must be 'fit' or 'concat', but is {method!r}.")
-    most = length if max_records is None else min(length, integer("max_records", max_records, 1))
+    options = PackOptions.checked(length, method, too_long, max_records)
     if len(opened) >= 2**32:
         raise ValueError(
             f"hl.pack keeps a plan for each record, up to its limit of 2^32 - 1, but the source "
             f"has {len(opened)}. Pack it once, and store the rows."
         )
-    lengths = None if lengths is None else checked_lengths(lengths, len(opened))
-    return Packed(opened, length, method, lengths, most, pad_value)
+    lengths = None if lengths is None else given_lengths(lengths, options.keys, len(opened))
+    return Packed(opened, options, lengths, pad_value)

@@ -10,19 +10,24 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_loader._combine.integers import compact, search
+from hybrid_loader._combine.pack_bins import assign_bins
 
 _NEIGHBOURHOOD_ROWS = 512
-"""Records are fitted among so many rows' worth of their neighbours. Each neighbourhood wastes
-about half a row, and a larger one reaches into more chunks."""
+"""A record shares a row only with its neighbours in storage, taken in groups of so many rows'
+worth. Each group wastes about half a row, and a larger one reaches into more chunks."""
+_WHOLE_ROW, _LEAST_SIZE = 1024, 32
+"""With a length for each key, a record counts as at least 32/1024 of a row. That bounds the records
+of a neighbourhood, with whose number the time to place each one grows."""
 
 
 class Segments(NamedTuple):
-    """The segments of some rows, row by row, as int64 arrays of one length."""
+    """The segments of some rows, row by row, as int64 arrays with a column for each segment."""
 
     place: np.ndarray
-    """Which of those rows."""
+    """Which of those rows the segment lies in."""
     record: np.ndarray
     start: np.ndarray
+    """Its first token in the record. This and `size` have a row for each length of the packing."""
     size: np.ndarray
 
 
@@ -38,20 +43,26 @@ class Plan(abc.ABC):
 
 
 class FitPlan(Plan):
-    """Best fit, longest first, within each neighbourhood.
+    """Whole records, put together by bin packing within each neighbourhood.
 
-    A record's last `length` tokens or fewer are its rest, and a bin is a row of rests. Before
-    each bin come the full rows that are cut from its records, which so take no memory.
+    A record that is longer than a row is cut into full rows and a last piece. Only last pieces go
+    into bins. Before each bin's row come the full rows of its records, which so need no table.
     """
 
-    def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
-        self._lengths, self._length = lengths, length
-        kept = np.flatnonzero(lengths)
-        firsts = _neighbourhoods(lengths[kept], _NEIGHBOURHOOD_ROWS * length)
+    def __init__(self, lengths: np.ndarray, capacities: list[int], max_records: int) -> None:
+        """`lengths` has a row for each of the `capacities`, and a column for each record."""
+        self._lengths, self._capacities = lengths, np.array(capacities)[:, None]
+        kept = np.flatnonzero(lengths.any(0))
+        if len(capacities) == 1:
+            firsts = _neighbourhoods(lengths[0, kept], _NEIGHBOURHOOD_ROWS * capacities[0])
+        else:
+            fractions = (lengths[:, kept] * np.int64(_WHOLE_ROW) // self._capacities).max(0)
+            firsts = _neighbourhoods(fractions.clip(_LEAST_SIZE), _NEIGHBOURHOOD_ROWS * _WHOLE_ROW)
         members, sizes, rows = [], [], []
         for own in np.split(kept, firsts[1:]):
-            full, rests = np.divmod(lengths[own].astype(np.int64) - 1, length)
-            bins = _best_fit(rests + 1, length, max_records)
+            full = self._full_rows(lengths[:, own])
+            last_pieces = (lengths[:, own] - full * self._capacities).clip(0)
+            bins = assign_bins(last_pieces, capacities, max_records)
             members.append(compact(own[bins.argsort(kind="stable")]))
             sizes.append(np.bincount(bins))
             rows.append(np.bincount(bins, full).astype(np.int64) + 1)
@@ -66,19 +77,24 @@ class FitPlan(Plan):
         bins = search(self._first_rows, rows, "right") - 1
         place, member = _ranges(self._first_members[bins], self._first_members[bins + 1])
         record = self._members[member].astype(np.int64)
-        full, rest = np.divmod(self._lengths[record].astype(np.int64) - 1, self._length)
+        lengths = self._lengths[:, record]
+        full = self._full_rows(lengths)
         is_bin = (rows + 1 == self._first_rows[bins + 1])[place]
         # Which of this member's full rows the row is, if any.
         before = full.cumsum() - full
         number = (rows - self._first_rows[bins])[place] - before + before[place.searchsorted(place)]
         own = is_bin | ((number >= 0) & (number < full))
-        start = np.where(is_bin, full, number) * self._length
-        size = np.where(is_bin, rest + 1, self._length)
-        return Segments(place[own], record[own], start[own], size[own])
+        start = np.where(is_bin, full, number)[own] * self._capacities
+        size = (lengths[:, own] - start).clip(0, self._capacities)
+        return Segments(place[own], record[own], start, size)
 
     def borders(self, records: np.ndarray) -> np.ndarray:
         firsts, rows = self._neighbourhoods
         return rows[firsts.searchsorted(records)]
+
+    def _full_rows(self, lengths: np.ndarray) -> np.ndarray:
+        """How many rows each record fills before its last piece."""
+        return ((lengths - 1) // self._capacities).max(0)
 
 
 def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
@@ -88,29 +104,6 @@ def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
     starts.cumsum(out=starts)
     starts //= tokens
     return np.flatnonzero(np.append(True, starts[1:] != starts[:-1]))
-
-
-def _best_fit(sizes: np.ndarray, length: int, max_records: int) -> np.ndarray:
-    """The bin of each size. Bins are numbered in the order of their first members."""
-    order, count = (-sizes).argsort(kind="stable"), len(sizes)
-    rooms: list[int] = []  # Each open bin's room times `count`, plus its number, ascending.
-    filled: list[int] = []
-    chosen = []
-    for needed in (sizes[order] * count).tolist():
-        place = bisect.bisect_left(rooms, needed)
-        if place == len(rooms):
-            room = length * count + len(filled) - needed
-            filled.append(0)
-        else:
-            room = rooms.pop(place) - needed
-        chosen.append(number := room % count)
-        filled[number] += 1
-        if room >= count and filled[number] < max_records:
-            bisect.insort(rooms, room)
-    bins = np.empty(count, np.int64)
-    bins[order] = chosen
-    _, firsts = np.unique(bins, return_index=True)
-    return firsts.argsort().argsort()[bins]
 
 
 class ConcatPlan(Plan):
@@ -146,7 +139,8 @@ class ConcatPlan(Plan):
         )
         start = np.maximum(begin[place], starts[member])
         size = np.minimum(end[place], starts[member + 1]) - start
-        return Segments(place, self._members[member].astype(np.int64), start - starts[member], size)
+        record = self._members[member].astype(np.int64)
+        return Segments(place, record, (start - starts[member])[None], size[None])
 
     def borders(self, records: np.ndarray) -> np.ndarray:
         member = search(self._members, records)

@@ -4,22 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.pack_plans import Segments
-
 
 class RowFiller:
-    """Fills some rows, which lie end to end, with their segments and then their padding."""
+    """Fills contiguous rows of one length, each with its segments and then its padding."""
 
-    def __init__(self, segments: Segments, length: int) -> None:
-        place, size = segments.place, segments.size
+    def __init__(self, place: np.ndarray, sizes: np.ndarray, length: int) -> None:
+        """`place` is the row of each segment, and `sizes` its number of tokens, which may be 0."""
         ends = np.flatnonzero(np.diff(place, append=-1)) + 1
-        gaps = length - np.diff(size.cumsum()[ends - 1], prepend=0)
+        gaps = length - np.diff(sizes.cumsum()[ends - 1], prepend=0)
         self._ends, self._gaps = ends[gaps > 0], gaps[gaps > 0]
-        self._ids = (np.arange(1, len(place) + 1) - place.searchsorted(place)).astype(np.int32)
-        self._sizes = size
+        self._place, self._sizes = place, sizes
 
     def write(self, rows: np.ndarray, arrays: list[np.ndarray], pad_value: Any) -> None:
-        """Fills contiguous rows, from the array of each segment."""
+        """Fills the rows from the array of each segment."""
         flat = rows.reshape(len(rows) * rows.shape[1], *rows.shape[2:])
         padding = np.full_like(flat[: self._gaps.max(initial=0)], pad_value)
         runs, start = [], 0
@@ -29,9 +26,15 @@ class RowFiller:
             start = end
         np.concatenate(runs + arrays[start:], out=flat)
 
-    def number(self, ids: np.ndarray, positions: np.ndarray) -> None:
-        """Fills contiguous rows with "segment_ids" and "positions"."""
+    def repeat(self, rows: np.ndarray, scalars: np.ndarray, pad_value: Any) -> None:
+        """Fills the rows with the scalar of each segment, once for each of its tokens."""
         sizes = np.insert(self._sizes, self._ends, self._gaps)
-        ids.reshape(-1)[:] = np.insert(self._ids, self._ends, 0).repeat(sizes)
-        counting = np.arange(self._sizes.max(), dtype=np.int32)
-        self.write(positions, [counting[:size] for size in self._sizes.tolist()], 0)
+        rows.reshape(-1)[:] = np.insert(scalars, self._ends, pad_value).repeat(sizes)
+
+    def number(self, ids: np.ndarray, positions: np.ndarray) -> None:
+        """Fills the rows of the segment ids and of the positions."""
+        numbers = np.arange(1, len(self._place) + 1) - self._place.searchsorted(self._place)
+        self.repeat(ids, numbers.astype(np.int32), 0)
+        counting, sizes = np.arange(self._sizes.max(), dtype=np.int32), self._sizes.tolist()
+        by_size = {size: counting[:size] for size in set(sizes)}
+        self.write(positions, list(map(by_size.__getitem__, sizes)), 0)

@@ -19,7 +19,7 @@ class MaskedRows(NamedTuple):
     pad_values: tuple[Any, ...]
     """A scalar or a whole row for each leaf."""
     repeats: bool
-    """True if steps hold real records in their place, as a loader for training needs."""
+    """True if masked rows hold real records and not padding, as a loader for training needs."""
 
 
 def masked_rows(source: Source | None, schemas: Schemas, options: Options) -> MaskedRows:
@@ -33,13 +33,13 @@ def masked_rows(source: Source | None, schemas: Schemas, options: Options) -> Ma
         is_shuffled = bool(options.shuffle or options.replace or options.sampler)
         return MaskedRows(values, is_shuffled and not is_given)
 
-    # A loss over packed rows goes by "segment_ids" or by a label such as -100, and not by the mask.
+    # A loss over packed rows goes by segment ids or by a label such as -100, and not by the mask.
     row = packs[0].padding_row()
     if not is_given and (transformed := _transformed(row, schemas, options)):
         return MaskedRows(transformed, False)
-    by_key = (
-        {"segment_ids": 0} if is_given else {key: x.flat[0] for key, x in row.items() if x.size}
-    )
+    by_key = {key: 0 for pack in packs for key in pack.segment_keys}
+    if not is_given:
+        by_key |= {key: x.flat[0] for key, x in row.items() if x.size}
     pairs = zip(schemas.batch.leaves, values, strict=True)
     return MaskedRows(tuple(_by_key(leaf, by_key, value) for leaf, value in pairs), False)
 

@@ -192,7 +192,8 @@ def test_a_checkpoint_of_another_plan_is_refused_by_name():
     ("records", "options", "message"),
     [
         (["some text"], {}, "'tokens' has the type str. Tokenise"),
-        ([{"a": [1], "id": 7}], {"lengths": [1]}, "'id' has the type int"),
+        ([{"id": 7}], {"lengths": [1]}, "'id' has the type int"),
+        ([{"a": [1], "id": "x"}], {}, "'id' has the type str"),
         ([[1], None], {}, "record 1: .* is None. Give a null an empty list"),
         ([{"a": [1], "b": [1, 2]}], {}, "arrays of one length"),
         ([{"positions": [1]}], {}, "which hl.pack adds"),

@@ -16,6 +16,7 @@ from hybrid_loader._engine.stats import Stats
 from hybrid_loader._formats.array_records import array_records
 from hybrid_loader._formats.image_folder import image_folder
 from hybrid_loader._formats.json_lines import json_lines
+from hybrid_loader._formats.megatron import megatron
 from hybrid_loader._formats.parquet import parquet
 from hybrid_loader._formats.tar_shards import tar_shards
 from hybrid_loader._loader.loader import Loader
@@ -49,6 +50,7 @@ __all__ = [
     "image_folder",
     "json_lines",
     "mapped",
+    "megatron",
     "mix",
     "pack",
     "parquet",

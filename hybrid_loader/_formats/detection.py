@@ -38,7 +38,7 @@ def open_source(source: Any) -> Source | Stream:
             )
         raise TypeError(
             f"source is the path {source!r}. Open it first, with hl.parquet, hl.json_lines, "
-            "hl.tar_shards, hl.image_folder, hl.array_records, hl.datasets.mnist or "
+            "hl.tar_shards, hl.image_folder, hl.array_records, hl.megatron, hl.datasets.mnist or "
             "np.load(..., mmap_mode='r')."
         )
     if (opened := open_arrow(source)) is not None:

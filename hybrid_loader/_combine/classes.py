@@ -18,9 +18,10 @@ def check_same_classes(parts: Mapping[Any, Source], caller: str) -> None:
             if name != other:
                 raise ValueError(
                     f"the image folders of {caller} have different classes: the label {label} is "
-                    f"{name!r} in part {key!r}, but {other!r} in part {other_key!r}. Give them the "
-                    "same subfolders. Or renumber the labels with hl.mapped, and set `.classes` on "
-                    "its result: to the shared list, or to None if you use no labels."
+                    f"{name!r} in part {key!r}, but {other!r} in part {other_key!r}. Pass the same "
+                    "classes= to each hl.image_folder. Or renumber the labels with hl.mapped, and "
+                    "set `.classes` on its result: to the shared list, or to None if you use no "
+                    "labels."
                 )
 
 

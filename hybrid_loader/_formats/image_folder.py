@@ -1,11 +1,13 @@
 """A folder of images, with one class in each subfolder."""
 
+import collections
 import functools
 import hashlib
 import os
+import reprlib
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +25,14 @@ _SUFFIXES = (
 _NOT_DATA = frozenset({"__MACOSX", "__pycache__", "@eaDir", "lost+found"})
 _FETCHES_AT_ONCE = 32
 _UNKNOWN = 0
-"""The version of an image of which the listing tells nothing. Its first read sets it."""
+"""An image's version if the listing gives none. The first read then sets it."""
 
 
 class ImageFolder(Source):
     """Records of `{"image": bytes, "label": int32}`. Each read opens the image's file.
 
     Attributes:
-        classes: The names of the subfolders, sorted. A label is a position in this list.
+        classes: The names of the classes. A label is a position in this list.
         labels: Each record's label, as a read-only `int32` array.
     """
 
@@ -63,7 +65,7 @@ class ImageFolder(Source):
         return len(self.labels)
 
     def read(self, indices: np.ndarray) -> Iterator[Any]:
-        """It is lazy, so that a transform can shrink an image before many more are read."""
+        """Yields them lazily, so that a transform can shrink an image before many more are read."""
         wanted = indices.tolist()
         if self._store is None:
             yield from map(self._record, wanted)
@@ -103,7 +105,10 @@ class ImageFolder(Source):
 
 
 def image_folder(
-    folder: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    folder: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> ImageFolder:
     """The images under a folder, as `{"image": bytes, "label": int32}`, for `hl.DecodeImage`.
 
@@ -112,10 +117,13 @@ def image_folder(
 
     Args:
         folder: A path or a URL.
+        classes: The names of all the classes, in the order of their labels, such as another
+            folder's `.classes`. A class may then have no image, or no subfolder.
         storage_options: For fsspec, with a URL.
     """
     if not isinstance(folder, str | bytes | os.PathLike):
         raise TypeError(f"hl.image_folder takes one path or URL, not a {type(folder).__name__}.")
+    classes = None if classes is None else _checked_classes(classes)
     (path,) = listed(folder, "hl.image_folder")
     store = urls.Store(path, storage_options, "hl.image_folder") if urls.is_url(path) else None
     root = store.root if store else os.path.abspath(path)
@@ -124,24 +132,36 @@ def image_folder(
             f"{root} is not a folder. Check the path, and unpack an archive first."
         )
     entries, each = (store.entries, urls.at_once) if store else (local_entries, map)
-    classes = _classes(entries, root, _shown(root, store))
+    folders = _class_folders(entries, root, _shown(root, store))
+    list_class = functools.partial(_list_class, entries, root, not store)
     counts, packer, packed = {}, zlib.compressobj(1), []
-    listings = each(
-        functools.partial(_list_class, entries, root, not store), list(classes.values())
-    )
     digest, versions, real_paths = hashlib.sha256(), [], []
-    for (name, path), listing in zip(classes.items(), listings, strict=True):
+    all_names = list(dict.fromkeys([*(classes or ()), *folders]))
+    listings = each(list_class, list(map(folders.get, all_names)))
+    for label, (name, listing) in enumerate(zip(all_names, listings, strict=True)):
         names = listing.paths
-        if not names:
+        if classes is None and not names:
             raise FileNotFoundError(
-                f"the class folder {_shown(path, store)} holds no image ({' '.join(_SUFFIXES)}). "
-                "Add its images, or move it away, which lowers the labels of the later classes."
+                f"the class folder {_shown(folders[name], store)} holds no image "
+                f"({' '.join(_SUFFIXES)}). Add its images, or pass classes= to keep its label. To "
+                "move it away would lower the labels of the later classes."
+            )
+        if classes is not None and label >= len(classes):
+            if not names:
+                continue
+            raise ValueError(
+                f"{_shown(folders[name], store)} holds images, but classes lacks {name!r}. Add it. "
+                "To leave its images out, take an hl.subset by the source's .labels."
             )
         counts[name] = names.count(0)
         packed.append(packer.compress(names))
         digest.update(name.encode(errors="surrogateescape") + b"\0" + listing.digest)
         versions.append(listing.versions)
         real_paths += listing.real_paths
+    if not any(counts.values()):
+        raise FileNotFoundError(
+            f"no subfolder of {_shown(root, store)} holds an image ({' '.join(_SUFFIXES)})."
+        )
     _refuse_repeats(real_paths)
     all_packed = b"".join([*packed, packer.flush()])
     return ImageFolder(
@@ -161,7 +181,21 @@ def _is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _classes(entries: ListFolder, root: str, shown: str) -> dict[str, str]:
+def _checked_classes(classes: Any) -> list[str]:
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | Mapping)
+    names = list(classes) if is_ordered and not isinstance(classes, frozenset) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "classes must be a list of the subfolders' names, in the order of their labels, but is "
+            f"{reprlib.repr(classes)}."
+        )
+    name, count = collections.Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"classes has {name!r} {count} times, but a class has only one label.")
+    return list(map(str, names))
+
+
+def _class_folders(entries: ListFolder, root: str, shown: str) -> dict[str, str]:
     """The path of each class, by name."""
     found = sorted(entry for entry in entries(root) if _is_data(entry.name))
     classes = {name: path for name, path, is_folder, *_ in found if is_folder}
@@ -201,8 +235,9 @@ class _Listing(NamedTuple):
     real_paths: list[_RealPath]
 
 
-def _list_class(entries: ListFolder, root: str, is_local: bool, folder: str) -> _Listing:
-    waiting, real_paths = [("", folder)], []
+def _list_class(entries: ListFolder, root: str, is_local: bool, top: str | None) -> _Listing:
+    """`top` is the class's folder, or None if it has none."""
+    waiting, real_paths = [("", top)] if top else [], []
     by_folder: dict[str, list[FolderEntry]] = {}
     while waiting:
         place, folder = waiting.pop()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEAST_AREA, _WIDEST, _ATTEMPTS = 0.08, 4 / 3, 10
+_WIDEST, _ATTEMPTS = 4 / 3, 10
 
 
 class Box(NamedTuple):
@@ -15,19 +15,29 @@ class Box(NamedTuple):
     height: float
 
 
-def center_box(width: int, height: int, aspect: float) -> Box:
-    """The largest centred box whose width over its height is `aspect`."""
-    across, down = min(width, height * aspect), min(height, width / aspect)
+def center_box(width: int, height: int, aspect: float, fraction: float = 1.0) -> Box:
+    """A centred box with this width over its height, and `fraction` of the largest one's sides."""
+    across, down = fraction * min(width, height * aspect), fraction * min(height, width / aspect)
     return Box((width - across) / 2, (height - down) / 2, across, down)
 
 
-def random_box(width: int, height: int, rng: np.random.Generator) -> Box:
-    """The area is uniform, and so is the logarithm of the aspect, among the boxes that fit."""
+def random_box(
+    width: int, height: int, scale: tuple[float, float], rng: np.random.Generator
+) -> Box:
+    """A box whose part of the image's area lies within `scale`.
+
+    Among the boxes that fit, the area is uniform, and so is the logarithm of the aspect ratio. If
+    no attempt fits, it is the largest centred box within the ratios and the upper bound.
+    """
+    least, most = scale
     for _ in range(_ATTEMPTS):
-        share, shape, x, y = rng.random(4).tolist()
-        area = width * height * (_LEAST_AREA + (1 - _LEAST_AREA) * share)
+        extent, shape, x, y = rng.random(4).tolist()
+        area = width * height * (least + (most - least) * extent)
         aspect = _WIDEST ** (2 * shape - 1)
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < across <= width and 0 < down <= height:
             return Box(int(x * (width - across + 1)), int(y * (height - down + 1)), across, down)
-    return center_box(width, height, min(max(width / height, 1 / _WIDEST), _WIDEST))
+    aspect = min(max(width / height, 1 / _WIDEST), _WIDEST)
+    largest = center_box(width, height, aspect)
+    excess = largest.width * largest.height / (most * width * height)
+    return center_box(width, height, aspect, 1 / math.sqrt(max(1, excess)))

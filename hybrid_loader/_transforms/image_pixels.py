@@ -13,7 +13,7 @@ from hybrid_loader._transforms.image_crops import Box
 
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
 _LEAST_SHRINK = 2
-"""A JPEG decoder's own scaling aliases, so the filter is left this much to do after it."""
+"""A JPEG decoder's own scaling causes aliasing, so the filter still shrinks by this much."""
 _LEAST_SCALED = 16
 """In a smaller image two scales may give one size, and simplejpeg chooses a scale by size."""
 _LOADING = [threading.Lock() for _ in range(61)]
@@ -38,21 +38,40 @@ _BY_EXIF = {
     7: Orientation(True, True, True),
     8: Orientation(True, False, True),
 }
+UPRIGHT = _BY_EXIF[1]
+
+
+def loading(image: Image.Image) -> threading.Lock:
+    """The lock to hold while an image that other threads may have too is loaded."""
+    return _LOADING[id(image) % len(_LOADING)]
+
+
+def load(image: Image.Image) -> tuple[Orientation, Orientation]:
+    """Decodes an image. Returns its file's orientation, and what is left to do of that.
+
+    The two differ for a TIFF, which Pillow turns upright as it loads.
+    """
+    before: Any = image_files.exif_orientation(image) if image.format == "TIFF" else None
+    image.load()  # Some formats find their EXIF only as they load.
+    left = _BY_EXIF.get(image_files.exif_orientation(image), UPRIGHT)
+    return _BY_EXIF.get(before, left), left
 
 
 class Picture:
-    """An image whose `width` and `height`, and the boxes in it, are those that a viewer shows."""
+    """An image whose `width` and `height`, and the boxes in it, are those that a viewer shows.
+
+    Attributes:
+        file_orientation: What turns the pixels upright, as they lie in the image's file.
+    """
 
     def __init__(self, value: Any) -> None:
         self._image: Image.Image | None = None
         if isinstance(value, Image.Image):
             image_files.check_size(*value.size)
-            with _LOADING[id(value) % len(_LOADING)]:
-                exif = self._load(value)
-            size = value.size
+            with loading(value):
+                size = self._load(value)
         else:
-            size, exif = self._open(image_files.encoded(value))
-        self._orientation = _BY_EXIF.get(exif, _BY_EXIF[1])
+            size = self._open(image_files.encoded(value))
         self.width, self.height = size[:: -1 if self._orientation.swaps else 1]
 
     def render(self, box: Box, width: int, height: int, flip: bool) -> np.ndarray:
@@ -72,23 +91,24 @@ class Picture:
         channels = [result[..., x % result.shape[2]] for x in range(3)]
         return np.stack(channels, -1, out=np.empty((height, width, 3), np.uint8))
 
-    def _load(self, image: Image.Image) -> Any:
-        image.load()  # Some formats turn themselves upright, or find their EXIF, as they load.
+    def _load(self, image: Image.Image) -> tuple[int, int]:
         self._image = image
-        return image_files.exif_orientation(image)
+        self.file_orientation, self._orientation = load(image)
+        return image.size
 
-    def _open(self, data: bytes) -> tuple[tuple[int, int], Any]:
+    def _open(self, data: bytes) -> tuple[int, int]:
         if size := image_jpegs.size_of(data):
             image_files.check_size(*size)
             self._jpeg, self._jpeg_size = data, size  # It is decoded once its scale is known.
-            if not image_jpegs.may_be_turned(data):
-                return size, None
-            return size, image_files.exif_orientation(image_files.open_image(data))
+            exif: Any = None
+            if image_jpegs.may_be_turned(data):
+                exif = image_files.exif_orientation(image_files.open_image(data))
+            self.file_orientation = self._orientation = _BY_EXIF.get(exif, UPRIGHT)
+            return size
         image = image_files.open_image(data)
         if image.format in ("JPEG", "MPO"):
             image_jpegs.refuse_damage(data)
-        exif = self._load(image)
-        return image.size, exif
+        return self._load(image)
 
     def _resize(self, box: Box, width: int, height: int) -> np.ndarray:
         if self._image is not None:

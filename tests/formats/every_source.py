@@ -27,6 +27,7 @@ from PIL import Image
 import hybrid_loader as hl
 from hybrid_loader._formats.parquet_files import Footer
 from tests import views
+from tests.formats.megatron_files import write_pair
 from tests.helpers import write_array_record
 
 SIZE, STEPS = 32, 8
@@ -51,6 +52,7 @@ def write(folder):
         name, data = ("1.jsonl.gz", gzip.compress(text)) if half else ("0.jsonl", text)
         (folder / "lines" / name).write_bytes(data)
         write_array_record(folder / f"records/{half}.array_record", [X[x].tobytes() for x in rows])
+        write_pair(folder / f"megatron_{half}", [[X[row, :1], X[row, 1:]] for row in rows])
         with tarfile.open(folder / f"tars/{half}.tar", "w") as tar:
             for row in rows:
                 member = tarfile.TarInfo(f"{row:03}.x")
@@ -148,6 +150,36 @@ def packed_parquet(folder):
     return hl.pack(hl.parquet(folder / "parquet", columns=["x"]), 3), arrays(rows)
 
 
+def megatron(folder):
+    return hl.megatron(folder / "megatron_*"), list(X.astype(np.uint16))
+
+
+def packed_by_key(folder):
+    def as_pair(tokens):
+        return {"a": tokens[:2], "b": tokens[2:], "w": tokens[0]}
+
+    rows = [{"a": x[:2], "a_w": x[[0, 0]], "b": x[2:], "b_w": x[:1]} for x in X.astype(np.uint16)]
+    added = {
+        "a_segment_ids": [1, 1],
+        "a_positions": [0, 1],
+        "b_segment_ids": [1],
+        "b_positions": [0],
+    }
+    source = hl.pack(hl.mapped(megatron(folder)[0], as_pair), {"a": 2, "b": 1})
+    return source, [row | arrays([added])[0] for row in rows]
+
+
+def segmentation(folder):
+    images = hl.image_folder(folder / "images", classes=["b", "none", "a"])
+    pairs = hl.mapped(images, lambda record: {**record, "mask": [[record["label"]]]})
+    records = [
+        {"image": X[row][None, None], "label": np.int32(label), "mask": np.int32([[label]])}
+        for label, rows in [(0, range(16, SIZE)), (2, range(16))]
+        for row in rows
+    ]
+    return hl.mapped(pairs, hl.DecodeImage(1, masks=["mask"])), records
+
+
 def joined_splits(folder):
     source, records = parquet(folder)
     parts = hl.split(source, [0.5, 0.5])
@@ -167,9 +199,12 @@ OURS = {
     "HDF5 windows": hdf5_windows,
     "episode windows": episode_windows,
     "packed": packed_parquet,
+    "Megatron": megatron,
     "joined splits": joined_splits,
 }
 SOURCES = OURS | {
+    "packed by key": packed_by_key,
+    "segmentation": segmentation,
     "Hugging Face": hugging_face,
     "zarr": in_zarr,
     "xarray": in_xarray,

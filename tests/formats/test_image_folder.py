@@ -167,3 +167,39 @@ def test_a_url_gives_the_same_records(tmp_path):
                 assert source.file_of(8) == f"{url}/cat/1.jpg"
         finally:
             server.shutdown()
+
+
+def test_classes_fix_the_labels_and_may_have_no_image(tmp_path):
+    train = write(tmp_path / "train", ["ant/1.jpg", "bee/1.jpg", "cat/1.jpg", "dog/1.jpg"])
+    test = write(tmp_path / "test", ["ant/2.jpg", "bee/notes.txt", "dog/2.jpg", "logs/1.txt"])
+    classes = hl.image_folder(train).classes
+    source = pickle.loads(pickle.dumps(hl.image_folder(test, classes=classes)))
+    assert source.classes == classes and source.labels.tolist() == [0, 3]
+    assert len(hl.concat([hl.image_folder(train), source])) == 6
+    turned = hl.image_folder(test, classes=np.array(classes[::-1]))
+    assert names_in(turned) == ["dog/2.jpg", "ant/2.jpg"] and turned[1]["label"] == 3
+    with pytest.raises(ValueError, match="Pass the same classes="):
+        hl.concat([source, turned])
+
+    saved = hl.Loader(hl.image_folder(train), 1).iterate().get_state()
+    hl.Loader(hl.image_folder(train, classes=classes), 1).iterate().set_state(saved)
+    with pytest.raises(ValueError, match="other data"):
+        hl.Loader(hl.image_folder(train, classes=["none", *classes]), 1).iterate().set_state(saved)
+
+
+@pytest.mark.parametrize(
+    ("classes", "message"),
+    [
+        (["cat"], "dog holds images, but classes lacks 'dog'"),
+        (["cat", "dog", "cat"], "classes has 'cat' 2 times"),
+        *((x, "classes must be a list") for x in ([], "dog", {"dog"}, {"dog": 1}, [0, 1], 2)),
+    ],
+)
+def test_wrong_classes_are_named(tmp_path, classes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hl.image_folder(write(tmp_path, ["dog/1.jpg"]), classes=classes)
+
+
+def test_classes_do_not_excuse_a_folder_with_no_image_at_all(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no subfolder of .* holds an image"):
+        hl.image_folder(write(tmp_path, ["dog/1.txt"]), classes=["dog"])

@@ -42,3 +42,19 @@ def serve_bucket():
         yield Bucket(
             f"s3://{name}", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}, client
         )
+
+
+@contextlib.contextmanager
+def requests_to_s3():
+    """A list that gets the method and the path of each request to the server."""
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Application
+
+    requests, answer = [], Application.__call__
+
+    def noted(application, environ, start_response):
+        requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"]))
+        return answer(application, environ, start_response)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Application, "__call__", noted)
+        yield requests

@@ -21,7 +21,7 @@ from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange, File, LocalFile
-from hybrid_loader._storage.folders import Folder
+from hybrid_loader._storage.folders import Folder, RemoteFolder
 from hybrid_loader._storage.index_cache import CacheEntry
 
 CHUNK_BYTES = 4 * 2**20
@@ -117,6 +117,8 @@ class FileIndex:
             records = sum(x.records for x in sections)
             self.chunks = [Chunk(records, sections[0].start, sections[-1].stop)]
         self.digest = digest
+        self.is_remote = isinstance(shared, RemoteFolder)
+        """Whether each table takes a request to load."""
         self._scanner, self._shared = scanner, shared
         self._entry = CacheEntry(file, scanner.name, shared)
         self._tables: list[bytes] = []

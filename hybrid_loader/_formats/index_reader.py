@@ -108,11 +108,14 @@ class IndexReader:
             index, within = self._owners[number]
             by_file[index].append((number, index.sections[within].start, offsets))
             places.append(places_of_section)
-        each: Any = urls.at_once if self._has_urls else map
+        lacks_tables = any(x.is_remote and y[0][0] not in self._tables for x, y in by_file.items())
+        each: Any = urls.at_once if self._has_urls or lacks_tables else map
         fetched = each(lambda index: self._fetch_from(index, by_file[index]), list(by_file))
         return results.take(list(itertools.chain(*fetched)), np.concatenate(places).argsort())
 
     def _fetch_from(self, index: FileIndex, wanted: list[_Wanted]) -> list[Any]:
+        if index.is_remote and not index.is_compressed:
+            urls.at_once(self._table, [x for x, _, _ in wanted if x not in self._tables])
         rows, ranges = [], []
         for number, start, offsets in wanted:
             rows.append((table := self._table(number), offsets))

@@ -20,8 +20,8 @@ from hybrid_loader._formats.file_index import Indexed, Location, Scanner
 from hybrid_loader._formats.indexed_files import IndexedFiles
 from hybrid_loader._storage.files import File
 from hybrid_loader._storage.folders import Folder
-from hybrid_loader._storage.index_cache import shared_folder
-from hybrid_loader._storage.paths import Paths, find, listed
+from hybrid_loader._storage.index_cache import files_and_folder
+from hybrid_loader._storage.paths import Paths, listed
 
 _TRIAL = 100
 """A file is of another kind if its first line and most of its first so many are not JSON."""
@@ -98,8 +98,7 @@ def json_lines(
         index_dir: A folder or URL in which hosts share the indexes, in place of their own caches.
     """
     paths = listed(paths, what := "hl.json_lines")
-    index_folder = shared_folder(index_dir, paths, storage_options, what)
-    return JsonLines(find(paths, storage_options, what=what), index_folder, paths)
+    return JsonLines(*files_and_folder(paths, index_dir, storage_options, what), paths)
 
 
 def _possible_descriptions(files: list[File], paths: list[str]) -> set[str]:
@@ -124,6 +123,8 @@ def _parse_line(data: bytes) -> Any:
     except json.JSONDecodeError as error:
         raise ValueError(f"the line is not JSON ({error.msg}: character {error.pos + 1})") from None
     if end < len(text):
+        if text[end] == "\r":
+            raise ValueError("its lines end in a carriage return alone, and not in LF or CRLF")
         raise ValueError(f"the line goes on after its JSON value, at character {end + 1}")
     return value
 

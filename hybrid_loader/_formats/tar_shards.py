@@ -17,8 +17,8 @@ import numpy as np
 from hybrid_loader._core import limits
 from hybrid_loader._formats.file_index import Location, Scanner
 from hybrid_loader._formats.indexed_files import IndexedFiles
-from hybrid_loader._storage.index_cache import shared_folder
-from hybrid_loader._storage.paths import Paths, find, listed
+from hybrid_loader._storage.index_cache import files_and_folder
+from hybrid_loader._storage.paths import Paths, listed
 
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
 _HEADER_LIMIT = 2**24
@@ -93,8 +93,7 @@ def tar_shards(
         index_dir: A folder or URL in which hosts share the indexes, in place of their own caches.
     """
     paths = listed(paths, what := "hl.tar_shards")
-    index_folder = shared_folder(index_dir, paths, storage_options, what)
-    return TarShards(find(paths, storage_options, what=what), index_folder, _SCANNER)
+    return TarShards(*files_and_folder(paths, index_dir, storage_options, what), _SCANNER)
 
 
 def _checksums(contents: list[bytes], labels: Iterable[bytes]) -> list[int]:

@@ -19,7 +19,9 @@ from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File, LocalFile
 from hybrid_loader._storage.folders import Folder, LocalFolder, folder_at
+from hybrid_loader._storage.paths import find
 
+_SUFFIX = ".hl-index"
 _TAIL = struct.Struct("<Q32s")
 _FIRST_READ = 2**16
 """The summary of a file of up to about 4 GB lies within so many bytes of its entry's end."""
@@ -32,20 +34,25 @@ _SIGNING = re.compile(
 _SAME_STORAGE = {"s3a": "s3", "gcs": "gs", "https": "http", "az": "abfs", "abfss": "abfs"}
 
 
-def shared_folder(
-    index_dir: str | os.PathLike[str] | None,
+def files_and_folder(
     paths: list[str],
+    index_dir: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
     what: str,
-) -> Folder | None:
-    """The folder for `index_dir=`. It gets the options unless they are for other storage."""
-    if index_dir is None:
-        return None
-    if not isinstance(index_dir, str | os.PathLike):
+) -> tuple[list[File], Folder | None]:
+    """The data's files, and the folder for `index_dir=`, which may lie among them.
+
+    The folder gets the options too, unless they are meant for other storage.
+    """
+    if not isinstance(index_dir, str | os.PathLike | None):
         raise TypeError(f"index_dir must be a folder or a URL, but is {index_dir!r}.")
+    found = find(paths, storage_options, what=what)
+    files = [file for file in found if not file.path.endswith(_SUFFIX)] or found
+    if index_dir is None:
+        return files, None
     others = {_storage_of(path) for path in paths if urls.is_url(path)}
     are_meant = not others or _storage_of(os.fspath(index_dir)) in others
-    return folder_at(index_dir, storage_options if are_meant else None, what=what)
+    return files, folder_at(index_dir, storage_options if are_meant else None, what=what)
 
 
 def _storage_of(url: str) -> tuple[str, str]:
@@ -94,7 +101,7 @@ class CacheEntry:
         self._version = portable_version(file) if shared or file.is_remote else file.version
         # Hosts may have different versions of a file at one path, so a shared folder keeps each.
         key = kind, _address(file), self._version if shared else None
-        self.name = hashlib.sha256(ascii(key).encode()).hexdigest()
+        self.name = hashlib.sha256(ascii(key).encode()).hexdigest() + _SUFFIX
         self.can_be_stored = self._version is not None
         """False if nothing would show that the index had gone stale."""
 

@@ -140,10 +140,14 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad):
         (b"[" + b",\n".join(LINES) + b"]", "is one JSON document"),
         (CLEAN.decode().encode("utf-16"), "is UTF-16"),
         (CLEAN.decode().encode("utf-16-be"), "is UTF-16"),
+        (
+            CLEAN.replace(b"\n", b"\r"),
+            "is not a JSON lines file. At line 1, its lines end in a carr",
+        ),
         (b"a,b\n1,2\n", "is not a JSON lines file"),
         (b"PAR1" + np.random.default_rng(0).bytes(10**5), "is not a JSON lines file"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(tmp_path, data, cause):
     with pytest.raises(ValueError, match=re.escape(f"{tmp_path}/b.jsonl {cause}")):

@@ -120,12 +120,14 @@ class IndexReader:
         for number, start, offsets in wanted:
             rows.append((table := self._table(number), offsets))
             ranges += table.ranges(offsets, start)
-        return _checked(index, self._read_ranges(index, ranges), rows, self._raw_records)
-
-    def _read_ranges(self, index: FileIndex, ranges: list[ByteRange]) -> list[bytes]:
         if index.is_compressed:
-            return self._forward.read_ranges(index.file, index.chunks[0].stop, ranges)
-        return index.file.read_ranges(ranges)
+            contents = self._forward.read_ranges(index.file, index.chunks[0].stop, ranges)
+        elif index.file.is_remote:
+            indices = np.concatenate([self._edges[x] + offsets for x, _, offsets in wanted])
+            contents = _read_in_runs(index.file, ranges, indices.tolist())
+        else:
+            contents = index.file.read_ranges(ranges)
+        return _checked(index, contents, rows, self._raw_records)
 
     def _table(self, number: int) -> SectionTable:
         if (table := self._tables.get(number)) is None:
@@ -139,6 +141,20 @@ class IndexReader:
 
     def _section_of(self, index: Any) -> Any:
         return self._edges.searchsorted(index, side="right") - 1
+
+
+def _read_in_runs(file: File, ranges: list[ByteRange], indices: list[int]) -> list[bytes]:
+    """Reads the records at these indices, with one request for each run of neighbours."""
+    runs: list[ByteRange] = []
+    run_of: dict[int, int] = {}
+    for index, (start, stop) in sorted(set(zip(indices, ranges, strict=True))):
+        runs.append((runs.pop()[0] if index - 1 in run_of else start, stop))
+        run_of[index] = len(runs) - 1
+    contents, found = file.read_ranges(runs), []
+    for index, (start, stop) in zip(indices, ranges, strict=True):
+        first = runs[run := run_of[index]][0]
+        found.append(contents[run][start - first : stop - first])
+    return found
 
 
 def _checked(

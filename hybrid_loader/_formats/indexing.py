@@ -45,7 +45,10 @@ def index_files(
     def start(name: str) -> Future[None] | None:
         if executor:
             return executor.submit(_store_index, files[places[name]], scanner, shared)
-        return _in_thread(lambda: build(name)) if is_remote else build(name)
+        if is_remote:
+            return _in_thread(lambda: build(name))
+        build(name)
+        return None
 
     if is_remote and not executor:
         are_large = sum(files[x].size for x in entries) > _LARGE * len(entries)
@@ -75,7 +78,8 @@ def _in_thread(call: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(call())
+            call()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

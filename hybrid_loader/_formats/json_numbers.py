@@ -1,20 +1,24 @@
-"""Making floats of the integers and nulls of a JSON field that holds a float in some line."""
+"""Giving each numeric field of JSON lines one type, since writers often print 1.0 as 1.
+
+Indexing notes which fields hold floats, integers and nulls. If a field holds a float in any line,
+reading then turns its integers into floats and its nulls into NaN.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 MOST_FIELDS = 4096
-"""The most fields of each kind that are noted for a file. Past so many, its keys are data."""
+"""The most fields of each type that are noted for a file, whose keys might be ids or words."""
 FLOAT32_BITS, FLOAT64_BITS = 24, 53
 """The most significant bits of an integer that each type holds exactly."""
 
 _MOST_PLACES, _MOST_LISTS = 8, 2
-"""The places of a list are told apart if it is so short, and lies in fewer lists than this."""
+"""Each position of a list is its own field if the list is this short, and nested less deeply."""
 _VARIES = -1
 
 Field = tuple[str | int | None, ...]
-"""The keys and places that lead to a value. None stands for every place of a list."""
+"""The keys and list positions that lead to a value. None stands for every position."""
 MixedField = tuple[Field, type]
 """A field that holds floats, and the type of its other values: `int`, or that of None."""
 
@@ -25,7 +29,7 @@ class Survey:
     """Which fields of one file hold floats, which integers and which nulls.
 
     A short list that has the same length in every line may be a row such as `[label, weight]`,
-    so each of its places is a field of its own.
+    so each of its positions is a field of its own.
     """
 
     def __init__(self) -> None:
@@ -33,7 +37,7 @@ class Survey:
         self._lengths: dict[Field, int] = {}
 
     def add(self, value: Any, field: Field = (), lists: int = 0) -> None:
-        """`lists` counts those in which the value lies."""
+        """Notes the types in a value. `lists` is the number of lists that enclose it."""
         kind = type(value)
         if kind is dict:
             for key, item in value.items():
@@ -79,7 +83,7 @@ def mixed_fields(notes: list[dict[str, Any]]) -> list[MixedField]:
         _note_length(lengths, tuple(field), length)
 
     def is_row(field: Field) -> bool:
-        """Whether the list there has one length. Some lines may have noted it for every place."""
+        """Whether the list in this field has the same length in every line of every file."""
         return _VARIES != lengths[field] == lengths.get(_in_every_place(field), lengths[field])
 
     floats: set[Field] = set()
@@ -97,7 +101,7 @@ def mixed_fields(notes: list[dict[str, Any]]) -> list[MixedField]:
 
 
 def make_floats(value: Any, field: Field, kind: type, bits: int) -> Any:
-    """The value with floats for this kind in this field, changed in place where that is possible.
+    """Turns the field's values of type `kind` into floats, in place where that is possible.
 
     An integer that a float of `bits` would round stays an integer, so that no batch takes it.
     """

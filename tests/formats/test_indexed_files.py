@@ -148,7 +148,14 @@ def test_random_reads_past_the_cache_fetch_only_their_records(path, server):
     server.latency = 0.05
     with hl.Loader(source, 8, shuffle=True, chunk_memory=10_000, num_threads=0) as loader:
         next(iter(loader))
-    assert server.bytes <= 120 * server.gets and server.most_at_once > 1
+    assert server.bytes <= 240 * server.gets and server.most_at_once > 1
+
+
+def test_neighbouring_records_take_one_request_even_with_no_loader(server):
+    len(source := hl.json_lines(server.url + "/a.jsonl"))
+    server.reset()
+    indices = [599, *range(300, 100, -1), 7, 200, 7, 9]
+    assert source.__getitems__(indices) == [ROWS[n] for n in indices] and server.gets == 4
 
 
 def test_a_slow_server_that_fails_now_and_then_gives_the_same_samples(

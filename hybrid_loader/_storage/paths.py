@@ -48,7 +48,10 @@ def find(
     """
     patterns = [name for path in listed(paths, what) for name in expand_braces(path)]
     remote = [pattern for pattern in patterns if urls.is_url(pattern)]
-    found = urls.at_once(lambda url: _find_remote(url, storage_options, what), remote)
+    shared: dict[str, Any] = {}
+    found = urls.at_once(
+        lambda url: _find_remote(urls.Store(url, storage_options, what, shared), url), remote
+    )
     at_url = dict(zip(remote, found, strict=True))
     return [file for x in patterns for file in at_url.get(x) or find_local(x)]
 
@@ -90,7 +93,7 @@ def _choices(text: str) -> list[str]:
 
 def find_local(pattern: str) -> list[File]:
     if os.path.isdir(pattern):
-        matches = _match(local_entries, os.path.abspath(pattern), ["**"])
+        matches = [x.path for x in _match(local_entries, os.path.abspath(pattern), ["**"])]
     elif os.path.lexists(pattern):
         matches = [os.path.abspath(pattern)]
     else:
@@ -99,7 +102,8 @@ def find_local(pattern: str) -> list[File]:
         while len(parts) > 1 and os.path.isdir(os.path.join(folder, parts[0])):
             folder = os.path.join(folder, parts.pop(0))
         folder = os.path.abspath(folder)
-        matches = _match(local_entries, folder, parts) if os.path.isdir(folder) else []
+        entries = _match(local_entries, folder, parts) if os.path.isdir(folder) else []
+        matches = [entry.path for entry in entries]
     if not matches and os.path.isdir(pattern):
         raise FileNotFoundError(f"the folder {pattern} holds no files, except any hidden ones.")
     if not matches:
@@ -121,20 +125,18 @@ def _refuse_repeats(files: list[File]) -> None:
             )
 
 
-def _find_remote(url: str, options: Mapping[str, Any] | None, what: str) -> list[File]:
-    store = urls.Store(url, options, what)
+def _find_remote(store: urls.Store, url: str) -> list[File]:
     folder, parts = _split(store.root, is_http=store.is_http)
     try:
-        if file := store.lookup(store.root):
+        if file := store.lookup(store.root, fresh=False):
             return [file]
         folder, parts = store.root, ["**"]
     except (FileNotFoundError, PermissionError):
         if not parts:
             raise
-    matches = _match(store.entries, folder, parts, urls.at_once)
-    files: list[File] = [file for file in urls.at_once(store.lookup, matches) if file]
+    files: list[File] = [*store.files_of(_match(store.entries, folder, parts, urls.at_once))]
     if not files:
-        raise FileNotFoundError(f"no file matches {urls.shown(url)}. Check the URL.")
+        raise errors.MissingFileError(f"no file matches {urls.shown(url)}. Check the URL.")
     return files
 
 
@@ -150,7 +152,7 @@ def _split(pattern: str, is_http: bool = False) -> tuple[str, list[str]]:
 
 def _match(
     entries: ListFolder, folder: str, parts: list[str], each: Callable[..., Iterable[Any]] = map
-) -> list[str]:
+) -> list[FolderEntry]:
     """The files that match, and those inside the folders that match.
 
     It lists one level of folders at a time, so that `each` can list them side by side.
@@ -158,7 +160,7 @@ def _match(
     parts = parts if parts[-1] == "**" else [*parts, "**"]
     last = len(parts) - 1
 
-    files: set[str] = set()
+    files: dict[str, FolderEntry] = {}
     level = {folder: {0}}  # For each folder, the places of the parts that a name in it may match.
     while level:
         below: dict[str, set[int]] = {}
@@ -171,11 +173,11 @@ def _match(
                     if entry.is_folder:
                         below.setdefault(entry.path, set()).add(following)
                     elif following == last:
-                        files.add(entry.path)
+                        files[entry.path] = entry
                     elif may_be_lost_folder(entry):
                         raise errors.link_to_nothing(entry.path)
         level = below
-    return _only_data(sorted(files), folder)
+    return [files[path] for path in _only_data(sorted(files), folder)]
 
 
 def _only_data(paths: list[str], folder: str) -> list[str]:

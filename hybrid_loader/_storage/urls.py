@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import importlib.util
 import random
 import re
 import time
@@ -12,31 +13,33 @@ from typing import Any, ClassVar, TypeVar
 
 from hybrid_loader._core import daemons, extras
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import errors
+from hybrid_loader._storage import errors, file_systems, url_errors
+from hybrid_loader._storage.file_systems import Fetched, FileSystem, stamp_of
 from hybrid_loader._storage.files import ByteRange, File, FolderEntry
+from hybrid_loader._storage.url_errors import shown
 
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2
 """The most seconds before the second attempt. Each later pause is twice as long."""
+PATIENCE = 20
+"""After so many seconds there is no third or later attempt. Some clients retry for long, too."""
 SILENCE = 60
 """The seconds for which an HTTP server may send nothing. aiohttp's own limit, five minutes for a
 whole request, is long for a server that is stuck and short for a large chunk on a slow line."""
 _AT_ONCE = 16
-_STAMPS = ("ETag", "etag", "generation", "sha256", "Last-Modified", "LastModified", "mtime")
-"""The names under which file systems report something that changes with a file."""
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_SYSTEMS: dict[str, type[FileSystem]] = {
+    **dict.fromkeys(["http", "https"], file_systems.Http),
+    **dict.fromkeys(["s3", "s3a"], file_systems.S3),
+    **dict.fromkeys(["gs", "gcs"], file_systems.CloudStorage),
+    "hf": file_systems.Hub,
+}
+_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 
 T = TypeVar("T")
 
 
 def is_url(path: str) -> bool:
     return re.match(r"([\w+.-]+::)*[\w+.-]+://", path) is not None
-
-
-def shown(url: str) -> str:
-    """The URL without the parts that may be secret."""
-    url = re.sub(r"(?<=://)([^/@:]*):[^/]*@", r"\1@", url)
-    return re.sub(r"(https?://[^?]*)\?.*", r"\1", url)
 
 
 def at_once(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
@@ -75,53 +78,61 @@ def at_once(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
 
 
 class Store:
-    """The file system of a URL. Its methods take paths as that system spells them."""
+    """The file system of a URL, with retries. Its methods take paths as that system spells them.
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None, what: str) -> None:
+    Stores with the same options may get one dict as `shared`, to share their listings of the Hub.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any] | None,
+        what: str,
+        shared: dict[str, FileSystem] | None = None,
+    ) -> None:
         self._url, self._options = url, dict(options or {})
-        fsspec = extras.require("fsspec", "remote", f"{what} with a URL")
-        self.is_http = re.match(r"https?://", url) is not None
-        if self.is_http:
-            aiohttp = extras.require("aiohttp", "remote", f"{what} with a URL")
-            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
-            client = {"timeout": timeout, **self._options.get("client_kwargs", {})}
-            # A server that compresses its answers counts ranges in the compressed bytes.
-            headers = {"Accept-Encoding": "identity", **self._options.get("headers", {})}
-            self._options |= {"headers": headers, "client_kwargs": client}
-        self.root: str = fsspec.url_to_fs(url, **self._options)[1]
+        fsspec = _require_packages(url, what)
+        scheme = url.partition("://")[0]
+        self.is_http = scheme in ("http", "https")
+        options = _http_options(self._options, what) if self.is_http else self._options
+        self._files = _SYSTEMS.get(scheme, FileSystem)(url, options)
+        if shared is not None and scheme == "hf":
+            self._files = shared.setdefault(scheme, self._files)
+
+        def connect() -> tuple[str, str]:
+            client, root = fsspec.url_to_fs(url, **self._files.options)
+            return root, client.unstrip_protocol("\0").rpartition("\0")[0]
+
+        self.root, self._prefix = self._retry(None, connect)
 
     @property
     def _system(self) -> Any:
-        """It is not stored here, since fsspec keeps one for each process."""
-        import fsspec
-
-        return fsspec.url_to_fs(self._url, **self._options)[0]
+        return self._files.client
 
     def url_of(self, path: str) -> str:
-        return shown(self._system.unstrip_protocol(path))
+        return shown(path if is_url(path) else self._prefix + path)
 
-    def lookup(self, path: str) -> "RemoteFile | None":
-        """The file, or None for a folder."""
-        system = self._system
-        system.invalidate_cache(path)
-        info = self._retry(path, lambda: system.info(path))
-        is_page = info.get("mimetype") == "text/html" and "." not in self._name(path)
-        if info["type"] == "directory" or is_page or info.get("url", path).endswith("/"):
+    def lookup(self, path: str, *, fresh: bool = True) -> "RemoteFile | None":
+        """The file, or None for a folder. Unless `fresh`, an earlier listing may answer."""
+        info = self._retry(path, lambda: self._files.info(path, fresh))
+        if info["type"] == "directory":
             return None
         if info["size"] is None:
             raise StorageError(
                 f"the server does not give the size of {self.url_of(path)}, so it cannot be read "
                 "by ranges. Download it first."
             )
-        stamp = _stamp(info)
-        identity = ascii((self._url, self._options, path, info["size"], stamp))
-        version = stamp and hashlib.sha256(identity.encode()).hexdigest()
-        return RemoteFile(self.url_of(path), info["size"], version, stamp, path, self)
+        return self._file(path, info["size"], stamp_of(info))
+
+    def files_of(self, entries: Sequence[FolderEntry]) -> list["RemoteFile"]:
+        """The files of a listing. They are looked up only if the listing told too little."""
+        if self._files.lists_versions and all(entry.stamp for entry in entries):
+            told = [(entry.path, *str(entry.stamp).split(" ", 1)) for entry in entries]
+            return [self._file(path, int(size), stamp) for path, size, stamp in told]
+        return [file for file in at_once(self.lookup, [x.path for x in entries]) if file]
 
     def entries(self, folder: str) -> list[FolderEntry]:
-        system = self._system
-        system.invalidate_cache(folder)
-        listed = self._retry(folder, lambda: system.ls(folder, detail=True))
+        listed = self._retry(folder, lambda: self._files.listing(folder))
         inside = folder.rstrip("/") + "/"
         child = r"(?!\.\.?/?$)[^/?#]+/?" if self.is_http else r"[^/]+/?"
         return [
@@ -135,26 +146,46 @@ class Store:
 
     def fetch(self, path: str, start: int, stop: int, size: int) -> bytes:
         """Those bytes of a file of `size` bytes. It does not check that the file is unchanged."""
-        system = self._system
+        return self._fetch(self._file(path, size, None), start, stop).data
 
-        def attempt() -> bytes:
-            # s3fs takes a second positional argument for a version id.
-            data = system.cat_file(path, start=start, end=stop)
-            if len(data) < stop - start:
-                raise ConnectionError(f"{len(data):,} of {stop - start:,} bytes came")
-            return data
+    def read_ranges(self, file: "RemoteFile", ranges: Sequence[ByteRange]) -> list[bytes]:
+        """Fetches them side by side. Raises if they are not of this version of the file."""
+        fetched = at_once(lambda place: self._fetch(file, *place), ranges)
+        if not all(x.is_current for x in fetched):
+            self._check_unchanged(file)
+        return [x.data for x in fetched]
 
-        data = self._retry(path, attempt) if start < stop else b""
-        if len(data) == stop - start:
-            return data
-        if len(data) == size:
-            raise StorageError(
-                f"the server of {self.url_of(path)} ignores requests for a range, and sends the "
-                "whole file for each read. Download it first."
-            )
-        raise StorageError(
-            f"the server sent other bytes of {self.url_of(path)} than were asked for."
-        )
+    def _fetch(self, file: "RemoteFile", start: int, stop: int) -> Fetched:
+        def attempt() -> Fetched:
+            try:
+                found = self._files.fetch(file.location, start, stop, file.size, file.stamp)
+            except file_systems.IgnoredRangeError:
+                raise _ignores_ranges(file) from None
+            except Exception as error:
+                if url_errors.answer(error).status != 416:
+                    raise
+                found = Fetched(b"", False)  # The file now ends before the range starts.
+            if found.is_current is False:
+                raise errors.changed(file.path)
+            if len(found.data) > stop - start:
+                raise _ignores_ranges(file)
+            if len(found.data) < stop - start:
+                if file.stamp and not found.is_current:
+                    self._check_unchanged(file)
+                raise ConnectionError(f"{len(found.data):,} of {stop - start:,} bytes came")
+            return found
+
+        return self._retry(file.location, attempt) if start < stop else Fetched(b"", True)
+
+    def _check_unchanged(self, file: "RemoteFile") -> None:
+        now = self.lookup(file.location)
+        if now is None or (now.size, now.stamp) != (file.size, file.stamp):
+            raise errors.changed(file.path)
+
+    def _file(self, path: str, size: int, stamp: str | None) -> "RemoteFile":
+        identity = ascii((self._url, self._options, path, size, stamp))
+        version = stamp and hashlib.sha256(identity.encode()).hexdigest()
+        return RemoteFile(self.url_of(path), size, version, stamp, path, self)
 
     def request(self, path: str, call: Callable[[Any], T]) -> T:
         """`call(file system)`, with retries. `path` is for errors."""
@@ -164,65 +195,70 @@ class Store:
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]
         return urllib.parse.unquote(name) if self.is_http else name
 
-    def _retry(self, path: str, call: Callable[[], T]) -> T:
-        attempts = 0
+    def _retry(self, path: str | None, call: Callable[[], T]) -> T:
+        """Calls again after a failure that may pass. Errors name the path, or else the URL."""
+        attempts, deadline = 0, time.monotonic() + PATIENCE
         while True:
             try:
                 return call()
+            except (ImportError, MemoryError):
+                raise
             except Exception as raised:
-                # Over HTTP, fsspec reports every failed lookup as a missing file.
-                is_wrapped = self.is_http and isinstance(raised, FileNotFoundError)
-                error = (is_wrapped and raised.__cause__) or raised
+                error = raised
+            # Errors are raised out here, so that the library's is not attached with its secrets.
+            if isinstance(error, StorageError):
+                error.__context__ = None
+                raise error
             attempts += 1
-            if attempts == ATTEMPTS or not _may_pass(error):
-                # It is raised out here to have no cause attached, which could show the options.
-                raise _failure(self.url_of(path), error, attempts)
+            is_late = attempts > 1 and time.monotonic() > deadline
+            if attempts == ATTEMPTS or is_late or not url_errors.may_pass(error):
+                url = shown(self._url) if path is None else self.url_of(path)
+                secrets = url_errors.secrets_in(self._url, self._options)
+                raise url_errors.failure(url, error, attempts, secrets)
             time.sleep(FIRST_PAUSE * 2 ** (attempts - 1) * random.SystemRandom().uniform(0.5, 1))
 
 
-def _stamp(info: Mapping[str, Any]) -> str | None:
-    """Some systems quote an ETag in a lookup, and not in a listing."""
-    return next((str(info[key]).strip('"') for key in _STAMPS if info.get(key)), None)
+def _require_packages(url: str, what: str) -> Any:
+    """Returns fsspec. A URL such as "simplecache::s3://..." names several file systems."""
+    for scheme in re.findall(r"(?:^|::)([\w+.-]+)://", url):
+        user = f"{what} with a URL that starts with {scheme}://"
+        if _SYSTEMS.get(scheme) is file_systems.S3:
+            extras.require("s3fs", "s3", user)
+        elif (package := _PACKAGES.get(scheme)) and not importlib.util.find_spec(package):
+            message = f"{user} needs {package}. Run: pip install {package}"
+            raise ModuleNotFoundError(message, name=package)
+    return extras.require("fsspec", "remote", f"{what} with a URL")
+
+
+def _http_options(options: Mapping[str, Any], what: str) -> dict[str, Any]:
+    aiohttp = extras.require("aiohttp", "remote", f"{what} with a URL")
+    timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
+    client = {"timeout": timeout, **options.get("client_kwargs", {})}
+    # A server that compresses its answers counts ranges in the compressed bytes.
+    headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
+    return {**options, "headers": headers, "client_kwargs": client}
 
 
 def _listed_stamp(info: Mapping[str, Any]) -> str | None:
-    stamp = _stamp(info)
+    stamp = stamp_of(info)
     return stamp and f"{info['size']} {stamp}"
 
 
-def _status(error: BaseException) -> int | None:
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    return status if isinstance(status, int) else None
-
-
-def _may_pass(error: BaseException) -> bool:
-    if status := _status(error):
-        return status >= 500 or status in (408, 429)
-    return not isinstance(error, (*_LASTING, TypeError, ValueError, MemoryError))
-
-
-def _failure(url: str, error: BaseException, attempts: int) -> StorageError:
-    status = _status(error)
-    if status == 404 or isinstance(error, FileNotFoundError):
-        return errors.MissingFileError(f"no file matches {url}. Check the URL.")
-    if status in (401, 403) or isinstance(error, PermissionError):
-        return errors.AccessError(f"access to {url} is refused. Check storage_options.")
-    cause = f"status {status}" if status else f"{type(error).__name__}: {shown(str(error))}"
-    tries = f" in {attempts} attempts" if attempts > 1 else ""
-    return StorageError(f"could not read {url}{tries} ({cause}).")
+def _ignores_ranges(file: File) -> StorageError:
+    return StorageError(
+        f"the server of {file.path} ignores requests for a range, and sends other bytes than were "
+        "asked for. Download the file first."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class RemoteFile(File):
     stamp: str | None = dataclasses.field(repr=False)
+    """What the storage says of the file's version, such as its ETag."""
     location: str = dataclasses.field(repr=False)
+    """Its path, as the store spells it."""
     store: Store = dataclasses.field(repr=False, compare=False)
     is_remote: ClassVar[bool] = True
 
     def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
-        contents = at_once(lambda x: self.store.fetch(self.location, x[0], x[1], self.size), ranges)
-        # fsspec does not say which version a range came from.
-        now = self.store.lookup(self.location)
-        if now is None or (now.size, now.stamp) != (self.size, self.stamp):
-            raise errors.changed(self.path)
-        return contents
+        return self.store.read_ranges(self, ranges)

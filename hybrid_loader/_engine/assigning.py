@@ -59,9 +59,11 @@ class Assigner:
         plan: ReadPlan,
         owners: ChunkOwners | None = None,
         epoch_of: Callable[[int], int] | None = None,
+        chunks_from: Callable[[Task], list[tuple[int, int]]] | None = None,
     ) -> None:
         """`epoch_of` maps an origin of a stream to the number of its pass."""
         self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
+        self._chunks_from = chunks_from
         self._repeats = RowRepeats(order, plan)
         self._last: _OrderSlice | None = None
 
@@ -82,7 +84,9 @@ class Assigner:
         places = np.flatnonzero(wanted)
         which = own if len(places) == len(wanted) else start + places
         counters = None if located.counters is None else located.counters[which]
-        return Assignment(task, steps.start * width + places, located.indices[which], counters)
+        positions, indices = steps.start * width + places, located.indices[which]
+        ahead = self._chunks_from(task) if self._chunks_from else ()
+        return Assignment(task, positions, indices, counters, chunks_ahead=ahead)
 
     def _shares(self, task: Task, located: _OrderSlice, own: slice) -> np.ndarray:
         """The share that reads each position. Each worker has a consecutive range of shares."""

@@ -25,6 +25,7 @@ from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.results import Result, spread
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
+from hybrid_loader._sources.chunked import fetch_ahead
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.results import CountError
 from hybrid_loader._sources.source import Source
@@ -93,6 +94,8 @@ class TaskReading:
 
     def _read_all(self) -> Iterator[None]:
         plan, task, elements = self._plan, self._task, self._assignment.elements
+        if self._source is not None and self._assignment.chunks_ahead:
+            fetch_ahead(self._source, self._assignment.chunks_ahead, plan.chunks.cache)
         if elements is not None:
             for step, records in enumerate(elements, task.steps.start):
                 steps = range(step, step + 1)

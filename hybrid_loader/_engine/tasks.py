@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,8 @@ class Assignment(NamedTuple):
     stop: Stop | None = None
     """Why `task.steps` has been cut short, if it has."""
     notices: frozenset[str] = frozenset()
+    chunks_ahead: Sequence[tuple[int, int]] = ()
+    """The remote chunks that this task and the next ones need, as `fetch_ahead` takes them."""
 
 
 class Job:

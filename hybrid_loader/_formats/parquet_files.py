@@ -1,6 +1,5 @@
 """The footer of one Parquet file, and the columns of its row groups."""
 
-import bisect
 import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 from hybrid_loader._core.errors import MismatchError, StorageError
 from hybrid_loader._core.limits import CHUNK_LIMIT, RECORD_LIMIT
 from hybrid_loader._schema import arrow_values
-from hybrid_loader._storage.files import ByteRange, File, SeekableFile
+from hybrid_loader._storage.files import ByteRange, FetchedRanges, File, SeekableFile
 
 _MAGIC = b"PAR1"
 _GAP = 2**13
@@ -23,14 +22,17 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 def read_footer(file: File) -> bytes:
     """The footer as it is stored."""
-    end = file.read(file.size - 8, file.size) if file.size >= 12 else b""
-    size = int.from_bytes(end[:4], "little")
-    if end[4:] != _MAGIC or not 0 < size <= min(file.size - 12, RECORD_LIMIT):
+    guess = min(file.size, _GAP if file.is_remote else 8)  # A small footer takes one request.
+    end = file.read(file.size - guess, file.size) if file.size >= 12 else b""
+    size = int.from_bytes(end[-8:-4], "little")
+    if end[-4:] != _MAGIC or not 0 < size <= min(file.size - 12, RECORD_LIMIT):
         raise ValueError(
             f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
             "in another format. Copy or write it again, or leave it out of the paths."
         )
-    return file.read(file.size - 8 - size, file.size - 8)
+    if size + 8 > guess:
+        end = file.read(file.size - 8 - size, file.size - guess) + end
+    return end[-8 - size : -8]
 
 
 class Footer:
@@ -64,6 +66,18 @@ class Footer:
         leaves = self._leaves(names)
         return [_decoded_size(group, leaves) for group in self._groups()]
 
+    def stored_bytes(self, names: set[str]) -> list[int]:
+        """How many bytes are read for the named columns of each row group."""
+        leaves = self._leaves(names)
+        return [sum(y - x for x, y in _ranges(group, leaves)) for group in self._groups()]
+
+    def fetch(self, number: int, names: set[str]) -> FetchedRanges:
+        """The bytes that `read` needs."""
+        group = self._metadata.row_group(number - self._first)
+        leaves = self._leaves(names & set(self.schema.names))
+        self._check_size(number, _decoded_size(group, leaves))
+        return FetchedRanges(self._file, _ranges(group, leaves))
+
     def read(self, number: int, names: set[str]) -> dict[str, Any]:
         """Those of the named columns that the file has, each as one array."""
         group = self._metadata.row_group(number - self._first)
@@ -77,7 +91,7 @@ class Footer:
         unknown = [x for x in stored if _may_pass(x, CHUNK_LIMIT // 16 // len(stored))]
         repeating = [x.path_in_schema for x in unknown if _holds_only_codes(x)]
         prefixed = [x.path_in_schema for x in unknown if "DELTA_BYTE_ARRAY" in x.encodings]
-        source = _Fetched(self._file, _joined(list(map(_byte_range, stored))))
+        source = _Fetched(FetchedRanges(self._file, _ranges(group, leaves)))
         if prefixed:
             size += self._measure(source, number, prefixed)
             self._check_size(number, size)
@@ -173,17 +187,15 @@ class _StoredColumn(NamedTuple):
 class _Fetched(SeekableFile):
     """A file of which some byte ranges were read ahead of time, all at once."""
 
-    def __init__(self, file: File, ranges: list[ByteRange]) -> None:
-        super().__init__(file)
-        self._starts, self._fetched = [start for start, _ in ranges], file.read_ranges(ranges)
+    def __init__(self, fetched: FetchedRanges) -> None:
+        super().__init__(fetched.file)
+        self._fetched = fetched
 
     def read(self, size: int | None = -1) -> Any:
-        position = self.tell()
-        if size and size > 0 and (number := bisect.bisect(self._starts, position) - 1) >= 0:
-            data = memoryview(self._fetched[number])[position - self._starts[number] :][:size]
-            if len(data) == size:
-                self.seek(position + size)
-                return data
+        start = self.tell()
+        if size and size > 0 and (data := self._fetched.get(start, start + size, copy=False)):
+            self.seek(start + size)
+            return data
         return super().read(size)
 
 
@@ -253,9 +265,10 @@ def _byte_range(column: Any) -> ByteRange:
     return start, start + column.total_compressed_size
 
 
-def _joined(ranges: list[ByteRange]) -> list[ByteRange]:
+def _ranges(group: Any, leaves: list[_StoredColumn]) -> list[ByteRange]:
+    """Where these columns lie. Those that are close together make one range."""
     joined: list[ByteRange] = []
-    for start, stop in sorted(ranges):
+    for start, stop in sorted(_byte_range(group.column(leaf.number)) for leaf in leaves):
         if joined and start - joined[-1][1] <= _GAP:
             joined[-1] = joined[-1][0], max(stop, joined[-1][1])
         else:

@@ -28,6 +28,7 @@ class Footers:
         self._stored_bytes = 0
         self._offsets: dict[int, Sequence[int]] = {}
         self._lock = threading.Lock()
+        self._loading = [threading.Lock() for _ in files]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Footers, (self._files,)
@@ -46,6 +47,10 @@ class Footers:
         """A footer with which this row group of the file can be read."""
         if footer := self._parsed.get(place):
             return footer
+        with self._loading[place]:  # Row groups that are fetched side by side share one request.
+            return self._parsed.get(place) or self._load(place, group)
+
+    def _load(self, place: int, group: int) -> Footer:
         file = self._files[place]
         stored = self._stored.get(place) or read_footer(file)
         if self._stays_parsed(place, stored):

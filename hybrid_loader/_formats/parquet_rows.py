@@ -18,7 +18,7 @@ from hybrid_loader._schema import arrow_types, arrow_values
 from hybrid_loader._schema.values import default_float, refuse_rounding
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._storage import urls
-from hybrid_loader._storage.files import File
+from hybrid_loader._storage.files import FetchedRanges, File
 
 
 class Parquet(ChunkedSource):
@@ -33,11 +33,13 @@ class Parquet(ChunkedSource):
         self._keys = hive.partition_keys([file.path for file in files])
         self._footers = Footers(files)
         found = urls.at_once(functools.partial(self._inspect, columns), range(len(files)))
-        headers, sizes, nbytes, digests = zip(*found, strict=True)
+        headers, sizes, nbytes, remote_bytes, digests = zip(*found, strict=True)
         self._fingerprint = _fingerprint(digests, self._keys)
 
         self.chunk_sizes = [size for of_file in sizes for size in of_file]
         self._chunk_bytes = np.array([size for of_file in nbytes for size in of_file], np.int64)
+        if any(file.is_remote for file in files):
+            self._hl_remote_bytes = np.array([x for y in remote_bytes for x in y], np.int64)
         self._first_groups = np.cumsum([0, *map(len, sizes)])
         self._first_rows = np.cumsum([0, *map(sum, sizes)])
 
@@ -58,9 +60,8 @@ class Parquet(ChunkedSource):
         return self._chunk_bytes
 
     def read_chunk(self, number: int) -> Any:
-        place = _run_of(self._first_groups, number)
-        file, group = self._files[place], number - int(self._first_groups[place])
-        footer = self._footers.of_group(place, group)
+        place, group = self._find_group(number)
+        file, footer = self._files[place], self._footers.of_group(place, group)
         stored = footer.read(group, set(self._kinds))
         arrays = {}
         for name, kind in self._kinds.items():
@@ -104,15 +105,25 @@ class Parquet(ChunkedSource):
         narrowed._kinds = {key: self._kinds[key]}
         return narrowed
 
+    def _hl_fetch(self, number: int) -> FetchedRanges:
+        place, group = self._find_group(number)
+        return self._footers.of_group(place, group).fetch(group, set(self._kinds))
+
+    def _find_group(self, number: int) -> tuple[int, int]:
+        """The place of a chunk's file, and the number of its row group in that file."""
+        place = _run_of(self._first_groups, number)
+        return place, number - int(self._first_groups[place])
+
     def _inspect(
         self, columns: Sequence[str] | None, place: int
-    ) -> tuple[Header, list[int], list[int], str]:
-        """A file's header, the rows and the bytes of each row group, and its footer's digest."""
-        footer, stored = self._footers.whole(place)
-        nbytes = footer.group_bytes(set(columns or footer.schema.names))
-        path = self._files[place].path
-        header = Header(path, footer.schema, self._keys[place], footer.all_null())
-        return header, footer.group_sizes(), nbytes, hashlib.sha256(stored).hexdigest()
+    ) -> tuple[Header, list[int], list[int], list[int], str]:
+        """A file's header, each row group's rows, decoded bytes and remote bytes, and a digest."""
+        file, (footer, stored) = self._files[place], self._footers.whole(place)
+        names, sizes = set(columns or footer.schema.names), footer.group_sizes()
+        remote_bytes = footer.stored_bytes(names) if file.is_remote else [0] * len(sizes)
+        header = Header(file.path, footer.schema, self._keys[place], footer.all_null())
+        digest = hashlib.sha256(stored).hexdigest()
+        return header, sizes, footer.group_bytes(names), remote_bytes, digest
 
 
 def _fingerprint(digests: Sequence[str], keys: Sequence[hive.Keys]) -> str:

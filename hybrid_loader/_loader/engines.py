@@ -14,6 +14,7 @@ from hybrid_loader._engine.stream_steps import StreamSteps
 from hybrid_loader._engine.workers.executor import WorkerExecutor
 from hybrid_loader._engine.workers.shared_pickles import Pickled, SharedPickles
 from hybrid_loader._loader import inspection, sizing
+from hybrid_loader._loader.lookahead import Lookahead
 from hybrid_loader._loader.options import Options
 from hybrid_loader._order.base import Order
 from hybrid_loader._sources.source import Source
@@ -50,7 +51,11 @@ def start_engine(
     else:
         source = opened
     owners = None if source is None else _chunk_owners(source, order, plan, options)
-    assigner = Assigner(order, plan, owners, epoch_of)
+    chunks_from = None
+    if source is not None and options.num_threads:
+        lookahead = Lookahead(source, order, plan, owners, options.num_workers)
+        chunks_from = lookahead.chunks_from if lookahead.is_useful else None
+    assigner = Assigner(order, plan, owners, epoch_of, chunks_from)
 
     executor: Executor
     if user_code is None:

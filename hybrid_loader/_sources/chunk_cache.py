@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._core import notices
+from hybrid_loader._sources.fetches import Fetches
 
 DEFAULT_MEMORY = 2**30
 _OVERHEAD_BYTES = 512
@@ -106,6 +107,8 @@ class ChunkCache:
 
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = memory
+        self.fetches = Fetches(memory // 4)
+        """The remote chunks that are not decoded yet. They count towards `memory`."""
         # The garbage collector may close a loader, and so clear this, in a thread that holds it.
         self._lock = threading.RLock()
         self._chunks: collections.OrderedDict[Hashable, CachedChunk] = collections.OrderedDict()
@@ -147,6 +150,11 @@ class ChunkCache:
                 chunk.window.remove(chunk)
             return chunk
 
+    def lacks(self, key: Hashable) -> bool:
+        """True if the chunk is neither decoded nor being decoded."""
+        chunk = self._chunks.get(key)
+        return chunk is None or (chunk.value is None and not chunk.decoding.locked())
+
     def fill(self, chunk: CachedChunk, value: Any, nbytes: int, window: ChunkWindow) -> None:
         with self._lock:
             chunk.value = value
@@ -171,15 +179,17 @@ class ChunkCache:
                     "window, write smaller chunks, or raise chunk_memory."
                 )
                 notices.warn(self._window_warning)
+        self.fetches.set_room(self.memory - self._nbytes)
 
     def clear(self) -> None:
+        self.fetches.clear()
         with self._lock:
             for chunk in list(self._chunks.values()):
                 self._drop(chunk)
 
     def _make_room(self, window: ChunkWindow, spared: CachedChunk | None = None) -> None:
         """Drops the least recently used chunks, but none that this order has open."""
-        dropped, excess = [], self._nbytes - self.memory
+        dropped, excess = [], self._nbytes + self.fetches.nbytes - self.memory
         for chunk in self._chunks.values():
             if excess <= 0:
                 break

@@ -13,9 +13,11 @@ import numpy as np
 
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._sources import results
-from hybrid_loader._sources.chunks import Chunks
+from hybrid_loader._sources.chunk_cache import ChunkCache
+from hybrid_loader._sources.chunks import Chunks, Remote
 from hybrid_loader._sources.joining import join
-from hybrid_loader._sources.source import Source
+from hybrid_loader._sources.source import Source, walk
+from hybrid_loader._storage.files import FetchedRanges
 
 _SAMPLED = 64
 
@@ -40,7 +42,7 @@ class ChunkedSource(Source):
         return int(self._hl_chunks.edges[-1])
 
     def read(self, indices: np.ndarray) -> Any:
-        visits = self._hl_chunks.visit(indices, self._hl_decode)
+        visits = self._hl_chunks.visit(indices, self._hl_decode, self._hl_remote)
         return join(((x.places, results.take(x.chunk, x.offsets)) for x in visits), len(indices))
 
     def chunk_edges(self) -> np.ndarray:
@@ -53,6 +55,22 @@ class ChunkedSource(Source):
 
     _hl_copies_chunks = True
     """A cached chunk must not change when `read_chunk` fills the same buffer with the next."""
+
+    _hl_remote_bytes: np.ndarray | None = None
+    """If any chunk is at a URL, how many bytes `_hl_fetch` gets for each. 0 for a local chunk."""
+
+    def _hl_fetch(self, number: int) -> FetchedRanges:
+        """Reads the bytes that `read_chunk` is going to read. Many threads may call it at once."""
+        raise NotImplementedError
+
+    def _hl_is_streamed(self, number: int) -> bool:
+        """True if reads in order take this chunk's records without `read_chunk`."""
+        return False
+
+    @property
+    def _hl_remote(self) -> Remote | None:
+        nbytes = self._hl_remote_bytes
+        return None if nbytes is None else Remote(nbytes, self._hl_fetch)
 
     @functools.cached_property
     def _hl_chunks(self) -> Chunks:
@@ -75,6 +93,16 @@ class ChunkedSource(Source):
                 f"chunk_sizes[{number}] is {stop - first}. Make the two agree."
             ) from None
         return chunk, _nbytes(chunk)
+
+
+def fetch_ahead(source: Source, chunks: Sequence[tuple[int, int]], cache: ChunkCache) -> None:
+    """Each chunk is the place of its source in `walk(source)`, and its number in that source."""
+    sources: list[Any] = list(walk(source))
+    found = (
+        sources[place]._hl_chunks.to_fetch(number, sources[place]._hl_remote, cache)
+        for place, number in chunks
+    )
+    cache.fetches.need_later(filter(None, found))
 
 
 def _nbytes(value: Any) -> int:

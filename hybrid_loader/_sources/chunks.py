@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from hybrid_loader._core.errors import pass_on_interrupt
 from hybrid_loader._sources.chunk_cache import AccessPattern, CachedChunk, ChunkCache, ChunkWindow
+from hybrid_loader._sources.fetches import RemoteChunk
+from hybrid_loader._storage.files import FetchedRanges
 
 Decode = Callable[[int], tuple[Any, int]]
 """Gives the chunk with a number, in any form but None, and the bytes that it takes."""
@@ -18,6 +21,14 @@ _NO_MEMORY = (
     "No record is at fault: memory ran out while a chunk was decoded. Lower chunk_memory or "
     "ChunkShuffle's window, or write smaller chunks."
 )
+
+
+class Remote(NamedTuple):
+    """How to fetch the stored bytes of a source's chunks."""
+
+    nbytes: np.ndarray
+    """For each chunk. It is 0 for one that is not at a URL."""
+    fetch: Callable[[int], FetchedRanges]
 
 
 @dataclasses.dataclass
@@ -71,7 +82,9 @@ class Reading:
         with chunk.decoding:
             try:
                 if chunk.value is None:
-                    self.cache.fill(chunk, *decode(number), self.window)
+                    fetched = self.cache.fetches.take(chunk.key)
+                    with fetched.serving() if fetched else contextlib.nullcontext():
+                        self.cache.fill(chunk, *decode(number), self.window)
             except BaseException as error:
                 pass_on_interrupt(error)
                 if isinstance(error, MemoryError):
@@ -119,11 +132,19 @@ class Chunks:
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self.edges,)
 
-    def visit(self, indices: np.ndarray, decode: Decode) -> Iterator[Visit]:
+    def visit(
+        self, indices: np.ndarray, decode: Decode, remote: Remote | None = None
+    ) -> Iterator[Visit]:
         """Each chunk that holds some of the indices, once, in no promised order."""
         reading = _local.reading or Reading.in_order(self._own_cache)
         edges, busy = self.edges, []
-        for number, places, offsets in split(edges, indices):
+        wanted: Iterable[tuple[int, np.ndarray, np.ndarray]] = split(edges, indices)
+        if remote:
+            wanted = list(wanted)
+            found = (self.to_fetch(x[0], remote, reading.cache) for x in wanted)
+            if len(missing := [x for x in found if x and x.key not in reading.failures]) > 1:
+                reading.cache.fetches.need_now(missing)
+        for number, places, offsets in wanted:
             size = edges if isinstance(edges, int) else int(edges[number + 1] - edges[number])
             chunk = reading.cache.get((self._identity, number), size, offsets, reading.window)
             if chunk.decoding.locked():  # Another thread is decoding it, so it goes last.
@@ -132,6 +153,13 @@ class Chunks:
                 yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
         for number, chunk, places, offsets in busy:
             yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
+
+    def to_fetch(self, number: int, remote: Remote, cache: ChunkCache) -> RemoteChunk | None:
+        """How to fetch a chunk, or None if it is local or the cache has it."""
+        key, nbytes = (self._identity, number), int(remote.nbytes[number])
+        if not (nbytes and cache.lacks(key)):
+            return None
+        return RemoteChunk(key, nbytes, functools.partial(remote.fetch, number))
 
     def close(self) -> None:
         self._own_cache.clear()

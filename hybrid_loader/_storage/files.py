@@ -1,11 +1,14 @@
 """A file as it was when it was found, and reading ranges of it."""
 
 import abc
+import bisect
+import contextlib
 import dataclasses
 import io
 import os
 import stat
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from hybrid_loader._storage import errors
@@ -43,6 +46,10 @@ class File(abc.ABC):
             if not 0 <= start <= stop <= self.size:
                 finding = f"its {self.size:,} bytes do not include {start:,} to {stop:,}"
                 raise errors.damaged(self.path, finding)
+        if self.is_remote and (ahead := _local.fetched) and ahead.file == self:
+            found = [ahead.get(*place) for place in ranges]
+            if None not in found:
+                return found
         return self._read_ranges(ranges)
 
     def open(self) -> "SeekableFile":
@@ -50,6 +57,39 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]: ...
+
+
+class FetchedRanges:
+    """Some ranges of a file, all read at once. They must ascend and not overlap."""
+
+    def __init__(self, file: File, ranges: Sequence[ByteRange]) -> None:
+        self.file, self._starts = file, [start for start, _ in ranges]
+        self._contents = file.read_ranges(ranges)
+
+    def get(self, start: int, stop: int, *, copy: bool = True) -> Any:
+        """Those bytes, or None unless they lie within one of the ranges."""
+        if (number := bisect.bisect(self._starts, start) - 1) < 0:
+            return None
+        contents, first = self._contents[number], self._starts[number]
+        if stop - first > len(contents):
+            return None
+        return (contents if copy else memoryview(contents))[start - first : stop - first]
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Meanwhile, this thread's reads of a remote file take these bytes and make no request."""
+        outer, _local.fetched = _local.fetched, self
+        try:
+            yield
+        finally:
+            _local.fetched = outer
+
+
+class _Local(threading.local):
+    fetched: FetchedRanges | None = None
+
+
+_local = _Local()
 
 
 @dataclasses.dataclass(frozen=True)

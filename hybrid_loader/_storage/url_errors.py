@@ -50,7 +50,8 @@ def answer(error: BaseException) -> Answer:
             return Answer(response["ResponseMetadata"].get("HTTPStatusCode"), reason)
         if status := getattr(response, "status_code", None):  # huggingface_hub
             return Answer(status, getattr(cause, "server_message", None) or "")
-        status = getattr(cause, "status", None) or getattr(cause, "code", None)
+        # The `code` of a cause may be that of aiohttp's parser, which no server has sent.
+        status = getattr(cause, "status", None) or (cause is error and getattr(cause, "code", None))
         if isinstance(status, int) and status >= 300:  # aiohttp and gcsfs
             return Answer(status, str(message).removesuffix(f", {status}"))
         cause = cause.__cause__

@@ -196,7 +196,7 @@ def test_retries_are_bounded_and_only_for_what_may_pass(server, failure, request
 
 def test_a_failing_server_is_not_taken_for_a_missing_file(server):
     server.fail_every, server.failures = 1, [503]
-    with pytest.raises(StorageError, match=r"in 6 attempts \(status 503\)"):
+    with pytest.raises(StorageError, match=r"in 6 attempts \(status 503, Service Unavailable\)"):
         find(f"{server.url}/data.x")
 
 

@@ -1,0 +1,157 @@
+"""Finding the remote chunks that an order comes to next, so that they can be fetched ahead."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_loader._combine.base import Combined, TooManyChunksError, trace
+from hybrid_loader._core.requests import Purpose, Series
+from hybrid_loader._engine.assigning import ChunkOwners
+from hybrid_loader._engine.plan import ReadPlan
+from hybrid_loader._engine.tasks import Task
+from hybrid_loader._order.base import Order
+from hybrid_loader._order.epochs import order_for
+from hybrid_loader._order.words import split_seed
+from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.fetches import AHEAD
+from hybrid_loader._sources.source import Source, walk
+
+_SAMPLES_A_CHUNK = 16
+"""About how many of each chunk's records are looked up. A chunk that is missed is fetched late."""
+_MOST_SERIES = 64
+
+
+class _Visit(NamedTuple):
+    step: int
+    worker: int | None
+    """None if every worker reads the chunk."""
+    chunk: tuple[int, int]
+
+
+class _Known(NamedTuple):
+    steps: range
+    visits: list[_Visit]
+
+
+class Lookahead:
+    """Samples the order up to `AHEAD` chunks past each task, but not past the end of its epoch.
+
+    It runs in the main process, and any thread may call it.
+    """
+
+    def __init__(
+        self, source: Source, order: Order, plan: ReadPlan, owners: ChunkOwners | None, workers: int
+    ) -> None:
+        self._source, self._order, self._plan = source, order, plan
+        self._owners, self._workers = owners, max(1, workers)
+        places = {id(x): place for place, x in enumerate(walk(source))}
+        self._remote = {id(x): (places[id(y)], y) for x, y in _remote_origins(source)}
+        self._chunk_records = _typical_chunk(source) if self._remote else 0
+        self._known: dict[Series, _Known] = {}
+
+    @property
+    def is_useful(self) -> bool:
+        return self._chunk_records > 0
+
+    def chunks_from(self, task: Task) -> list[tuple[int, int]]:
+        """The chunks of this task and of those after it, in the order in which they are needed.
+
+        Each is the place of its source in `walk(source)`, and its number in that source.
+        """
+        series, use = task.series, self._plan.chunks
+        order = order_for(series.purpose, self._order)
+        pattern = use.in_steps if series.purpose is Purpose.STEPS else use.in_passes
+        has_parts = series.purpose is Purpose.STEPS and use.in_parts
+        if not (order.is_cheap and task.steps and (pattern.lifetime is not None or has_parts)):
+            return []
+        # In order, each host reads a part of every chunk. Otherwise each has chunks of its own.
+        rows = order.batch_size if order.in_order else self._plan.width
+        steps_a_chunk = self._chunk_records * (self._workers if self._owners else 1) / rows
+        if self._workers > 1 and task.shares == 1 and steps_a_chunk < len(task.steps):
+            return []  # The next chunks may well go to another worker.
+        start, end = task.steps.start, order.end
+        if epoch := order.steps_per_epoch:
+            end = min(end, -(-task.steps.stop // epoch) * epoch)
+        reach = math.ceil(AHEAD * steps_a_chunk)
+
+        known = self._known.pop(series, None)
+        if known is None or not known.steps.start <= start <= known.steps.stop:
+            known = _Known(range(start, start), [])
+        visits, stop = [x for x in known.visits if x.step >= start], known.steps.stop
+        if stop < min(end, task.steps.stop + reach // 2):
+            steps = range(stop, stop := min(end, task.steps.stop + reach))
+            visits += self._sample(series, order, steps, steps_a_chunk)
+        self._known[series] = _Known(range(start, stop), visits)
+        for old in list(self._known)[:-_MOST_SERIES]:
+            self._known.pop(old, None)
+
+        worker = task.share * self._workers // task.shares
+        return list(dict.fromkeys(x.chunk for x in visits if x.worker in (None, worker)))
+
+    def _sample(
+        self, series: Series, order: Order, steps: range, steps_a_chunk: float
+    ) -> list[_Visit]:
+        """The first and the last step at which each worker is seen to read each chunk."""
+        rows, workers = self._plan.order_rows, self._workers
+        wanted = math.ceil(len(steps) / steps_a_chunk * _SAMPLES_A_CHUNK * workers)
+        count = min(len(steps), max(wanted // 8, wanted // len(rows), 1))
+        # At random, since a fixed stride may always meet the same few chunks of a window.
+        rng = np.random.default_rng(steps.start)
+        bounds = np.linspace(steps.start, steps.stop, count + 1).round().astype(np.int64)
+        numbers = rng.integers(bounds[:-1], bounds[1:]).astype(np.uint32)
+        located = order.locate(split_seed(series.seed), numbers, rows)
+        grids = np.broadcast_arrays(numbers[:, None], located.indices, located.mask, rows)
+        shape, kept = grids[0].shape, np.flatnonzero(grids[2])
+        if len(kept) > 4 * wanted:
+            kept = np.sort(rng.choice(kept, 4 * wanted, replace=False))
+        at_step, indices = (x.ravel()[kept].astype(np.int64) for x in grids[:2])
+        shares = located.share
+        shares = None if shares is None else np.broadcast_to(shares, shape).ravel()[kept]
+        owners = self._owners.of(series, indices, shares) if self._owners else None
+
+        visits = []
+        for origin, places, own in trace(self._source, indices):
+            if id(origin) not in self._remote:
+                continue
+            place, chunked = self._remote[id(origin)]
+            chunks = chunked.chunk_edges().searchsorted(own, side="right") - 1
+            keys = chunks * workers + (0 if owners is None else owners[places])
+            for key, step in _ends(keys, at_step[places]):
+                chunk, worker = divmod(key, workers)
+                if not (order.in_order and chunked._hl_is_streamed(chunk)):
+                    visits.append(_Visit(step, None if owners is None else worker, (place, chunk)))
+        return sorted(visits, key=lambda visit: visit.step)
+
+
+def _ends(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Each key with its first step, and with its last."""
+    by_step = steps.argsort(kind="stable")
+    for places in by_step, by_step[::-1]:
+        found, firsts = np.unique(keys[places], return_index=True)
+        yield from zip(found.tolist(), steps[places[firsts]].tolist(), strict=True)
+
+
+def _remote_origins(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
+    """Each source with remote chunks that the user began with, and what decodes its chunks."""
+    if isinstance(source, Combined):
+        for inner in source.sources:
+            yield from _remote_origins(inner)
+        return
+    for inner in walk(source):
+        if isinstance(inner, ChunkedSource) and inner._hl_remote_bytes is not None:
+            # Another source may wrap it, if it is sure to pass its indices on as they are.
+            if inner is source or inner.chunk_edges() is source.chunk_edges():
+                yield source, inner
+            return
+
+
+def _typical_chunk(source: Source) -> int:
+    """The median number of records in a chunk, or 0 if the source has no chunks."""
+    try:
+        edges = source.chunk_edges()
+    except TooManyChunksError:
+        return 0
+    sizes = np.diff([0] if edges is None else edges)
+    return int(np.median(sizes[sizes > 0])) if sizes.any() else 0

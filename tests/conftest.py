@@ -12,6 +12,7 @@ if importlib.metadata.version("jax").startswith("0.10."):  # Later ones refuse t
 import pytest
 
 from tests import views
+from tests.s3_server import serve_bucket
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +21,13 @@ def _cache_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    """A bucket on moto's S3 server. Tests share it, so each writes under a prefix of its own."""
+    with serve_bucket() as bucket:
+        yield bucket
 
 
 @pytest.fixture(params=views.ALL, ids=lambda view: view.__name__)

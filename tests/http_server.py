@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import http.server
 import os
 import re
@@ -21,6 +22,8 @@ class Server(http.server.ThreadingHTTPServer):
         failures: Taken in turn: a status, "drop" for no answer, or "short" for half a body.
         ranges: False to ignore the Range header.
         stamps: False to send no ETag.
+        head: False to refuse HEAD, as the server of a presigned URL does.
+        refusal: If set, the status, content type and body with which every request is answered.
         token: If set, the Authorization header that a request needs.
     """
 
@@ -35,8 +38,13 @@ class Server(http.server.ThreadingHTTPServer):
         ranges=True,
         stamps=True,
         token=None,
+        head=True,
+        refusal=None,
+        handler=None,
     ):
-        super().__init__(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=str(folder)))
+        handler = functools.partial(handler or Handler, directory=str(folder))
+        super().__init__(("127.0.0.1", 0), handler)
+        self.head, self.refusal = head, refusal
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.latency, self.fail_every, self.failures = latency, fail_every, failures
         self.ranges, self.stamps, self.token = ranges, stamps, token
@@ -47,6 +55,8 @@ class Server(http.server.ThreadingHTTPServer):
         """`requests` counts all of them, `gets` and `bytes` only the contents of files."""
         self.requests = self.gets = self.bytes = self.failed = self.most_at_once = 0
         self._first_tries = 0
+        self.log = []
+        """The method, path and Range header of each request."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -64,6 +74,7 @@ class Server(http.server.ThreadingHTTPServer):
         """Gives how the request is to fail, or None."""
         with self.lock:
             self.requests += 1
+            self.log.append(request)
             self.active += 1
             self.most_at_once = max(self.most_at_once, self.active)
             failure = None
@@ -82,7 +93,7 @@ class Server(http.server.ThreadingHTTPServer):
                 self.active -= 1
 
 
-class _Handler(http.server.SimpleHTTPRequestHandler):
+class Handler(http.server.SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -90,23 +101,40 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, path = self.server, self.translate_path(self.path)
+        server = self.server
         with server.counting((self.command, self.path, self.headers["Range"])) as failure:
             time.sleep(server.latency)
             if failure == "drop":
                 self.close_connection = True
             elif isinstance(failure, int):
                 self.send_error(failure)
-            elif server.token and self.headers["Authorization"] != server.token:
+            elif server.refusal:
+                self.send(*server.refusal)
+            elif (server.token and self.headers["Authorization"] != server.token) or (
+                self.command == "HEAD" and not server.head
+            ):
                 self.send_error(403)
-            elif os.path.isfile(path):
-                self._send_file(path, is_short=failure == "short")
             else:
-                getattr(super(), f"do_{self.command}")()
+                self.answer(is_short=failure == "short")
 
     do_HEAD = do_GET
 
-    def _send_file(self, path, is_short):
+    def answer(self, is_short):
+        if os.path.isfile(path := self.translate_path(self.path)):
+            self.send_file(path, is_short)
+        else:
+            getattr(super(), f"do_{self.command}")()
+
+    def send(self, status, content_type, body, headers=()):
+        self.send_response(status)
+        for name, value in ("Content-Type", content_type), *headers:
+            self.send_header(name, value)
+        self.send_header("Content-Length", str(len(body.encode())))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body.encode())
+
+    def send_file(self, path, is_short=False):
         server, found = self.server, os.stat(path)
         start, stop = 0, found.st_size
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")

@@ -88,7 +88,7 @@ class ImageFolder(Source):
 
     def _bytes(self, index: int) -> bytes:
         path, store = self._path(index), self._store
-        file = store.lookup(path) if store else LocalFile.at(path)
+        file = store.lookup(path, fresh=False) if store else LocalFile.at(path)
         if file is not None and self._versions[index] == _UNKNOWN:
             self._versions[index] = _version_of(file)
         if file is None or self._versions[index] != _version_of(file):
@@ -100,8 +100,7 @@ class ImageFolder(Source):
                 f"{file.path} has {file.size:,} bytes, but a record may have at most "
                 f"{RECORD_LIMIT:,}. Store a smaller copy, or cut it into tiles."
             )
-        # This takes one request fewer than `file.read`, which looks a URL up again afterwards.
-        return store.fetch(path, 0, file.size, file.size) if store else file.read(0, file.size)
+        return file.read(0, file.size)
 
 
 def image_folder(

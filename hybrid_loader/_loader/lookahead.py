@@ -14,7 +14,7 @@ from hybrid_loader._engine.tasks import Task
 from hybrid_loader._order.base import Order
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
-from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.chunked import ChunkedSource, has_remote_chunks, is_streamed
 from hybrid_loader._sources.fetches import AHEAD
 from hybrid_loader._sources.source import Source, walk
 
@@ -120,7 +120,7 @@ class Lookahead:
             keys = chunks * workers + (0 if owners is None else owners[places])
             for key, step in _ends(keys, at_step[places]):
                 chunk, worker = divmod(key, workers)
-                if not (order.in_order and chunked._hl_is_streamed(chunk)):
+                if not (order.in_order and is_streamed(chunked, chunk)):
                     visits.append(_Visit(step, None if owners is None else worker, (place, chunk)))
         return sorted(visits, key=lambda visit: visit.step)
 
@@ -140,7 +140,7 @@ def _remote_origins(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
             yield from _remote_origins(inner)
         return
     for inner in walk(source):
-        if isinstance(inner, ChunkedSource) and inner._hl_remote_bytes is not None:
+        if isinstance(inner, ChunkedSource) and has_remote_chunks(inner):
             # Another source may wrap it, if it is sure to pass its indices on as they are.
             if inner is source or inner.chunk_edges() is source.chunk_edges():
                 yield source, inner

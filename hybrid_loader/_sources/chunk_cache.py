@@ -119,6 +119,10 @@ class ChunkCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, (self.memory,)
 
+    @property
+    def room(self) -> int:
+        return self.memory - self._nbytes
+
     def window(
         self, series: Hashable, pattern: AccessPattern, part: int | None = None
     ) -> ChunkWindow:
@@ -179,7 +183,6 @@ class ChunkCache:
                     "window, write smaller chunks, or raise chunk_memory."
                 )
                 notices.warn(self._window_warning)
-        self.fetches.set_room(self.memory - self._nbytes)
 
     def clear(self) -> None:
         self.fetches.clear()

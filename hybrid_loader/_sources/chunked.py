@@ -95,6 +95,14 @@ class ChunkedSource(Source):
         return chunk, _nbytes(chunk)
 
 
+def has_remote_chunks(source: Source) -> bool:
+    return isinstance(source, ChunkedSource) and source._hl_remote is not None
+
+
+def is_streamed(source: ChunkedSource, number: int) -> bool:
+    return source._hl_is_streamed(number)
+
+
 def fetch_ahead(source: Source, chunks: Sequence[tuple[int, int]], cache: ChunkCache) -> None:
     """Each chunk is the place of its source in `walk(source)`, and its number in that source."""
     sources: list[Any] = list(walk(source))

@@ -66,6 +66,8 @@ class Reading:
         finally:
             _local.reading = outer
         self.cache.trim(self.window)
+        if records:  # Only now is it known how much memory the open chunks take.
+            self.cache.fetches.set_room(self.cache.room)
 
     def part(self, number: int) -> "Reading":
         """The reading of one source of a mixture."""

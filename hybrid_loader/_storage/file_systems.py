@@ -241,14 +241,14 @@ class Hub(FileSystem):
 
     def _download_url(self, path: str) -> str:
         """`client.url` would list the file's folder in every worker."""
-        from huggingface_hub import hf_hub_url
-
         with self._lock:
             place = self.client.resolve_path(path)
-            if not hasattr(place, "repo_id"):  # It is in a bucket.
-                return self.client.url(path)
-        where = {"repo_type": place.repo_type, "revision": place.revision}
-        return hf_hub_url(place.repo_id, place.path_in_repo, endpoint=self.client.endpoint, **where)
+        quote = urllib.parse.quote
+        if not hasattr(place, "repo_id"):
+            return f"{self.client.endpoint}/buckets/{place.bucket_id}/resolve/{quote(place.path)}"
+        kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+        file = f"{quote(place.revision, safe='')}/{quote(place.path_in_repo)}"
+        return f"{self.client.endpoint}/{kind}{place.repo_id}/resolve/{file}"
 
 
 def _wait_for(client: Any, function: Any, *arguments: Any) -> Any:

@@ -105,10 +105,6 @@ class Store:
 
         self.root, self._prefix = self._retry(None, connect)
 
-    @property
-    def _system(self) -> Any:
-        return self._files.client
-
     def url_of(self, path: str) -> str:
         return shown(path if is_url(path) else self._prefix + path)
 
@@ -144,9 +140,9 @@ class Store:
             if re.fullmatch(child, x["name"].removeprefix(inside))
         ]
 
-    def fetch(self, path: str, start: int, stop: int, size: int) -> bytes:
-        """Those bytes of a file of `size` bytes. It does not check that the file is unchanged."""
-        return self._fetch(self._file(path, size, None), start, stop).data
+    def request(self, path: str, call: Callable[[Any], T]) -> T:
+        """`call(file system)`, with retries. `path` is for errors."""
+        return self._retry(path, lambda: call(self._files.client))
 
     def read_ranges(self, file: "RemoteFile", ranges: Sequence[ByteRange]) -> list[bytes]:
         """Fetches them side by side. Raises if they are not of this version of the file."""
@@ -186,10 +182,6 @@ class Store:
         identity = ascii((self._url, self._options, path, size, stamp))
         version = stamp and hashlib.sha256(identity.encode()).hexdigest()
         return RemoteFile(self.url_of(path), size, version, stamp, path, self)
-
-    def request(self, path: str, call: Callable[[Any], T]) -> T:
-        """`call(file system)`, with retries. `path` is for errors."""
-        return self._retry(path, lambda: call(self._system))
 
     def _name(self, path: str) -> str:
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]

@@ -65,7 +65,9 @@ class _Hub(_ApiHandler):
         path, root = self.parts()[0], Path(self.directory)
         if path.startswith("/cdn/"):
             return self.send_file(root / path.removeprefix("/cdn/"), is_short)
-        action, _, rest = path.partition("/datasets/user/corpus")[2].removeprefix("/").partition("/")
+        action, _, rest = (
+            path.partition("/datasets/user/corpus")[2].removeprefix("/").partition("/")
+        )
         file = root / rest.removeprefix("main").removeprefix("/")
         if action in ("", "revision"):
             return self.send_json({"id": "user/corpus"})

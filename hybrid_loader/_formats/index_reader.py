@@ -14,7 +14,7 @@ from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
 from hybrid_loader._storage import forward_reads, urls
 from hybrid_loader._storage.compression import open_contents
-from hybrid_loader._storage.files import ByteRange, File
+from hybrid_loader._storage.files import ByteRange, FetchedRanges, File
 
 _RECORD_OVERHEAD = 128
 """The most bytes that Python's objects add to a record in the chunk cache."""
@@ -186,6 +186,9 @@ class _WholeChunks(ChunkedSource):
         """For each chunk, the index of its file and its number within that file."""
         self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
         self._raw_records = raw_records
+        if any(index.file.is_remote for index in indexes):
+            found = map(self._stored_range, range(len(self.owners)))
+            self._hl_remote_bytes = np.array([file.is_remote * (y - x) for file, (x, y) in found])
 
     def read_chunk(self, number: int) -> list[Any]:
         index, within = self.owners[number]
@@ -196,6 +199,18 @@ class _WholeChunks(ChunkedSource):
         data = index.file.read(chunk.start, chunk.stop)
         contents = [data[start:stop] for start, stop in table.ranges(offsets)]
         return _checked(index, contents, [(table, offsets)], self._raw_records)
+
+    def _hl_fetch(self, number: int) -> FetchedRanges:
+        file, place = self._stored_range(number)
+        return FetchedRanges(file, [place])
+
+    def _hl_is_streamed(self, number: int) -> bool:
+        return _is_large_compressed(self.owners[number][0])
+
+    def _stored_range(self, number: int) -> tuple[File, ByteRange]:
+        index, within = self.owners[number]
+        _, start, stop = index.chunks[within]
+        return index.file, (0, index.file.size) if index.is_compressed else (start, stop)
 
     def _decompress(self, index: FileIndex) -> list[Any]:
         """It goes section by section, so that the file is not held as well as its records."""

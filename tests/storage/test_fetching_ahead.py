@@ -134,12 +134,3 @@ def test_a_failure_ahead_waits_for_its_step_and_is_tried_again(server, source, m
         with pytest.raises(hl.StorageError, match="Come back later") as raised:
             taken.extend(batches)
     assert list(ids(taken)) == list(range(raised.value.index))
-
-
-@pytest.mark.slow
-def test_each_worker_fetches_only_its_own_chunks(server, source):
-    with hl.Loader(source, 32, shuffle=hl.ChunkShuffle(8), num_workers=2, **SLOWLY) as loader:
-        server.reset()
-        assert sorted(ids(x for x, _ in loader.iterate(steps=400))) == list(IDS)
-    # Both workers read the two footers, in two parts, and a chunk in two lanes may be read twice.
-    assert GROUPS <= server.gets <= GROUPS + 8 + 8

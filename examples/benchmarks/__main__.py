@@ -9,6 +9,7 @@ if a part raises or misses a must.
 """
 
 import accelerator
+import buckets
 import chunks
 import command
 import decoding
@@ -26,6 +27,7 @@ import tables
 def main() -> None:
     modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
     modules += keyed_packing, accelerator, defaults, footprint
+    modules += (buckets,)
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     command.main(benchmarks, __doc__)
 

@@ -107,9 +107,9 @@ class Lookahead:
         if len(kept) > 4 * wanted:
             kept = np.sort(rng.choice(kept, 4 * wanted, replace=False))
         at_step, indices = (x.ravel()[kept].astype(np.int64) for x in grids[:2])
-        shares = located.share
-        shares = None if shares is None else np.broadcast_to(shares, shape).ravel()[kept]
-        owners = self._owners.of(series, indices, shares) if self._owners else None
+        keys = located.worker_key
+        keys = None if keys is None else np.broadcast_to(keys, shape).ravel()[kept]
+        owners = self._owners.of(series, indices, keys) if self._owners else None
 
         visits = []
         for origin, places, own in trace(self._source, indices):
@@ -117,9 +117,9 @@ class Lookahead:
                 continue
             place, chunked = self._remote[id(origin)]
             chunks = chunked.chunk_edges().searchsorted(own, side="right") - 1
-            keys = chunks * workers + (0 if owners is None else owners[places])
-            for key, step in _ends(keys, at_step[places]):
-                chunk, worker = divmod(key, workers)
+            pairs = chunks * workers + (0 if owners is None else owners[places])
+            for pair, step in _ends(pairs, at_step[places]):
+                chunk, worker = divmod(pair, workers)
                 if not (order.in_order and is_streamed(chunked, chunk)):
                     visits.append(_Visit(step, None if owners is None else worker, (place, chunk)))
         return sorted(visits, key=lambda visit: visit.step)

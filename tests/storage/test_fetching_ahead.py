@@ -1,5 +1,6 @@
 """Remote chunks are fetched side by side and ahead, each once, and within `chunk_memory`."""
 
+import gzip
 import threading
 
 import numpy as np
@@ -134,3 +135,34 @@ def test_a_failure_ahead_waits_for_its_step_and_is_tried_again(server, source, m
         with pytest.raises(hl.StorageError, match="Come back later") as raised:
             taken.extend(batches)
     assert list(ids(taken)) == list(range(raised.value.index))
+
+
+@pytest.mark.parametrize("encode", [bytes, gzip.compress])
+def test_the_files_of_json_lines_are_fetched_ahead_and_only_once(tmp_path, encode):
+    for number in range(40):
+        (tmp_path / f"{number:02}.jsonl").write_bytes(encode(b"%d\n" % number * 16))
+    with Server(tmp_path) as server:
+        source = hl.json_lines(server.url + "/")
+        server.reset()
+        with hl.Loader(source, 4, **SLOWLY) as loader:
+            batches = iter(loader)
+            taken = [next(batches)]
+            eventually(lambda: server.gets == 40)
+            taken += [next(batches) for _ in range(139)]
+            assert server.requests == 40
+    assert (np.concatenate(taken) == np.arange(35).repeat(16)).all()
+
+
+@pytest.mark.slow
+def test_each_worker_fetches_only_its_own_chunks(tmp_path):
+    """The workers read about 50 chunks' records ahead. The rest is only fetched."""
+    pq.write_table(pa.table({"id": np.arange(400 * 256)}), tmp_path / "a", row_group_size=256)
+    with Server(tmp_path) as server:
+        source = hl.parquet(server.url + "/a")
+        with hl.Loader(source, 32, shuffle=hl.ChunkShuffle(8), num_workers=2) as loader:
+            server.reset()
+            batches = iter(loader)
+            assert (next(batches)["id"] == loader.indices(0)).all()
+            eventually(lambda: server.gets >= 110)
+            log = list(server.log)
+    assert len(log) - len(set(log)) == 2  # Both read the footer, in two parts.

@@ -81,7 +81,7 @@ def test_every_format_is_read(tmp_path, kind):
             pets[1]
 
         server.reset()
-        hl.json_lines(f"{root}/text", storage_options=options)
+        assert len(hl.json_lines(f"{root}/text", storage_options=options)) == 3
         assert server.bytes == 0  # The indexes are cached.
         with pytest.raises(FileNotFoundError, match=f"{root}/nothing"):
             hl.json_lines(f"{root}/nothing", storage_options=options)

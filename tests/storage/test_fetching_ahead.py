@@ -143,6 +143,7 @@ def test_the_files_of_json_lines_are_fetched_ahead_and_only_once(tmp_path, encod
         (tmp_path / f"{number:02}.jsonl").write_bytes(encode(b"%d\n" % number * 16))
     with Server(tmp_path) as server:
         source = hl.json_lines(server.url + "/")
+        assert len(source) == 640
         server.reset()
         with hl.Loader(source, 4, **SLOWLY) as loader:
             batches = iter(loader)

@@ -81,6 +81,7 @@ def test_a_file_that_is_replaced_or_deleted_is_an_error(bucket, suffix):
     (encode, opener), name = FORMATS[suffix], f"replaced/a.{suffix}"
     bucket.put(name, encode([1, 2]))
     source = opener(f"{bucket.url}/{name}", storage_options=bucket.options)
+    assert len(source) == 2
     bucket.put(name, encode([2, 1]))
     with pytest.raises(hl.StorageError, match=f"{name} has changed"):
         source[0]

@@ -1,6 +1,7 @@
 """Reading the records that are to be packed, and finding the lengths of one."""
 
 import numbers
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
+
+_NO_SCALARS = list, str, bytes
 
 Keys = list[str] | None
 """The sorted keys of `length` if that is a dict, and None if all arrays share one length."""
@@ -31,9 +34,9 @@ def as_dict(record: Any) -> Mapping[Any, Any]:
 
 def is_scalar(value: Any) -> bool:
     """True for a number, and for an array or a tensor with no axis."""
-    if isinstance(value, list | str | bytes):
+    if isinstance(value, _NO_SCALARS):
         return False
-    return getattr(value, "shape", None) == () or isinstance(value, numbers.Complex)
+    return value.shape == () if hasattr(value, "shape") else isinstance(value, numbers.Complex)
 
 
 def lengths_in(record: Any, keys: Keys) -> list[int]:
@@ -83,13 +86,16 @@ def _not_an_array(key: Any, value: Any) -> MismatchError:
 
 
 def by_key(records: list[Any]) -> dict[Any, list[Any]]:
-    """Each key's values, if the records are all arrays, or all dicts of one size. Else empty."""
+    """Each key's values, if the records are all arrays, or dicts with the same keys. Else empty."""
     kinds = set(map(type, records))
     if kinds <= {np.ndarray, list}:
         return {"tokens": records}
     if kinds != {dict} or len(set(map(len, records))) > 1:
         return {}
-    return {key: [record.get(key) for record in records] for key in records[0]}
+    try:
+        return {key: list(map(operator.itemgetter(key), records)) for key in records[0]}
+    except KeyError:
+        return {}
 
 
 def read_until_failure(source: Source, indices: list[int]) -> list[Any]:

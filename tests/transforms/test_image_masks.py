@@ -107,6 +107,7 @@ def test_class_ids_are_kept_in_every_form():
         (encode(palette), small),
         (encode(palette, transparency=0), small),
         *((encode(palette, format), small) for format in ("BMP", "TIFF")),
+        (encode(palette, "GIF", optimize=False), small),
         (encode(small), small),
         (encode(IDS), IDS),
         (encode(IDS.astype(">u2"), "TIFF"), IDS),

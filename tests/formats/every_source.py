@@ -170,11 +170,11 @@ def packed_by_key(folder):
 
 
 def segmentation(folder):
-    images = hl.image_folder(folder / "images", classes=["b", "none", "a"])
+    images = hl.image_folder(folder / "images", classes=["a", "b", "none"])
     pairs = hl.mapped(images, lambda record: {**record, "mask": [[record["label"]]]})
     records = [
         {"image": X[row][None, None], "label": np.int32(label), "mask": np.int32([[label]])}
-        for label, rows in [(0, range(16, SIZE)), (2, range(16))]
+        for label, rows in enumerate([range(16), range(16, SIZE)])
         for row in rows
     ]
     return hl.mapped(pairs, hl.DecodeImage(1, masks=["mask"])), records

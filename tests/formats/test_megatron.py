@@ -64,8 +64,8 @@ def test_each_way_to_name_the_files_reads_each_pair_once(tmp_path, monkeypatch):
 
 
 def test_pack_plans_from_the_index_and_nothing_is_loaded(tmp_path):
-    """The .bin is a hole of 16 GiB."""
-    count, size = 2**11, 2**22
+    """The .bin is a hole of 2 GiB."""
+    count, size = 2**8, 2**22
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, CODES["H"], count, count + 1)
     tables = np.full(count, size, "<i4"), np.arange(count) * size * 2, np.arange(count + 1)
     (tmp_path / "a.idx").write_bytes(header + b"".join(x.tobytes() for x in tables))

@@ -12,7 +12,7 @@ import numpy as np
 from hybrid_loader._combine.base import finite, is_ordered, trace
 from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.subset import Subset
-from hybrid_loader._combine.windows import Windows
+from hybrid_loader._combine.windowed import Windows
 from hybrid_loader._core.arguments import fraction, integer
 from hybrid_loader._core.limits import MAX_NARROW_RECORDS
 from hybrid_loader._formats.array_columns import Columns

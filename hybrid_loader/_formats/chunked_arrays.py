@@ -1,7 +1,10 @@
 """zarr, HDF5 and xarray's arrays, read through their chunks along the first axis."""
 
+import contextlib
 import math
 import operator
+import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,14 @@ from hybrid_loader._core.limits import CHUNK_LIMIT
 from hybrid_loader._formats.encoded_arrays import refuse_encoded
 from hybrid_loader._formats.xarrays import LazyVariable
 from hybrid_loader._sources.arrays import LazyArray, as_array, by_rows, take_rows
+from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Chunks, current_reading
 from hybrid_loader._sources.pickling import by_path
 
 _WIDE_ROW = 2**12
 """From so many bytes on, to copy each row once by itself is faster than to copy all twice."""
 _LONG_SLICE = 16
+_GROUP_BYTES, _GROUP_CHUNKS = 2**22, 16
 
 
 def open_array(array: Any, name: str) -> Any:
@@ -25,7 +30,10 @@ def open_array(array: Any, name: str) -> Any:
         return array
     array = by_rows(array)
     refuse_encoded(array, name)
-    return ChunkedArray(array) if _chunk_sizes(array) and array.shape[0] else array
+    if not (_chunk_sizes(array) and array.shape[0]):
+        return array
+    is_zarr = isinstance(array, getattr(sys.modules.get("zarr"), "Array", ()))
+    return (_GroupedArray if is_zarr or isinstance(array, LazyVariable) else ChunkedArray)(array)
 
 
 def _chunk_sizes(array: Any) -> Any:
@@ -40,9 +48,9 @@ def _chunk_sizes(array: Any) -> Any:
 class ChunkedArray(LazyArray):
     """Here a chunk is all of the array's own chunks that share their rows."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, chunk_rows: int | None = None) -> None:
         self._array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
-        sizes = np.atleast_1d(_chunk_sizes(array)).astype(np.int64)
+        sizes = np.atleast_1d(chunk_rows or _chunk_sizes(array)).astype(np.int64)
         self.chunk_rows = min(int(sizes.max()), self.shape[0])
         self.edges = None if (sizes[:-1] == sizes.max()).all() else np.unique([0, *sizes.cumsum()])
         """The first row of each chunk and then the number of rows, if the chunks differ in size."""
@@ -55,7 +63,7 @@ class ChunkedArray(LazyArray):
         self.decodes_chunks = not is_hdf5 or array.compression is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChunkedArray, (by_path(self._array),)
+        return type(self), (by_path(self._array),)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -82,8 +90,8 @@ class ChunkedArray(LazyArray):
         """`array[start : start + length]` for each start, stacked."""
         if not self._uses_cache():
             return take_slices(self._array, starts, length)
-        if self.edges is not None or length < _LONG_SLICE:
-            return self.take(starts[:, None] + np.arange(length))
+        if self.edges is not None or (length < _LONG_SLICE and self.stored_row_bytes < _WIDE_ROW):
+            return ChunkedArray.take(self, starts[:, None] + np.arange(length))
         size, rows = self.chunk_rows, np.empty(0)
         # A piece is the part of one window that lies in one chunk.
         counts = (starts + length - 1) // size - starts // size + 1
@@ -118,6 +126,51 @@ class ChunkedArray(LazyArray):
         objects = chunk.ravel().tolist() if chunk.dtype.hasobject else ()
         held = sum(getattr(x, "nbytes", None) or operator.length_hint(x) for x in objects)
         return chunk, chunk.nbytes + held
+
+
+class _GroupedArray(ChunkedArray):
+    """Decodes small chunks a group at a time, if random reads are going to cache them all anyway.
+
+    Each call of zarr or xarray takes a millisecond or two, which is more than a small chunk does.
+    If a group fails, the chunks are read one by one, so that only a damaged one is lost.
+    """
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        count = min(_GROUP_CHUNKS, _GROUP_BYTES // max(1, self._chunk_bytes))
+        is_small = count > 1 and self.edges is None and self.chunk_rows < len(self)
+        self._groups = _Groups(array, count * self.chunk_rows) if is_small else None
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        if self._groups is not None and self._groups.are_useful():
+            with contextlib.suppress(Exception):
+                return self._groups.take(indices)
+        return super().take(indices)
+
+    def take_slices(self, starts: np.ndarray, length: int) -> np.ndarray:
+        if self._groups is not None and self._groups.are_useful():
+            with contextlib.suppress(Exception):
+                return self._groups.take_slices(starts, length)
+        return super().take_slices(starts, length)
+
+
+class _Groups(ChunkedArray):
+    def __init__(self, array: Any, chunk_rows: int) -> None:
+        super().__init__(array, chunk_rows)
+        self._decodes: weakref.WeakKeyDictionary[ChunkCache, int] = weakref.WeakKeyDictionary()
+
+    def are_useful(self) -> bool:
+        """False once a cache has had to decode a group again, as when other arrays fill it too."""
+        reading = current_reading()
+        if reading is None or not reading.pattern.is_random:
+            return False
+        fits = len(self) * self.stored_row_bytes <= reading.cache.memory
+        return fits and self._decodes.get(reading.cache, 0) <= -(-len(self) // self.chunk_rows)
+
+    def _decode(self, number: int) -> tuple[np.ndarray, int]:
+        if reading := current_reading():
+            self._decodes[reading.cache] = self._decodes.get(reading.cache, 0) + 1
+        return super()._decode(number)
 
 
 def take_slices(array: Any, starts: np.ndarray, length: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from hybrid_loader._combine.base import is_listed
 from hybrid_loader._combine.integers import digest
 from hybrid_loader._combine.pack import Packed
 from hybrid_loader._combine.subset import Subset
-from hybrid_loader._combine.windows import Windows
+from hybrid_loader._combine.windowed import Windows
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._sources.chunked import ChunkedSource

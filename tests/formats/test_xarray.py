@@ -99,7 +99,7 @@ def test_each_stored_chunk_is_read_once_and_only_when_it_is_needed(folder, chunk
     store = CountingStore(zarr.storage.LocalStore(folder / "a.zarr", read_only=True))
     data = xr.open_zarr(store, chunks=chunks).rename(time="t")
     data = data.isel(t=slice(0 if chunks is None else 1, None))
-    for options, most in ({"shuffle": True}, 24), ({"shuffle": hl.ChunkShuffle(1)}, 26):
+    for options, most in ({"shuffle": True}, 26), ({"shuffle": hl.ChunkShuffle(1)}, 26):
         store.reads.clear()
         windows = hl.windows(data, {"heat": [0, 2], "n": 1})
         assert not store.reads
@@ -173,3 +173,25 @@ def test_times_and_text_come_as_in_any_table(tmp_path):
     zoned = pd.date_range("2024-01-01 09:00", periods=2, tz="Asia/Tokyo")
     source = xr.Dataset.from_dataframe(pd.DataFrame({"when": zoned}))
     assert next(iter(hl.Loader(source, 2)))["when"][0] == np.datetime64("2024-01-01T00:00")
+
+
+def test_a_damaged_chunk_loses_only_its_own_rows(folder, tmp_path):
+    shutil.copytree(folder / "a.zarr", tmp_path / "a.zarr")
+    (tmp_path / "a.zarr/heat/c/3/0/0").write_bytes(b"damaged")
+    loader = hl.Loader(opened(tmp_path, "zarr"), 16, shuffle=True, on_error="skip")
+    with pytest.warns(UserWarning, match="skip"):
+        batches, masks = views.iterator(loader, 3)
+    assert sorted(batches["n"][masks]) == [*range(12), *range(16, TIMES)]
+
+
+def test_small_chunks_are_not_decoded_in_groups_that_would_not_stay_cached():
+    store = CountingStore(zarr.storage.MemoryStore())
+    values = np.arange(64 * 256, dtype=np.int32).reshape(64, -1)
+    heat = zarr.create_array(store, name="heat", data=values, chunks=(1, 256))
+    store.reads.clear()
+    # Each of the two fits by itself.
+    options = {"chunk_memory": values.nbytes + 4096, "num_threads": 0, "cache_size": 1}
+    with pytest.warns(UserWarning, match="do not fit chunk_memory"):
+        found = list(hl.Loader((heat, heat), 4, shuffle=True, **options))
+    assert sorted(np.concatenate([x[1] for x in found])[:, 0]) == values[:, 0].tolist()
+    assert store.reads.total() < 4 * 64

@@ -21,13 +21,14 @@ import in_memory
 import keyed_packing
 import on_storage
 import packing
+import sequences
 import tables
 
 
 def main() -> None:
     modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
     modules += keyed_packing, accelerator, defaults, footprint
-    modules += (buckets,)
+    modules += buckets, sequences
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     command.main(benchmarks, __doc__)
 

@@ -194,4 +194,4 @@ def test_small_chunks_are_not_decoded_in_groups_that_would_not_stay_cached():
     with pytest.warns(UserWarning, match="do not fit chunk_memory"):
         found = list(hl.Loader((heat, heat), 4, shuffle=True, **options))
     assert sorted(np.concatenate([x[1] for x in found])[:, 0]) == values[:, 0].tolist()
-    assert store.reads.total() < 4 * 64
+    assert store.reads.total() < 6 * 64

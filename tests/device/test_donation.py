@@ -1,5 +1,6 @@
 """`scan(donate=True)` holds one copy of the carry, and an error does not lose it."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -203,6 +204,26 @@ def test_so_has_ctrl_c_during_a_read():
     assert fail_and_resume(loader, KeyboardInterrupt, lambda: setattr(source, "hook", None)) == 9
 
 
+@contextlib.contextmanager
+def ctrl_c_after(delay):
+    """It is pressed again if need be: Python drops an interrupt that lands in a finalizer."""
+    done = threading.Event()
+
+    def press(wait):
+        while not done.wait(wait):
+            os.kill(os.getpid(), signal.SIGINT)
+            wait = 10
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs lack it.
+    thread = threading.Thread(target=press, args=[delay])
+    try:
+        yield thread.start
+    finally:
+        done.set()
+        thread.join()
+        signal.signal(signal.SIGINT, previous)
+
+
 def test_ctrl_c_at_any_moment_leaves_a_carry_that_fits_its_state():
     def count(carry, batch, mask):
         return carry + 1, None
@@ -210,9 +231,8 @@ def test_ctrl_c_at_any_moment_leaves_a_carry_that_fits_its_state():
     loader = hl.Loader(jnp.arange(8), 2, cache_size=1)
     carry, _, state = loader.scan(count, jnp.zeros(SIZE, int), loader.init_state(), donate=True)
     for delay in np.random.default_rng(0).uniform(0.02, 0.05, 20):
-        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt) as caught:
-            timer.start()
+        with ctrl_c_after(delay) as start, pytest.raises(KeyboardInterrupt) as caught:
+            start()
             loader.scan(count, carry, state, steps=10**8, donate=True)
         # If it came before the loop began, the error has neither, and the arguments are whole.
         carry, state = getattr(caught.value, "carry", carry), getattr(caught.value, "state", state)

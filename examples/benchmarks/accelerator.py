@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import timeit
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,7 @@ def torch_with_workers(data: peers.Columns, batch_size: int, workers: int) -> Ru
     import torch
     from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
+    warnings.filterwarnings("ignore", "os.fork")
     dataset = TensorDataset(*map(torch.from_numpy, data.values()))
     sampler = BatchSampler(RandomSampler(dataset), batch_size, drop_last=False)
     loader = DataLoader(

@@ -56,8 +56,9 @@ def compressed_arrays(results: Results, data: peers.Columns) -> None:
 
 
 def past_chunk_memory(results: Results, data: peers.Columns) -> None:
-    images = data["image"][: 4 * WINDOW * ROWS]
-    options = {"shuffle": hl.ChunkShuffle(WINDOW), "chunk_memory": images.nbytes}
+    size = 4 * WINDOW * ROWS
+    images = data["image"][:size]
+    options = {"shuffle": hl.ChunkShuffle(WINDOW), "chunk_memory": size * images[0].nbytes}
     costs = []
     with tempfile.TemporaryDirectory() as folder:
         for copies in 1, 10:

@@ -45,11 +45,13 @@ def padded_texts(results: Results, _: peers.Columns) -> None:
     sampler = hl.by_length(lengths, BATCH)
     # It is faster with no workers, on work this light.
     theirs = DataLoader(texts, batch_sampler=EachEpoch(sampler), collate_fn=pad)
+    # A rare width may first come in a timed epoch, so the step is compiled for all of them now.
+    loop(pad([np.ones(width, np.int32)] * BATCH) for width in range(8, lengths.max() + 8, 8))
     with hl.Loader(texts, BATCH, sampler=sampler, collate=pad) as ours:
         runs = {"hybrid-loader": lambda: loop(ours), "PyTorch": lambda: loop(theirs)}
         work = f"{count:,} texts, grouped by length and padded"
         in_order = stored([np.array([text.sum() for text in texts]), lengths], BATCH)
-        race = results.race(work, runs, in_order, repeat=1 if results.quick else 3)
+        race = results.race(work, runs, in_order, repeat=3)
         share = float(lengths.sum() / sum(batch["input_ids"].size for batch in ours))
     results.at_least(
         "padded texts, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 0.9, 1.3

@@ -39,12 +39,14 @@ def describe_setup(data: str, smoke: bool) -> str:
 
 def run(benchmark: Benchmark, data: Any, setup: str, smoke: bool) -> Part:
     results, error, started = Results(smoke), None, time.perf_counter()
+    gc.freeze()  # So that what earlier parts imported does not slow this part's collections.
     try:
         benchmark(results, data)
     except Exception as raised:
         traceback.print_exc()
         error = " ".join(f"{type(raised).__name__}: {raised}".split())
     gc.collect()  # Ends the threads and workers of its loaders.
+    gc.unfreeze()
     return Part(results, setup, time.perf_counter() - started, error)
 
 

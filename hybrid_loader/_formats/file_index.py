@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import errors
+from hybrid_loader._storage import errors, urls
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange, File, LocalFile
 from hybrid_loader._storage.folders import Folder, RemoteFolder
@@ -122,6 +122,7 @@ class FileIndex:
         self._scanner, self._shared = scanner, shared
         self._entry = CacheEntry(file, scanner.name, shared)
         self._tables: list[bytes] = []
+        self._fetched: dict[int, bytes | None] = {}
         self._is_stale = False
         self._building = threading.Lock()
 
@@ -131,6 +132,12 @@ class FileIndex:
 
     def table(self, number: int) -> SectionTable:
         return SectionTable(self._table_bytes(number), self.sections[number].records)
+
+    def fetch_tables(self, chunk: int) -> None:
+        """Loads the tables of a chunk ahead of their one use, if each takes a request."""
+        if self.is_remote and not self._tables:
+            numbers = range(len(self.sections)) if self.is_compressed else [chunk]
+            self._fetched.update(zip(numbers, urls.at_once(self._stored, numbers), strict=True))
 
     def check(self, contents: list[bytes], labels: Iterable[bytes], checksums: list[int]) -> None:
         """Raises unless these bytes are the records that were indexed.
@@ -146,11 +153,13 @@ class FileIndex:
                 "the same. Make the source again, which will index it anew."
             )
 
+    def _stored(self, number: int) -> bytes | None:
+        section = self.sections[number]
+        return self._entry.table(section.table_start, section.table_stop, section.table_checksum)
+
     def _table_bytes(self, number: int) -> bytes:
         """If the stored table is lost or damaged, the file is scanned again."""
-        section = self.sections[number]
-        place = section.table_start, section.table_stop, section.table_checksum
-        if not self._tables and (table := self._entry.table(*place)):
+        if not self._tables and (table := self._fetched.pop(number, None) or self._stored(number)):
             return table
         with self._building:
             if not self._tables and not self._is_stale:

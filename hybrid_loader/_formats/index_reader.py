@@ -201,6 +201,8 @@ class _WholeChunks(ChunkedSource):
         return _checked(index, contents, [(table, offsets)], self._raw_records)
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
+        index, within = self.owners[number]
+        index.fetch_tables(within)
         file, place = self._stored_range(number)
         return FetchedRanges(file, [place])
 

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,7 +19,7 @@ from hybrid_loader._storage.folders import folder_at
 from tests.forked_hosts import Log, forked, kill, run_in_script, succeeds
 from tests.formats.test_tar_shards import tar
 from tests.http_server import Server
-from tests.s3_server import requests_to_s3, serve_bucket
+from tests.s3_server import requests_to_s3
 
 ROWS = [{"n": n, "text": "x" * (n % 90)} for n in range(200)]
 SAMPLES = [{"__key__": f"{n}", "a": b"1", "b": b"%d" % n * n, "c": b"3"} for n in range(20)]
@@ -34,12 +35,6 @@ def shard(samples):
 
 FORMATS = {"json": (hl.json_lines, lines, ROWS), "tar": (hl.tar_shards, shard, SAMPLES)}
 each_format = pytest.mark.parametrize(("make", "encode", "records"), FORMATS.values(), ids=FORMATS)
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    with serve_bucket() as bucket:
-        yield bucket
 
 
 @pytest.fixture(autouse=True)
@@ -98,14 +93,39 @@ def test_a_new_host_opens_a_bucket_with_one_request_for_each_index(
     assert not list(tmp_path.glob("cache*"))
 
 
+def test_a_loader_fetches_the_tables_of_a_windows_chunks_side_by_side(bucket, monkeypatch):
+    bucket.put("tables/a.jsonl", lines(2 * ROWS))
+    options = {"storage_options": bucket.options, "index_dir": f"{bucket.url}/tables/indexes"}
+    source = hl.json_lines(f"{bucket.url}/tables/a.jsonl", **options)
+    assert len(source.chunk_edges()) == 5
+    starts, load, two_wait = set(), index_cache.CacheEntry.table, threading.Event()
+
+    def table(entry, start, *rest):
+        if start:  # The first table is loaded alone, for the loader's first record.
+            starts.add(start)
+            if len(starts) > 1:
+                two_wait.set()
+            assert two_wait.wait(60)
+        return load(entry, start, *rest)
+
+    monkeypatch.setattr(index_cache.CacheEntry, "table", table)
+    with hl.Loader(source, 400, shuffle=hl.ChunkShuffle(4), num_threads=0) as loader:
+        assert sorted(next(iter(loader))["n"].tolist()) == sorted([*range(200)] * 2)
+    assert len(starts) == 3
+
+
 def test_the_own_cache_is_found_with_another_key_and_pattern_but_not_for_other_bytes(bucket, scans):
-    bucket.put("own/a.tar", shard(SAMPLES))
-    for pattern, key in ("own/a.tar", "one"), ("own/*.tar", "two"), ("own", "three"):
+    bucket.put("indexes-own/a.tar", shard(SAMPLES))
+    for pattern, key in (
+        ("indexes-own/a.tar", "one"),
+        ("indexes-own/*.tar", "two"),
+        ("indexes-own", "three"),
+    ):
         options = bucket.options | {"key": key}
         assert len(hl.tar_shards(f"{bucket.url}/{pattern}", storage_options=options)) == 20
     assert scans == ["a.tar"]
-    bucket.put("own/a.tar", shard(SAMPLES[::-1]))
-    assert hl.tar_shards(f"{bucket.url}/own", storage_options=options)[0] == SAMPLES[-1]
+    bucket.put("indexes-own/a.tar", shard(SAMPLES[::-1]))
+    assert hl.tar_shards(f"{bucket.url}/indexes-own", storage_options=options)[0] == SAMPLES[-1]
 
 
 def test_a_url_that_is_signed_again_has_the_same_index_and_another_query_has_its_own(data, scans):
@@ -150,15 +170,15 @@ def test_a_copy_of_local_files_uses_indexes_that_lie_among_them(
 def test_a_damaged_index_in_a_bucket_is_built_again(bucket, data, scans, monkeypatch):
     monkeypatch.setattr(index_cache, "_FIRST_READ", 100)  # Less than the summary.
     (data / "a.jsonl").write_bytes(lines(ROWS))
-    options = {"storage_options": bucket.options, "index_dir": f"{bucket.url}/damaged"}
+    options = {"storage_options": bucket.options, "index_dir": f"{bucket.url}/indexes-damaged"}
     folder = (source := hl.json_lines(data, **options)).index_folder
     assert len(source) == len(hl.json_lines(data, **options)) == 200 and len(scans) == 1
     (name,) = folder.names()
     good = folder.read(name)
     for damaged in b"", good[:500], b"?" + good[1:], good[:-60] + b"?" + good[-59:]:
-        bucket.put(f"damaged/{name}", damaged)
+        bucket.put(f"indexes-damaged/{name}", damaged)
         assert everything(hl.json_lines(data, **options)) == ROWS and folder.read(name) == good
-    bucket.put(f"damaged/{name}", good[:10])
+    bucket.put(f"indexes-damaged/{name}", good[:10])
     assert everything(source) == ROWS and folder.read(name) == good
 
 

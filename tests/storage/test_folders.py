@@ -9,20 +9,13 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._storage.folders import DRAFTS, folder_at
-from tests.s3_server import serve_bucket
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    with serve_bucket() as bucket:
-        yield bucket
 
 
 @pytest.fixture(params=["disk", "s3", "fsspec"])
 def folder(request, tmp_path):
     if request.param == "s3":
         bucket = request.getfixturevalue("bucket")
-        return folder_at(f"{bucket.url}/{tmp_path.name}/", bucket.options, what="test")
+        return folder_at(f"{bucket.url}/folders/{tmp_path.name}/", bucket.options, what="test")
     scheme = "local://" if request.param == "fsspec" else ""
     return folder_at(f"{scheme}{tmp_path}/new/folder", what="test")
 

@@ -16,15 +16,9 @@ from hybrid_loader._storage.folders import LocalFolder, folder_at
 from hybrid_loader._storage.shared_work import share_work
 from tests.forked_hosts import Log, forked, kill, run_in_script, succeeds
 from tests.helpers import eventually
-from tests.s3_server import requests_to_s3, serve_bucket
+from tests.s3_server import requests_to_s3
 
 UNITS = [f"{n:03}.part" for n in range(12)]
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    with serve_bucket() as bucket:
-        yield bucket
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +107,7 @@ def test_the_names_that_are_listed_grow_in_proportion_to_the_units(tmp_path, mon
 
 def test_requests_to_s3_are_a_few_for_each_unit_and_one_once_all_are_done(bucket, monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT", 600)
-    folder = folder_at(f"{bucket.url}/counted", bucket.options, what="test")
+    folder = folder_at(f"{bucket.url}/work-counted", bucket.options, what="test")
     with requests_to_s3() as requests:
         share_work(folder, UNITS, writer(folder, []))
         assert len(UNITS) < len(requests) <= 6 * len(UNITS) + 2
@@ -152,7 +146,7 @@ def test_a_claim_lasts_as_long_as_its_heartbeat_by_the_watchers_own_clock(tmp_pa
 
 @pytest.mark.slow
 def test_processes_that_are_killed_cost_only_their_unfinished_units(tmp_path, bucket):
-    places = [(str(tmp_path / "work"), None), (f"{bucket.url}/killed", bucket.options)]
+    places = [(str(tmp_path / "work"), None), (f"{bucket.url}/work-killed", bucket.options)]
     run_in_script(kill_some, places, str(tmp_path / "log"))
 
 

@@ -18,11 +18,11 @@ from hybrid_loader._sources.source import Source, walk
 
 
 class Endless:
-    """What only a loader takes, and no other source."""
+    """An endless mixture. A loader takes it, but no other source can be made from it."""
 
 
 class TooManyChunksError(ValueError):
-    """The chunks are past the limit, so no table of their edges is made."""
+    """A source has more chunks than the limit, so their edges are not listed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Provenance:
     """A record of one of the sources that the user began with: `source[index]` reads it.
 
     Attributes:
-        row: Which of the indices led to it, so its row in a batch.
-        parts: Its key in each `mix` and `concat` on the way, the outermost first.
-        index: In that source, before any `split`, `subset`, `mapped` or `pack`.
+        row: The position of the index that led to this record, which is its row in the batch.
+        parts: The key of its part in each `mix` and `concat`, from the outermost inwards.
+        index: Its index in `source`, before any `split`, `subset`, `mapped` or `pack`.
         file: The file that holds it, or None.
     """
 
@@ -56,7 +56,7 @@ class Drawn(NamedTuple):
 
     source: Source
     places: np.ndarray
-    """For each of them, which of the combined source's indices it goes into."""
+    """For each of these records, the position of the combined record that it goes into."""
     indices: np.ndarray
 
 
@@ -71,14 +71,14 @@ class Combined(Source):
 
     @functools.cached_property
     def digest(self) -> str:
-        """Stands for whatever decides its records, beside its sources."""
+        """A digest of everything besides its sources that decides which records it has."""
         return ""
 
     def inner_sources(self) -> Sequence[Source]:
         return self.sources
 
     def fingerprint(self) -> str | None:
-        """That of its one source, with whatever decides its own records."""
+        """Its one source's fingerprint, combined with its own digest."""
         (source,) = self.sources
         inner = source.fingerprint()
         return inner if inner is None or not self.digest else fingerprint_of([self.digest, inner])
@@ -86,7 +86,7 @@ class Combined(Source):
     def longest_chunk(self) -> int:
         try:
             return super().longest_chunk()
-        except TooManyChunksError:  # Only a `ChunkShuffle` needs the table.
+        except TooManyChunksError:  # Only a `ChunkShuffle` needs the edges.
             return max(source.longest_chunk() for source in self.sources)
 
     def close(self) -> None:
@@ -110,7 +110,7 @@ class Combined(Source):
 
     @abc.abstractmethod
     def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
-        """The records of its own sources that go into these."""
+        """The records of its sources from which the records at these indices are made."""
 
     @abc.abstractmethod
     def _made_of(self, index: int) -> MadeOf: ...
@@ -143,7 +143,7 @@ def parts_of(source: Source) -> list[tuple[str, range]]:
 
 
 def is_listed(source: Source) -> bool:
-    """True if all its records lie in plain lists, so that a read is free and changes none."""
+    """True if all its records lie in plain lists, so that reading them costs nothing."""
     return all(isinstance(x, RecordList | Selection) for x in walk(source))
 
 
@@ -157,7 +157,7 @@ def is_in_memory(source: Source) -> bool:
 
 
 def finite(given: Any, name: str) -> Source:
-    """The user's object as a source with a length. `name` is how a message speaks of it."""
+    """The user's object as a source with a length. Error messages call it `name`."""
     try:
         source = None if isinstance(given, Endless) else open_source(given)
     except TypeError as error:

@@ -28,7 +28,7 @@ from hybrid_loader._sources.source import Source
 
 class Concat(Selection):
     def __init__(self, sources: Sequence[Source], keys: Sequence[Any], mixed: bool = False) -> None:
-        """If they are `mixed`, each source goes through its chunks at its own pace."""
+        """`mixed` is true in an `hl.mix`, where each source has its own chunks open."""
         self._keys, self._mixed = tuple(keys), mixed
         if (total := sum(map(len, sources))) >= 2**63:
             raise ValueError(f"the sources have {total} records together, past the limit of 2^48.")
@@ -80,7 +80,7 @@ class Concat(Selection):
         return f"{place} of part {self._keys[number]!r}"
 
     def chunk_edges(self) -> np.ndarray | None:
-        """A part that has no chunks is cut into some as long as the others' longest."""
+        """A part without chunks is cut into chunks as long as the longest of the other parts."""
         if not (size := self.longest_chunk()):
             return None
         fewest = sum(len(x) // (x.longest_chunk() or size) for x in self.sources)
@@ -111,14 +111,14 @@ class Concat(Selection):
         return list(map(is_listed, self.sources))
 
     def _read_parts(self, wanted: list[Any]) -> Iterator[tuple[np.ndarray, Any]]:
-        """The settled result of each part, with the places of its records."""
+        """Reads each part, and gives the positions of its records together with the records."""
         mixture = chunks.current_reading() if self._mixed else None
         for number, places, own in wanted:
             with contextlib.ExitStack() as stack:
                 if mixture and mixture.parts:
                     stack.enter_context(mixture.part(number).of(len(own)))
                 if len(wanted) > 1:
-                    # Arrays of ever new sizes would push the batches' out of the loader's pool.
+                    # These arrays vary in size, and would evict the loader's reusable buffers.
                     stack.enter_context(Buffers().serving())
                 # Two parts may read from one source, which may fill one buffer for both.
                 copy = len(wanted) > 1 and not self._listed[number]

@@ -15,7 +15,7 @@ from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
-_IDS_AT_ONCE = 2**16
+_IDS_AT_ONCE = 2**17
 _RECORDS_AT_ONCE = 2**8
 
 
@@ -49,9 +49,8 @@ def episode_edges(source: Source, episodes: Any) -> np.ndarray:
 
 def _edges_of_runs(source: Source, key: Any, size: int) -> np.ndarray:
     """It reads `size` ids at a time, so memory grows with the episodes and not with the rows."""
-    longest = source.longest_chunk()
-    size = min(size, longest or size)
-    reading, found, last = Reading.in_order(ChunkCache(), longest or None), [[0]], None
+    reading, last = Reading.in_order(ChunkCache(), source.longest_chunk() or None), None
+    found: list[Any] = [[0]]
     for start in range(0, len(source), size):
         rows = np.arange(start, min(start + size, len(source)))
         with reading.of(len(rows)), jax_on_cpu():

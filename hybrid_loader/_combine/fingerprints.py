@@ -9,7 +9,7 @@ from typing import Any
 
 
 def fingerprint_of(values: list[Any]) -> str:
-    """Of texts, integers, None and lists of them."""
+    """A digest of strings, integers, None and lists of those."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 

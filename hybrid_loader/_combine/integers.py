@@ -7,7 +7,7 @@ import numpy as np
 
 
 def digest(*values: Any) -> str:
-    """The same on every platform, whatever the width of an array's integers."""
+    """A digest that is the same on every platform, and for integer arrays of any width."""
     found = hashlib.sha256()
     for value in values:
         if isinstance(value, np.ndarray):
@@ -27,7 +27,7 @@ def compact(values: np.ndarray) -> np.ndarray:
 
 
 def search(ascending: np.ndarray, values: Any, side: Any = "left") -> np.ndarray:
-    """`searchsorted`, which would convert the whole array to the dtype of wider values."""
+    """Like `searchsorted`, but never copies the array to the dtype of wider values."""
     limit = np.iinfo(ascending.dtype).max
     found = ascending.searchsorted(np.minimum(values, limit).astype(ascending.dtype), side)
     return np.where(np.greater(values, limit), len(ascending), found)

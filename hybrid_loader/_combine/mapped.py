@@ -52,7 +52,7 @@ class Mapped(Combined):
 def mapped(source: Any, fn: Callable[[Any], Any]) -> Mapped:
     """`fn(record)` for each record of a finite source, worked out on each read.
 
-    Use it to tokenise before `pack`, or to give the parts of a mixture one form.
+    Use it to tokenise before `pack`, or to give the parts of a mixture the same keys and shapes.
 
     >>> mapped(["a", "bcd"], len)[1]
     3

@@ -1,4 +1,4 @@
-"""What `hl.mix` gives: sources and their shares, of which a loader makes an order."""
+"""`hl.mix`: several sources and their weights, from which a loader makes an order."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from hybrid_loader._order.mixture import MAX_ROWS, Stage
 class Mixture(Endless):
     source: Concat
     stages: tuple[Stage, ...]
-    """Ascending, and the first is at row 0."""
+    """Sorted by their first row. The first stage starts at row 0."""
 
     def provenance(self, indices: Any) -> list[Provenance]:
         """Where the records at these indices come from, as for `concat` of its sources."""
@@ -30,15 +30,16 @@ def mix(
 ) -> Mixture:
     """An endless mixture of finite sources, for a `Loader`.
 
-    Of the first n rows, a source has within 3 of n times its share, for up to 64 sources. Each
-    goes through its own epochs, in the loader's `shuffle` and `seed`. Record indices are those
-    of `concat(sources)`, and `.provenance(loader.indices(step))` follows them to their files.
+    Among the first n rows, each source's count is within 3 of n times its fraction of the weights,
+    for up to 64 sources. Each source goes through its own epochs, with the loader's `shuffle` and
+    `seed`. Record indices are those of `concat(sources)`, and
+    `.provenance(loader.indices(step))` tells which files they come from.
 
     Args:
-        sources: A list or a dict. Their records must have one form.
-        weights: Shares of the rows, in any unit: a list, or a dict with the same keys. To mix
-            by tokens, `pack` first.
-        stages: `{row: weights}`, for other weights from that row of the run on.
+        sources: A list or a dict. All their records must have the same keys, shapes and dtypes.
+        weights: How often each source is drawn, in any unit. It is a list, or a dict with the same
+            keys. To mix by tokens, `pack` first.
+        stages: `{row: weights}`, to change the weights at those rows of the run.
     """
     parts, keys = open_parts(sources, "hl.mix")
     source = Concat(parts, keys, mixed=True)

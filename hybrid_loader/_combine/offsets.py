@@ -1,5 +1,6 @@
 """The `length` of `hl.windows`: which rows a window holds, counted from its anchor row."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,25 +13,29 @@ from hybrid_loader._core.limits import MAX_RECORDS
 
 Offsets = range | np.ndarray
 """A range if they are consecutive, since such rows can be copied as one slice."""
+_MOST_OFFSETS = 2**24
+"""The limit on the rows of a window whose offsets are listed. Plain slices have none."""
 
 
-def parse(length: Any) -> Offsets | dict[Any, Offsets]:
+def parse(length: Any, pad: bool) -> Offsets | dict[Any, Offsets]:
     if not isinstance(length, Mapping):
-        return _parse_one("length", length)
+        return _parse_one("length", length, _MOST_OFFSETS if pad else MAX_RECORDS)
     if not length:
-        raise ValueError("length is an empty dict. Give a count or offsets for at least one key.")
-    return {key: _parse_one(f"length[{key!r}]", value) for key, value in length.items()}
+        raise ValueError("length is an empty dict. Give a count or offsets for some key.")
+    return {
+        key: _parse_one(f"length[{key!r}]", value, _MOST_OFFSETS) for key, value in length.items()
+    }
 
 
-def _parse_one(name: str, value: Any) -> Offsets:
+def _parse_one(name: str, value: Any, most: int) -> Offsets:
     if isinstance(value, Mapping | str | bytes | set | frozenset):
         raise TypeError(
             f"{name} must be a count, or a list of offsets such as [-1, 0, 4], but is {value!r}."
         )
     if not is_ordered(value) or getattr(value, "shape", None) == ():
-        return range(integer(name, value, 1))
-    if isinstance(value, range) and value.step == 1 and value:
-        return range(*(_offset(name, x) for x in (value.start, value.stop)))
+        return range(integer(name, value, 1, most))
+    if operator.length_hint(value) > _MOST_OFFSETS:
+        raise ValueError(f"{name} has {len(value)} offsets, past the limit of {_MOST_OFFSETS}.")
     found = np.array([_offset(name, x) for x in value], np.int64)
     if not len(found):
         raise ValueError(f"{name} has no offsets. A window needs at least one row, such as [0].")

@@ -63,7 +63,7 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
 
 
 def _has_overlapping_windows(source: Source) -> bool:
-    """It goes by the records that the source has, since a subset may keep windows far apart."""
+    """Looks at the windows that are really there, since a subset may keep only distant ones."""
     if not any(isinstance(x, Windows) for x in walk(source)):
         return False
     for start in range(0, len(source), _TRACED_AT_ONCE):

@@ -57,7 +57,7 @@ class Subset(Selection):
         return self._source.place_of(own) or f"record {own} of the whole source"
 
     def chunk_edges(self) -> np.ndarray | None:
-        """None if it comes back to the same chunks again and again."""
+        """None if its indices keep returning to the same chunks of the source."""
         edges = self._source.chunk_edges()
         if edges is None or self._is_ascending:
             return None if edges is None else self._before(edges)
@@ -70,7 +70,7 @@ class Subset(Selection):
 
     @property
     def is_scattered(self) -> bool:
-        """True if its records neither ascend nor form a range."""
+        """True if its indices are neither sorted nor a range."""
         return not (isinstance(self._which, range) or self._is_ascending)
 
     @functools.cached_property

@@ -13,10 +13,9 @@ from hybrid_loader._combine.base import trace
 from hybrid_loader._combine.episodes import Anchors
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.chunked_arrays import ChunkedArray
-from hybrid_loader._sources.source import Source
+from hybrid_loader._sources.source import Source, walk
 
-MOST_LISTED = 2**22
-"""Of more chunks than this, the edges are listed only for a `ChunkShuffle`."""
+_MOST_LISTED = 2**22
 _SMALL_CHUNK = 2**22
 _TOGETHER = 4
 """So many chunks go together, for each further one that a window may reach."""
@@ -41,6 +40,11 @@ def over_one_array(array: Any, length: int, stride: int) -> tuple[int, int]:
     reached = 0 if rows % stride == 0 and length <= stride else -(-(length - 1) // rows)
     count = max(1, reached * (_TOGETHER if is_small else 1))
     return max(1, count * rows // stride), min(stride, rows) * array.stored_row_bytes
+
+
+def are_too_many(source: Source) -> bool:
+    """True if the source has so many chunks that only a `ChunkShuffle` should list their edges."""
+    return any(len(x) > _MOST_LISTED * (x.longest_chunk() or len(x)) for x in walk(source))
 
 
 def together(source: Source, reach: tuple[int, int]) -> int:

@@ -23,7 +23,7 @@ from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 
 _LONG = 64
-"""From this length on, it pays to find the part of a `concat` for each window, and not each row."""
+"""From this length on, it pays to work out where each window lies, and not each of its rows."""
 
 
 def only_key(source: Source, key: Any, *, from_chunks: bool = False) -> Source | None:
@@ -45,6 +45,14 @@ def only_key(source: Source, key: Any, *, from_chunks: bool = False) -> Source |
     return narrow(source, key) if narrow else None
 
 
+def row_bytes(source: Source, row: np.ndarray) -> int:
+    """About how much memory a row takes. Unless the source is arrays, it reads this one."""
+    if isinstance(source, Columns):
+        return source.row_bytes
+    leaves = jax.tree.leaves(results.settled(source.read(row.copy()), 1))
+    return sum(getattr(x, "nbytes", 8) for x in leaves)
+
+
 def read_slices(source: Source, starts: np.ndarray, length: int) -> Any:
     """The windows of `length` consecutive rows from each start, as columns or as a list."""
     if isinstance(source, Columns) and source.holds_no_objects:
@@ -53,7 +61,11 @@ def read_slices(source: Source, starts: np.ndarray, length: int) -> Any:
         return read_slices(source.sources[0], starts + first, length)
     if isinstance(source, Concat) and length >= _LONG:
         return join(_slices_by_part(source, starts, length), len(starts))
-    return read_rows(source, starts[:, None] + np.arange(length))
+    rows = starts[:, None] + np.arange(length)
+    if length < _LONG or (np.diff(np.sort(starts)) < length // 2).sum() > len(starts) // 2:
+        return read_rows(source, rows)
+    # Most of these windows hardly overlap, so it would not pay to look for repeated rows.
+    return _cut(read_columns(source, rows.ravel()), np.arange(rows.size).reshape(rows.shape))
 
 
 def _slices_by_part(source: Concat, starts: np.ndarray, length: int) -> list[Any]:
@@ -61,7 +73,7 @@ def _slices_by_part(source: Concat, starts: np.ndarray, length: int) -> list[Any
     ends = source.starts[source.starts.searchsorted(starts, side="right")]
     crosses = starts + length > ends
     within, across = np.flatnonzero(~crosses), np.flatnonzero(crosses)
-    # Arrays of ever new sizes would push the batches' out of the loader's pool.
+    # These arrays vary in size, and would evict the loader's reusable buffers.
     with Buffers().serving():
         for number, places, own in chunks.split(source.starts, starts[within]):
             found.append((within[places], read_slices(source.sources[number], own, length)))
@@ -196,4 +208,9 @@ def _one_window(values: list[Any]) -> np.ndarray:
         dtypes = {x.dtype for x in values if x is not np.ma.masked}
         if len({jax_dtype(x, x64=False) for x in dtypes}) == 1:
             values = [x.astype(np.result_type(*dtypes)) for x in values]
+        elif len(dtypes) > 1 and all(x.kind in "biufc" for x in dtypes):
+            raise MismatchError(
+                f"the window's rows have the dtypes {sorted(map(str, dtypes))}. Give them one "
+                "dtype before hl.windows, for example with hl.mapped."
+            )
     return _as_column(values)

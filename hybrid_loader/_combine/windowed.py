@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._combine import offsets, window_chunks
-from hybrid_loader._combine.base import Combined, is_in_memory
+from hybrid_loader._combine.base import Combined, Drawn, is_in_memory, trace
 from hybrid_loader._combine.episodes import Anchors, Placed
 from hybrid_loader._combine.fingerprints import fingerprint_of
 from hybrid_loader._combine.integers import digest
@@ -19,6 +19,7 @@ from hybrid_loader._combine.window_reads import (
     read_rows,
     read_rows_by_key,
     read_slices,
+    row_bytes,
 )
 from hybrid_loader._core import buffers
 from hybrid_loader._formats.array_columns import Columns
@@ -27,7 +28,7 @@ from hybrid_loader._sources.arrays import LazyArray
 from hybrid_loader._sources.source import Source, walk
 
 _MOST_BYTES, _BYTES_AT_ONCE = 2**28, 2**24
-"""A read that would hold more rows than the first gives a few windows at a time."""
+"""A read of more than `_MOST_BYTES` is done in pieces of `_BYTES_AT_ONCE`."""
 
 
 class Windows(Source, LazyArray):
@@ -46,10 +47,10 @@ class Windows(Source, LazyArray):
         self._offsets = offsets.union(length)
         self._reach = before, after = max(0, -int(self._offsets[0])), max(0, int(self._offsets[-1]))
         self._anchors = Anchors(edges, stride, *((0, 0) if pad else (before, after)))
-        self._row_bytes = source.row_bytes if isinstance(source, Columns) else None
+        self._nbytes: int | None = None
         self.is_in_memory = is_in_memory(source)
-        self._is_sliding = len(edges) == 2 and not (pad or before) and isinstance(length, range)
-        self._is_sliding = self._is_sliding and self._offsets[0] == 0
+        is_count = isinstance(length, range) and length.start == 0
+        self._is_sliding = is_count and len(edges) == 2 and not pad
         if self._is_sliding and (array := self._array) is not None:
             grid = window_chunks.over_one_array(array, len(self._offsets), stride)
             self.chunk_rows, self.stored_row_bytes = grid
@@ -126,34 +127,40 @@ class Windows(Source, LazyArray):
 
     def chunk_bytes(self) -> np.ndarray | None:
         if self.chunk_rows:
-            return np.diff(self.chunk_edges()) * self.stored_row_bytes  # type: ignore[arg-type]
-        return self._chunks and window_chunks.chunk_bytes(self._source, self._chunks.first_rows)
+            return np.diff(np.asarray(self.chunk_edges())) * self.stored_row_bytes
+        if window_chunks.are_too_many(self._source) or not self._chunks:
+            return None
+        return window_chunks.chunk_bytes(self._source, self._chunks.first_rows)
 
     def longest_chunk(self) -> int:
-        rows = self._source.longest_chunk()
-        if rows and not self.chunk_rows and len(self._source) // rows > window_chunks.MOST_LISTED:
+        if self.chunk_rows or not (rows := self._source.longest_chunk()):
+            return self.chunk_rows
+        if window_chunks.are_too_many(self._source):
             return -(-rows * window_chunks.together(self._source, self._reach) // self._stride)
-        return self.chunk_rows or (rows and super().longest_chunk())
+        return super().longest_chunk()
 
     def overlap(self, indices: np.ndarray) -> bool:
         """True if any of these ascending windows shares more than one row with the later ones."""
-        anchors, firsts, _ = self._anchors.place(indices)
+        anchors, firsts, _ = np.broadcast_arrays(*self._anchors.place(indices))
         distances = np.diff(anchors)
-        is_near = (distances > 0) & (np.diff(np.broadcast_to(firsts, anchors.shape)) == 0)
-        if self._rows_overlap(distances[is_near], same_episode=True):
+        in_one_episode = distances[(distances > 0) & (np.diff(firsts) == 0)]
+        if len(in_one_episode) and self._share_rows(int(in_one_episode.min())):
             return True
-        return self._rows_overlap(distances[distances > 0], same_episode=False)
-
-    def _rows_overlap(self, distances: np.ndarray, same_episode: bool) -> bool:
-        """For anchors that are so many rows apart. The rows may be windows themselves."""
-        if not len(distances):
+        if not distances.any():
             return False
-        least = int(distances.min())
-        if same_episode:
-            return offsets.shared_rows(self._offsets, self._stride, least) > 1
-        gap = max(0, least - int(self._offsets[-1] - self._offsets[0]))
+        # The rows may themselves be windows, which overlap although these do not.
+        gap = max(0, distances[distances > 0].min() - (self._offsets[-1] - self._offsets[0]))
         inner = [x for x in walk(self._source) if isinstance(x, Windows)]
-        return any(x._rows_overlap(np.array([gap * x._stride]), True) for x in inner)
+        return any(x._share_rows(int(gap) * x._stride) for x in inner)
+
+    def end_rows(self, indices: np.ndarray) -> np.ndarray:
+        """The first and the last row of each of these windows, in turn."""
+        anchors, firsts, lasts = np.broadcast_arrays(*self._anchors.place(indices))
+        rows = anchors[:, None] + [self._offsets[0], self._offsets[-1]]
+        return rows.clip(firsts[:, None], lasts[:, None]).ravel()
+
+    def _share_rows(self, distance: int) -> bool:
+        return offsets.shared_rows(self._offsets, self._stride, distance) > 1
 
     def _read(self, indices: np.ndarray) -> Any:
         placed, length = self._anchors.place(indices), self._length
@@ -161,8 +168,8 @@ class Windows(Source, LazyArray):
             window, valid = self._read_from(self._source, placed, length)
         elif self._by_key is not None:
             window, valid = {}, {}
-            for key, source in self._by_key.items():
-                found, valid[key] = self._read_from(source, placed, length[key])
+            for key, (source, own) in self._by_key.items():
+                found, valid[key] = self._read_from(source, placed, own)
                 window[key] = [x[key] for x in found] if isinstance(found, list) else found[key]
         else:
             pairs = {key: self._rows(placed, own) for key, own in length.items()}
@@ -192,15 +199,12 @@ class Windows(Source, LazyArray):
         return rows, valid
 
     def _window_bytes(self, indices: np.ndarray) -> int:
-        """About how much is read for a window, with the keys that it leaves out."""
-        if self.is_in_memory and isinstance(self._source, Columns):
-            return 0
-        if self._row_bytes is None:
+        """About how much is read for one window, which may be far more than it keeps."""
+        if self._nbytes is None:
             row = self._anchors.place(indices[:1]).anchors + (0 if self._pad else self._offsets[0])
-            sources = [self._source] if self._by_key is None else self._by_key.values()
-            leaves = jax.tree.leaves([results.settled(x.read(row.copy()), 1) for x in sources])
-            self._row_bytes = sum(getattr(x, "nbytes", 8) for x in leaves)
-        return self._row_bytes * len(self._offsets)
+            reads = self._by_key or {None: (self._source, self._offsets)}
+            self._nbytes = sum(row_bytes(x, row) * len(own) for x, own in reads.values())
+        return self._nbytes
 
     def _read_few_at_a_time(self, indices: np.ndarray) -> Iterator[Any]:
         size = max(1, _BYTES_AT_ONCE // self._window_bytes(indices))
@@ -226,12 +230,12 @@ class Windows(Source, LazyArray):
         raise AttributeError("these windows hold several arrays, so they have no shape or dtype.")
 
     @functools.cached_property
-    def _by_key(self) -> dict[Any, Any] | None:
-        """A source for each key of `length`, if each can be read without the others."""
+    def _by_key(self) -> dict[Any, tuple[Any, Offsets]] | None:
+        """A source and the offsets for each key, if each key can be read without the others."""
         if not isinstance(self._length, dict):
             return None
-        found = {key: only_key(self._source, key) for key in self._length}
-        return None if any(x is None for x in found.values()) else found
+        found = {key: (only_key(self._source, key), own) for key, own in self._length.items()}
+        return None if any(x is None for x, _ in found.values()) else found
 
     @functools.cached_property
     def _chunks(self) -> Any:
@@ -241,3 +245,14 @@ class Windows(Source, LazyArray):
     def _digest(self) -> str:
         length = offsets.digest_of(self._length)
         return digest(length, self._stride, self._pad, self._anchors.edges)
+
+
+def trace_to_rows(source: Source, indices: np.ndarray) -> Iterator[Drawn]:
+    """Like `trace`, but it also follows each window to its first and its last row."""
+    for drawn in trace(source, indices):
+        if not isinstance(drawn.source, Windows):
+            yield drawn
+            continue
+        (series,) = drawn.source.inner_sources()
+        for inner in trace_to_rows(series, drawn.source.end_rows(drawn.indices)):
+            yield inner._replace(places=drawn.places[inner.places // 2])

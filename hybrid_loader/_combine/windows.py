@@ -45,11 +45,11 @@ def windows(
     >>> windows(np.arange(7), [-1, 0, 2], episodes=[0, 0, 0, 1, 1, 1, 1], pad=True)[3]
     (array([3, 3, 5]), array([False,  True,  True]))
     """
-    length, stride = offsets.parse(length), integer("stride", stride, 1, MAX_RECORDS)
     if not isinstance(pad, bool | np.bool):
         raise TypeError(
             f"pad must be True or False, but is {pad!r}. Padding repeats the row at the edge."
         )
+    length, stride = offsets.parse(length, pad), integer("stride", stride, 1, MAX_RECORDS)
     if isinstance(episodes, str) and xarrays.is_xarray(source) and episodes in source.coords:
         episodes = source[episodes]
     source = _open(source, by_key=isinstance(length, dict) or is_key(episodes))

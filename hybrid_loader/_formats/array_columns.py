@@ -24,7 +24,7 @@ from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
 
 _MOST_BYTES = 2**28
-"""A larger read from files gives a few records at a time, which a transform may shrink."""
+"""A larger read from files yields a few records at a time, for transforms to shrink."""
 
 
 class Columns(Source):
@@ -82,7 +82,7 @@ class Columns(Source):
         for number in self._with_images:
             decode_images(self._columns[number][indices].tolist())
         if len(indices) == 1 and self._in_numpy:
-            # Views, since the loader reads one record for its form, and it may be huge.
+            # Return views. The loader reads one record to learn its shape, and it may be huge.
             index = int(indices[0])
             return self._treedef.unflatten(x[index : index + 1] for x in self._columns)
         is_large = len(indices) > 1 and len(indices) * self.row_bytes > _MOST_BYTES
@@ -164,14 +164,14 @@ def _common_length(pairs: list[tuple[Any, Any]]) -> int:
 
 
 def _prepare(column: Any, name: str) -> Any:
-    """Brings to NumPy what is in memory, and leaves alone what reads from a file."""
+    """Converts a column that is in memory to NumPy. One that reads from a file stays lazy."""
     if not is_array(column):
         column = list(column)
         if is_leaf(column):
             try:
                 return to_array(column, name)
             except ValueError:
-                pass  # Ragged or with nulls, which a record transform may yet mend.
+                pass  # It is ragged or has nulls. A record transform may still fix that.
         return np.fromiter(column, object, len(column))
     if isinstance(column, LazyArray):
         return column

@@ -11,9 +11,9 @@ from hybrid_loader._core import buffers
 from hybrid_loader._schema import arrow_types, arrow_values
 
 _FEW_ROWS = 8
-"""Up to so many rows, to slice each is quicker than Arrow's `take`."""
+"""For up to this many rows, slicing each is quicker than Arrow's `take`."""
 _MOST_ROW_BYTES = 2**15
-"""Times the range of all addresses, this is still a size that NumPy accepts."""
+"""For larger rows, the array in `_take_by_address` could exceed the size that NumPy allows."""
 _UNSEEN, _NO_VIEW = 0, -1
 
 

@@ -23,9 +23,9 @@ class _PythonColumn(np.ndarray):
     """
 
     floats: Any = np.float64
-    """What the format makes of any float. Every format makes an int64 of any integer."""
+    """The dtype that this format gives to floats. Every format gives int64 to integers."""
     sequence: Any = list
-    """What it makes of a list of anything but numbers."""
+    """The container that this format uses for a list of anything but numbers."""
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._value, np.asarray(self))
@@ -119,7 +119,7 @@ class ArrowDataset(Source):
 
     @functools.cached_property
     def _mapping(self) -> np.ndarray | None:
-        """What `shuffle`, `select` and `filter` have left."""
+        """The table's row for each record, if `shuffle`, `select` or `filter` has changed them."""
         return internals.table_rows(self._dataset)
 
     def _table_rows(self, indices: np.ndarray) -> np.ndarray:

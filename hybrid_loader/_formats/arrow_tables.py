@@ -1,4 +1,4 @@
-"""An Arrow table, in memory or mapped from a file, read where it lies."""
+"""An Arrow table, in memory or mapped from a file, which is read without copying it."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from hybrid_loader._schema import arrow_types, arrow_values
 from hybrid_loader._sources.source import Source
 
 _MOST_ROWS = 2**20
-"""Bounds the work of the first read from an array, which looks at the length of each list."""
+"""Limits the work of the first read from an array, which checks the length of every list."""
 
 
 class ArrowTable(Source):
@@ -30,7 +30,7 @@ class ArrowTable(Source):
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Arrow's own pickle holds the whole of a buffer for each slice of it."""
+        """Arrow's own pickle would repeat a whole buffer for each slice of it."""
         sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(use_threads=False)
         with pa.ipc.new_stream(sink, self._table.schema, options=options) as writer:
             writer.write_table(self._table, _MOST_ROWS)
@@ -58,7 +58,7 @@ class ArrowTable(Source):
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray | None:
-        """Of each row, if all the columns are lists of the same lengths and none is null."""
+        """Each row's length, if all the columns are lists of equal lengths and none is null."""
         found = []
         for column in self._table.columns:
             if column.null_count or not arrow_types.is_list(arrow_types.bare(column.type)):

@@ -19,7 +19,7 @@ from hybrid_loader._sources.chunks import Chunks, current_reading
 from hybrid_loader._sources.pickling import by_path
 
 _WIDE_ROW = 2**12
-"""From so many bytes on, to copy each row once by itself is faster than to copy all twice."""
+"""For rows of this many bytes, a loop that copies each once beats two copies in bulk."""
 _LONG_SLICE = 16
 _GROUP_BYTES, _GROUP_CHUNKS = 2**22, 16
 
@@ -46,7 +46,7 @@ def _chunk_sizes(array: Any) -> Any:
 
 
 class ChunkedArray(LazyArray):
-    """Here a chunk is all of the array's own chunks that share their rows."""
+    """An array behind the chunk cache. Stored chunks that cover the same rows count as one."""
 
     def __init__(self, array: Any, chunk_rows: int | None = None) -> None:
         self._array, self.shape, self.dtype = array, tuple(array.shape), array.dtype
@@ -57,7 +57,7 @@ class ChunkedArray(LazyArray):
         self.stored_row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._chunk_bytes = self.chunk_rows * self.stored_row_bytes
         self._chunks = Chunks(self.chunk_rows if self.edges is None else self.edges)
-        # HDF5 reads a row of a plain chunk by itself. What is open for writing may yet change.
+        # HDF5 can read one row of an uncompressed chunk. A file open for writing may change.
         is_hdf5 = hasattr(array, "compression") and hasattr(array, "file")
         self._is_writable = is_hdf5 and array.file.mode != "r"
         self.decodes_chunks = not is_hdf5 or array.compression is not None
@@ -205,8 +205,8 @@ def common_chunk_edges(columns: list[Any], rows: int) -> np.ndarray:
 def common_chunk_rows(columns: list[Any]) -> int | None:
     """The records in a chunk of these columns together, if any has chunks.
 
-    It is the chunk of the widest column, or so many of those that to decode the other
-    columns' chunks, where they do not line up, adds at most half as much again.
+    It is a multiple of the chunk of the column with the largest rows. The multiple is large
+    enough that other columns, whose chunks may not line up, add at most 50% to the decoding.
     """
     widths = [
         (math.prod(x.shape[1:]) * x.dtype.itemsize, x.chunk_rows)

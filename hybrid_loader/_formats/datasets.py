@@ -60,13 +60,13 @@ class Records(Source):
 
     @property
     def needs_whole_batches(self) -> bool:
-        """The user's `__getitems__` is promised one batch. Hugging Face's takes any number."""
+        """True if `__getitems__` expects exactly one batch. Hugging Face's takes any number."""
         return self._uses_getitems and type(self._dataset) is not hugging_face.dataset_class()
 
     def read(self, indices: np.ndarray) -> list[Any] | Iterator[Any]:
         wanted = indices.tolist()
         if self._uses_getitems and not self._has_tried_getitems and len(wanted) > 1:
-            # One index shows whether it collates. Two might pass for a pair of columns.
+            # Find out with one index whether it collates. Two records look like two columns.
             self._read_together(wanted[:1])
         records = self._read_together(wanted) if self._uses_getitems else None
         return self._read_each(wanted) if records is None else records
@@ -98,7 +98,7 @@ class Records(Source):
 def _has_sound_getitems(dataset: Any) -> bool:
     """True if it has a `__getitems__` that was written to match its `__getitem__`.
 
-    A wrapper's `__getattr__`, or a base class, may offer one that passes its own by.
+    One that comes from a base class, or through `__getattr__`, would bypass its `__getitem__`.
     """
     owners = getattr(dataset, "__dict__", {}), *map(vars, type(dataset).__mro__)
     owner = next((x for x in owners if "__getitems__" in x or "__getitem__" in x), {})

@@ -22,7 +22,7 @@ from hybrid_loader._streams.stream import Stream
 
 
 def open_source(source: Any) -> Source | Stream:
-    """The user's object behind one of the two interfaces."""
+    """Wraps the user's object as a `Source` if it has random access, and else as a `Stream`."""
     if isinstance(source, Source):
         return source
     if isinstance(source, grain.IterDataset):

@@ -1,4 +1,4 @@
-"""Opening the tables that are read where they lie, and not converted as a whole."""
+"""Opening the tables whose rows are converted only as they are read."""
 
 from typing import Any
 

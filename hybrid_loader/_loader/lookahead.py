@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, TooManyChunksError, trace
+from hybrid_loader._combine.base import Combined, TooManyChunksError
+from hybrid_loader._combine.windowed import Windows, trace_to_rows
 from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._engine.assigning import ChunkOwners
 from hybrid_loader._engine.plan import ReadPlan
@@ -112,7 +113,7 @@ class Lookahead:
         owners = self._owners.of(series, indices, keys) if self._owners else None
 
         visits = []
-        for origin, places, own in trace(self._source, indices):
+        for origin, places, own in trace_to_rows(self._source, indices):
             if id(origin) not in self._remote:
                 continue
             place, chunked = self._remote[id(origin)]
@@ -135,8 +136,8 @@ def _ends(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
 
 def _remote_origins(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
     """Each source with remote chunks that the user began with, and what decodes its chunks."""
-    if isinstance(source, Combined):
-        for inner in source.sources:
+    if isinstance(source, Combined | Windows):
+        for inner in source.inner_sources():
             yield from _remote_origins(inner)
         return
     for inner in walk(source):

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from PIL import Image
 
 import hybrid_loader as hl
 from hybrid_loader._formats.parquet_files import Footer
@@ -156,6 +157,9 @@ def test_ids_of_any_kind_give_the_same_episodes():
     days = IDS.astype("datetime64[D]")
     for ids in text, tuple(text), pd.Series(text, dtype="category"), pa.array(IDS), stored, days:
         assert_windows(hl.windows(DATA, 3, episodes=ids), by_loops(DATA, 3, ids=IDS))
+    many = np.arange(2**18 + 9) // 2**16  # Some episodes end just where one read of the ids does.
+    assert hl.windows(many, 1, 2**20, episodes=many)[:].ravel().tolist() == [0, 1, 2, 3, 4]
+    assert len(hl.windows(many, 1, 2**20, episodes=many // 3)) == 2
     pair = DATA["state"], IDS
     assert_windows(hl.windows(pair, 3, episodes=1), by_loops(pair, 3, ids=IDS))
 
@@ -251,6 +255,10 @@ def test_long_windows_cross_parts_of_any_kind():
     ]
     windows = hl.windows(hl.concat(parts), 65, 7)
     assert_same(next(iter(hl.Loader(windows, len(windows)))), np.stack(by_loops(series, 65, 7)))
+    for stride in 3, 64:
+        assert_windows(hl.windows(Chunked([150, 250]), 65, stride), by_loops(series, 65, stride))
+    with pytest.raises(ValueError, match=r"dtypes \['int32', 'uint8'\]"):
+        hl.windows(hl.concat([series, series.astype(np.uint8)]), 2)[399]
 
 
 @pytest.mark.parametrize(
@@ -317,6 +325,23 @@ def test_a_key_is_read_only_at_its_own_offsets():
     source = hl.concat([{"image": Logged(), "unused": Logged(), "action": DATA["action"]}])
     assert set(hl.windows(source, {"image": [0], "action": 16})[5]) == {"image", "action"}
     assert seen == [5]
+
+
+def test_hugging_face_decodes_only_the_images_that_a_window_holds(monkeypatch):
+    import datasets
+
+    images = [Image.new("L", (2, 2), row) for row in range(ROWS)]
+    dataset = datasets.Dataset.from_dict({"image": images, "id": IDS, "action": DATA["action"]})
+    decoded, decode = [], datasets.Image.decode_example
+
+    def logged(*args, **options):
+        decoded.append(image := decode(*args, **options))
+        return image
+
+    monkeypatch.setattr(datasets.Image, "decode_example", logged)
+    window = hl.windows(dataset, {"image": [0], "action": 8}, episodes="id")[4]
+    assert window["image"].tolist() == [[[12, 12]] * 2] and len(decoded) == 1
+    assert window["action"].tolist() == list(range(112, 120))
 
 
 def test_large_rows_that_a_window_leaves_out_are_held_a_few_at_a_time():
@@ -398,6 +423,8 @@ def test_a_bad_row_fails_only_the_windows_that_hold_it():
         ({"length": {"state": -1}}, r"length\['state'\] must be from 1"),
         ({"length": {"actions": 2}}, "length names the key 'actions', .*'action'"),
         ({"length": [-9, 8], "episodes": IDS}, "17 rows of the longest episode, .* needs 18"),
+        ({"length": 2**30, "pad": True}, "length must be from 1 to the limit"),
+        ({"length": range(0, 2**40, 2)}, "length has 549755813888 offsets, past the limit"),
         ({"stride": 0}, "stride must be"),
         ({"pad": "edge"}, "pad must be True or False"),
         ({"episodes": "run"}, "episodes names the key 'run'"),

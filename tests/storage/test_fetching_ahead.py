@@ -103,6 +103,17 @@ def test_chunks_are_fetched_ahead_under_a_subset_in_a_mixture(server, source):
     assert sorted(first["id"]) == [*range(0, 16, 2), *range(6400, 6408)]
 
 
+def test_chunks_are_fetched_ahead_under_windows_and_episode_ids_side_by_side(server, source):
+    server.gate.clear()
+    windows = hl.windows(source, [-1, 0], episodes="id", pad=True)
+    assert server.most_at_once >= 7
+    server.reset()
+    with hl.Loader(windows, 32, **SLOWLY) as loader:
+        first, _ = next(iter(loader))
+        eventually(lambda: server.gets >= fetches.AHEAD // 2)
+    assert first["id"].tolist() == [[row, row] for row in range(32)]
+
+
 @pytest.mark.parametrize("shuffle", [False, hl.ChunkShuffle(2)], ids=str)
 def test_what_is_fetched_ahead_fits_a_quarter_of_chunk_memory(server, source, shuffle):
     with hl.Loader(source, 32, shuffle=shuffle, chunk_memory=24_000, **SLOWLY) as loader:

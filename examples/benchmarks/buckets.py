@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import peers
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Results, checksum, stored
@@ -99,7 +98,7 @@ def epoch(url: str, shuffle: Any) -> np.ndarray:
         return checksum(batch["x"].sum() for batch in loader)
 
 
-def slow_server(results: Results, data: peers.Columns) -> None:
+def slow_server(results: Results, data: Any) -> None:
     groups = 8 if results.quick else 200
     numbers = np.random.default_rng(0).integers(2**20, size=groups * ROWS, dtype=np.int32)
     pq.write_table(pa.table({"x": numbers}), sink := pa.BufferOutputStream(), row_group_size=ROWS)
@@ -110,7 +109,9 @@ def slow_server(results: Results, data: peers.Columns) -> None:
         runs = {name: partial(epoch, url, shuffle) for name, shuffle in shuffles.items()}
         runs[baseline] = partial(in_turn, url, metadata, len(file))
         work, in_order = f"{groups} row groups behind 50 ms a request", stored(numbers, BATCH)
-        race = results.race(work, runs, in_order, rounds=3, unshuffled=["in order", baseline])
+        race = results.race(
+            work, runs, in_order, rounds=3, warm_up=False, unshuffled=["in order", baseline]
+        )
     slowest = max(race.ratio(name, baseline) for name in shuffles)
     name = f"{work}, default options: time over the requests in turn"
     results.at_most(name, slowest, 1 / 3, 1 / 10)

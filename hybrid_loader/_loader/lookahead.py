@@ -49,7 +49,7 @@ class Lookahead:
         self._owners, self._workers = owners, max(1, workers)
         places = {id(x): place for place, x in enumerate(walk(source))}
         self._remote = {id(x): (places[id(y)], y) for x, y in _remote_origins(source)}
-        self._chunk_records = _typical_chunk(source) if self._remote else 0
+        self._chunk_records = self._records_a_chunk() if self._remote else 0
         self._known: dict[Series, _Known] = {}
 
     @property
@@ -113,17 +113,38 @@ class Lookahead:
         owners = self._owners.of(series, indices, keys) if self._owners else None
 
         visits = []
-        for origin, places, own in trace_to_rows(self._source, indices):
-            if id(origin) not in self._remote:
-                continue
-            place, chunked = self._remote[id(origin)]
-            chunks = chunked.chunk_edges().searchsorted(own, side="right") - 1
+        for place, chunked, places, chunks in self._chunks_of(indices):
             pairs = chunks * workers + (0 if owners is None else owners[places])
             for pair, step in _ends(pairs, at_step[places]):
                 chunk, worker = divmod(pair, workers)
                 if not (order.in_order and is_streamed(chunked, chunk)):
                     visits.append(_Visit(step, None if owners is None else worker, (place, chunk)))
         return sorted(visits, key=lambda visit: visit.step)
+
+    def _chunks_of(
+        self, indices: np.ndarray
+    ) -> Iterator[tuple[int, ChunkedSource, np.ndarray, np.ndarray]]:
+        """Each remote source with its place, and which of the indices need which of its chunks."""
+        for origin, places, own in trace_to_rows(self._source, indices):
+            if id(origin) in self._remote:
+                place, chunked = self._remote[id(origin)]
+                yield place, chunked, places, chunked.chunk_edges().searchsorted(own, "right") - 1
+
+    def _records_a_chunk(self) -> float:
+        """About how many records come from one remote chunk, or 0 if the source has no chunks.
+
+        A chunk of packed rows or of windows is made from several remote ones.
+        """
+        try:
+            edges = self._source.chunk_edges()
+        except TooManyChunksError:
+            return 0
+        if edges is None or not len(filled := np.flatnonzero(sizes := np.diff(edges))):
+            return 0
+        median = filled[sizes[filled].argsort()[len(filled) // 2]]
+        indices = edges[median] + sizes[median] * np.arange(256) // 256
+        count = sum(len(np.unique(chunks)) for *_, chunks in self._chunks_of(indices))
+        return sizes[median] / max(1, count)
 
 
 def _ends(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -146,13 +167,3 @@ def _remote_origins(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
             if inner is source or inner.chunk_edges() is source.chunk_edges():
                 yield source, inner
             return
-
-
-def _typical_chunk(source: Source) -> int:
-    """The median number of records in a chunk, or 0 if the source has no chunks."""
-    try:
-        edges = source.chunk_edges()
-    except TooManyChunksError:
-        return 0
-    sizes = np.diff([0] if edges is None else edges)
-    return int(np.median(sizes[sizes > 0])) if sizes.any() else 0

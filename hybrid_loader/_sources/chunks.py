@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid_loader._core.errors import pass_on_interrupt
 from hybrid_loader._sources.chunk_cache import AccessPattern, CachedChunk, ChunkCache, ChunkWindow
-from hybrid_loader._sources.fetches import RemoteChunk
+from hybrid_loader._sources.fetches import AHEAD, RemoteChunk
 from hybrid_loader._storage.files import FetchedRanges
 
 Decode = Callable[[int], tuple[Any, int]]
@@ -46,11 +46,14 @@ class Reading:
         default_factory=dict
     )
     """The errors of damaged chunks, so that each is not decoded again for every record."""
+    passed: dict[Hashable, range] | None = None
+    """For a pass outside a loader's steps, the run of chunks that it has read of each source."""
 
     @classmethod
     def in_order(cls, cache: ChunkCache, lifetime: int | None = None) -> "Reading":
         """For reads that belong to no step."""
-        return cls(cache, ChunkWindow(AccessPattern(lifetime, in_order=True)))
+        window = ChunkWindow(AccessPattern(lifetime, in_order=True))
+        return cls(cache, window, passed=None if lifetime is None else {})
 
     @property
     def pattern(self) -> AccessPattern:
@@ -143,9 +146,7 @@ class Chunks:
         wanted: Iterable[tuple[int, np.ndarray, np.ndarray]] = split(edges, indices)
         if remote:
             wanted = list(wanted)
-            found = (self.to_fetch(x[0], remote, reading.cache) for x in wanted)
-            if len(missing := [x for x in found if x and x.key not in reading.failures]) > 1:
-                reading.cache.fetches.need_now(missing)
+            self._start_fetches([number for number, _, _ in wanted], remote, reading)
         for number, places, offsets in wanted:
             size = edges if isinstance(edges, int) else int(edges[number + 1] - edges[number])
             chunk = reading.cache.get((self._identity, number), size, offsets, reading.window)
@@ -165,6 +166,22 @@ class Chunks:
 
     def close(self) -> None:
         self._own_cache.clear()
+
+    def _start_fetches(self, numbers: list[int], remote: Remote, reading: Reading) -> None:
+        def missing(numbers: Iterable[int]) -> list[RemoteChunk]:
+            found = (self.to_fetch(number, remote, reading.cache) for number in numbers)
+            return [x for x in found if x and x.key not in reading.failures]
+
+        if len(now := missing(numbers)) > 1:
+            reading.cache.fetches.need_now(now)
+        if numbers and reading.passed is not None:
+            # Nothing says where this pass will end, so it may waste a quarter of what it has read.
+            run = reading.passed.get(self._identity, range(0))
+            first = run.start if run and numbers[0] in (run[-1], run.stop) else numbers[0]
+            if (new := range(first, numbers[-1] + 1)) != run:
+                reading.passed[self._identity] = new
+                stop = min(new.stop + min(len(new) // 4, AHEAD), len(remote.nbytes))
+                reading.cache.fetches.need_later(missing(range(new.stop, stop)))
 
 
 def split(

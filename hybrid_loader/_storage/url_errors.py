@@ -78,7 +78,7 @@ def failure(url: str, error: BaseException, attempts: int, secrets: list[str]) -
     for secret in secrets:
         reason = reason.replace(secret, "***")
     reason = " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
-    said = ", ".join(filter(None, [status and f"status {status}", reason]))
+    said = ", ".join(filter(None, [f"status {status}" if status else "", reason]))
     is_credentials = status in (None, 400) and _CREDENTIALS.search(code)
     if status in (401, 403) or is_credentials or isinstance(error, PermissionError):
         return errors.AccessError(

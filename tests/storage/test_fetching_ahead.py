@@ -114,6 +114,29 @@ def test_chunks_are_fetched_ahead_under_windows_and_episode_ids_side_by_side(ser
     assert first["id"].tolist() == [[row, row] for row in range(32)]
 
 
+def test_chunks_are_fetched_ahead_to_plan_a_packing_and_to_read_it(tmp_path):
+    tokens = pa.array([[number + 1] * 4 for number in range(400)], pa.list_(pa.int32()))
+    pq.write_table(pa.table({"tokens": tokens}), tmp_path / "a", row_group_size=4)
+    with Server(tmp_path) as server:
+        source, waited = hl.parquet(server.url + "/a"), []
+        lengths_of = source.lengths_of
+        server.reset()
+
+        def lengths_after_a_wait(indices):
+            if indices[0] == 160:  # The plan has read 40 chunks.
+                waited.append(eventually(lambda: server.gets >= 50))
+            return lengths_of(indices)
+
+        source.lengths_of = lengths_after_a_wait
+        packed = hl.pack(source, 8)
+        assert waited and server.gets <= 102
+        server.reset()
+        with hl.Loader(packed, 1, **SLOWLY) as loader:
+            first = next(iter(loader))
+            eventually(lambda: server.gets >= fetches.AHEAD // 2)
+    assert first["tokens"].tolist() == [[1] * 4 + [2] * 4]
+
+
 @pytest.mark.parametrize("shuffle", [False, hl.ChunkShuffle(2)], ids=str)
 def test_what_is_fetched_ahead_fits_a_quarter_of_chunk_memory(server, source, shuffle):
     with hl.Loader(source, 32, shuffle=shuffle, chunk_memory=24_000, **SLOWLY) as loader:

@@ -93,7 +93,7 @@ class ArrayRecords(Source):
         return [records[place] for place in order.argsort().tolist()]
 
     def _check_some(self, numbers: list[int]) -> None:
-        """An open file gives records that were written over it, if they lie where the old did."""
+        """An open reader does not notice that its file was overwritten with the same layout."""
         self._reads += 1
         step = -(-len(numbers) // _CHECKED)
         for number in numbers[self._reads % step :: step]:
@@ -127,7 +127,7 @@ class ArrayRecords(Source):
 
 
 class _Handle(ArrayRecordReader):
-    """Unlike its base, it can have the weak references by which open files are counted."""
+    """Unlike its base class it supports weak references, which `OpenFiles` uses to count them."""
 
 
 def _open(path: str, options: str) -> Any:

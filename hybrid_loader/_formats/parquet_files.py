@@ -15,7 +15,7 @@ from hybrid_loader._storage.files import ByteRange, FetchedRanges, File, Seekabl
 
 _MAGIC = b"PAR1"
 _GAP = 2**13
-"""To fetch so many unwanted bytes is cheaper than another request."""
+"""Fetching this many unwanted bytes is cheaper than making another request."""
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 """The least bytes of a decoded value, if not 8."""
 
@@ -36,7 +36,7 @@ def read_footer(file: File) -> bytes:
 
 
 class Footer:
-    """What a file says of itself, with which its row groups are read.
+    """A file's parsed metadata, with methods to read its row groups.
 
     `stored` is the footer, or one that has only the row groups from number `first` on.
     """
@@ -86,8 +86,8 @@ class Footer:
         stored = [group.column(leaf.number) for leaf in leaves]
         size = _decoded_size(group, leaves)
         self._check_size(number, size)
-        # The footer counts repeated text only once. Columns whose repeats may take a good
-        # part of the limit are read in a way that tells their size first.
+        # The footer counts repeated strings only once. If a column's repeats could take a large
+        # part of the limit, measure its decoded size before decoding it in full.
         unknown = [x for x in stored if _may_pass(x, CHUNK_LIMIT // 16 // len(stored))]
         repeating = [x.path_in_schema for x in unknown if _holds_only_codes(x)]
         prefixed = [x.path_in_schema for x in unknown if "DELTA_BYTE_ARRAY" in x.encodings]
@@ -122,7 +122,7 @@ class Footer:
         ]
 
     def _measure(self, source: Any, number: int, paths: list[str]) -> int:
-        """Decodes a few rows at a time and keeps none, for text that repeats its row before."""
+        """The decoded size of delta-encoded strings. It holds only a few rows at a time."""
         with self._naming(f"row group {number}"):
             groups = [number - self._first]
             batches = self._open(source).iter_batches(256, groups, paths, use_threads=False)
@@ -237,13 +237,13 @@ def _is_all_null(column: Any) -> bool:
 
 
 def _may_pass(column: Any, limit: int) -> bool:
-    """True for text that would be larger if each value were as long as all that is stored."""
+    """True for a column of strings that could exceed the limit once its repeats are expanded."""
     most = column.num_values * column.total_uncompressed_size
     return most > limit and column.physical_type == "BYTE_ARRAY"
 
 
 def _holds_only_codes(column: Any) -> bool:
-    """Such a column is cheap to read as a dictionary. For another, Arrow would hash each value."""
+    """True if it is fully dictionary-encoded. Arrow reads others as dictionaries only slowly."""
     if not column.has_dictionary_page or "DELTA_BYTE_ARRAY" in column.encodings:
         return False
     return _byte_range(column)[1] - column.data_page_offset <= 4 * column.num_values + _GAP

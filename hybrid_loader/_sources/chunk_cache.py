@@ -1,4 +1,4 @@
-"""The decoded chunks that one loader keeps in one process, and when it lets them go.
+"""The cache of decoded chunks that one loader keeps in one process.
 
 Random reads keep the most recently used chunks that fit `chunk_memory`. An order that goes
 through the chunks a few at a time has a `ChunkWindow`, which keeps only those that it still needs.
@@ -23,14 +23,14 @@ class AccessPattern(NamedTuple):
     """How an order goes through the chunks."""
 
     lifetime: int | None = None
-    """A chunk is idle once so many records have been read without one of its own. None if any
+    """A chunk is idle once this many records have been read from other chunks only. None if any
     chunk may be needed at any time."""
     in_order: bool = False
     rereads: bool = False
     """True if a chunk may be needed even after each of its records has been read."""
     capacity: int = 0
-    """Idle chunks with unread records stay while the window has no more chunks than this. A
-    `ChunkShuffle` reads some chunks in part at an epoch's start, and the rest at its end."""
+    """Idle chunks with unread records are kept as long as the window has at most this many chunks.
+    A `ChunkShuffle` reads part of some chunks at an epoch's start, and the rest at its end."""
     remedy: str = "Use shuffle=hl.ChunkShuffle()"
     """What a user can do about random reads of chunks that do not fit."""
 
@@ -59,7 +59,7 @@ class ChunkWindow:
 
     pattern: AccessPattern
     series: Hashable = None
-    """Names the order. The windows of a mixture's sources share it."""
+    """Identifies the order. The windows of a mixture's sources have the same one."""
     records_read: int = 0
     unfinished: dict[Hashable, CachedChunk] = dataclasses.field(
         default_factory=collections.OrderedDict
@@ -89,9 +89,9 @@ class ChunkWindow:
         return chunk.key in self.unfinished and age <= (self.pattern.lifetime or 0)
 
     def passed(self) -> list[CachedChunk]:
-        """The chunks that it needs no more.
+        """The chunks that the order no longer needs.
 
-        A finished chunk stays for one more read, which in a small source starts the next epoch.
+        A finished chunk is kept for one more read, since a small source needs it again at once.
         """
         found = [x for x in self.finished.values() if x.last_read < self.records_read]
         excess = len(self.unfinished) - self.pattern.capacity
@@ -140,7 +140,7 @@ class ChunkCache:
     def get(
         self, key: Hashable, size: int, offsets: np.ndarray, window: ChunkWindow
     ) -> CachedChunk:
-        """The chunk of `size` records of which these are to be read. It may yet need decoding."""
+        """A chunk's entry, which may not be decoded yet. Notes which records are being read."""
         with self._lock:
             chunk = self._chunks.get(key)
             # A pass in order must not drop what random reads have decoded.
@@ -168,7 +168,7 @@ class ChunkCache:
                 self._make_room(window, spared=chunk)
 
     def trim(self, window: ChunkWindow) -> None:
-        """Lets go of the chunks that a window has passed. It is called after each read."""
+        """Drops the chunks that the order no longer needs. It is called after each read."""
         if not (window.unfinished or window.finished):
             return
         with self._lock:
@@ -176,7 +176,7 @@ class ChunkCache:
                 self._drop(chunk)
             self._make_room(window)
             if self._nbytes > self.memory and not window.pattern.in_order:
-                # The words stay the same, since the loader gives each message only once.
+                # Reuse the first text, since the loader shows each distinct message once.
                 self._window_warning = self._window_warning or (
                     f"the open window of chunks takes {in_mebibytes(self._nbytes)}, and is held "
                     f"although chunk_memory is {in_mebibytes(self.memory)}. Lower ChunkShuffle's "

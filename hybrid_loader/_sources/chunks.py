@@ -16,7 +16,7 @@ from hybrid_loader._sources.fetches import AHEAD, RemoteChunk
 from hybrid_loader._storage.files import FetchedRanges
 
 Decode = Callable[[int], tuple[Any, int]]
-"""Gives the chunk with a number, in any form but None, and the bytes that it takes."""
+"""Decodes the chunk with this number. Returns it, in any form but None, and its size in bytes."""
 _NO_MEMORY = (
     "No record is at fault: memory ran out while a chunk was decoded. Lower chunk_memory or "
     "ChunkShuffle's window, or write smaller chunks."
@@ -51,7 +51,7 @@ class Reading:
 
     @classmethod
     def in_order(cls, cache: ChunkCache, lifetime: int | None = None) -> "Reading":
-        """For reads that belong to no step."""
+        """For reads in order that are not for a batch, such as the pass that plans a packing."""
         window = ChunkWindow(AccessPattern(lifetime, in_order=True))
         return cls(cache, window, passed=None if lifetime is None else {})
 
@@ -61,7 +61,7 @@ class Reading:
 
     @contextlib.contextmanager
     def of(self, records: int) -> Iterator[None]:
-        """Makes this the thread's current reading, while so many records are read."""
+        """Makes this the thread's current reading, for a read of this many records."""
         outer, _local.reading = _local.reading, self
         self.window.records_read += records
         try:
@@ -118,9 +118,9 @@ class Visit(NamedTuple):
     chunk: Any
     """As `decode` gave it. It is shared, so the user's code may only get copies."""
     places: np.ndarray
-    """Which of the indices lie in it, ascending."""
+    """The positions, among the indices that were asked for, of the records in this chunk."""
     offsets: np.ndarray
-    """Where they lie, from its first record."""
+    """The positions of those records within the chunk."""
 
 
 class Chunks:

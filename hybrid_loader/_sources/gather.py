@@ -1,4 +1,4 @@
-"""Taking rows from a NumPy array, on several cores if they are many bytes."""
+"""Taking rows from a NumPy array, on several cores if there is a lot to copy."""
 
 import multiprocessing
 import os

@@ -13,7 +13,7 @@ from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._sources.results import RecordsOrColumns, as_records, take
 
 Placed = tuple[np.ndarray, Any]
-"""The places that some records have among all, and those records as a settled result."""
+"""The positions of some records in the joined result, and those records as `settled` gives them."""
 
 
 def join(results: Iterable[Placed], count: int) -> Any:
@@ -64,7 +64,7 @@ class _JoinedColumns:
 
 
 class _Widened(RecordsOrColumns):
-    """Results such as int32 and int64, which a batch gives one dtype, and so can take in bulk."""
+    """Results that differ only as int32 and int64 do. In a batch they get the same dtype anyway."""
 
     def __init__(self, results: list[Placed], count: int) -> None:
         self._results, self._count = results, count
@@ -83,7 +83,7 @@ class _Widened(RecordsOrColumns):
 
 
 def _flatten(result: Any) -> tuple[list[np.ndarray], Any]:
-    """The columns and their form. That is None for records, and for masks, which would be lost."""
+    """The columns, and their structure and types. That is None for records and masked arrays."""
     if isinstance(result, list):
         return [], None
     columns, treedef = jax.tree.flatten(result)

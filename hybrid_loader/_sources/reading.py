@@ -32,7 +32,7 @@ def read_records(source: Source, indices: np.ndarray, *, copy: bool = False) -> 
         # Python wraps a `StopIteration` that passes through a generator, such as a dataset's read.
         wrapped = error.__cause__ if type(error) is RuntimeError else None
         failure = wrapped if isinstance(wrapped, StopIteration) else error
-    # After a wrong count, the records that have gone out may be those of other indices.
+    # After a wrong count, the records already yielded may belong to other indices.
     if len(indices) == 1 or isinstance(failure, CountError):
         yield from [Raised(failure)] * (len(indices) - given)
         return

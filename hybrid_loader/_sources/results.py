@@ -74,9 +74,9 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
 
 
 def settled(result: Any, count: int, *, copy: bool = False) -> Any:
-    """The result as a list of records or as `as_columns` gives it, with nothing left to read.
+    """The result as a list of records or as columns, but never as a lazy iterator.
 
-    With `copy`, it stays as it is when the source next fills a buffer of its own.
+    With `copy`, it does not change when the source reuses its buffers for the next read.
     """
     if isinstance(result, list | Iterator):
         return list(as_records(result, count, copy=copy))
@@ -85,7 +85,7 @@ def settled(result: Any, count: int, *, copy: bool = False) -> Any:
 
 
 def take(result: Any, offsets: np.ndarray) -> Any:
-    """Some records of a settled result."""
+    """Some records of what `settled` has returned."""
     if isinstance(result, list):
         return list(map(result.__getitem__, offsets.tolist()))
     # `take` is the faster, but would first copy the whole of an array that is not contiguous.
@@ -120,7 +120,7 @@ def _as_column(values: Any) -> np.ndarray:
 def _exactly(records: Iterator[Any], count: int) -> Iterator[Any]:
     given = 0
     for given, record in enumerate(records, 1):
-        # Looks before the last record goes out, since no caller asks for more than `count`.
+        # Check before yielding the last record, since no caller asks for more than `count`.
         if given == count and any(True for _ in records):
             raise CountError("more records", count)
         yield record

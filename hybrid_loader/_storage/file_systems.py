@@ -19,7 +19,10 @@ Info = Mapping[str, Any]
 """fsspec's description of a file or folder."""
 
 CONNECTIONS = 64
-_STAMPS = "generation ETag etag blob_id xet_hash sha256 Last-Modified LastModified mtime".split()  # noqa: SIM905
+_STAMPS = (
+    *("generation", "ETag", "etag", "blob_id", "xet_hash", "sha256"),
+    *("Last-Modified", "LastModified", "mtime"),
+)
 """The names under which file systems report something that changes with a file."""
 
 
@@ -225,12 +228,19 @@ class Hub(FileSystem):
         return self.client.ls(folder, detail=True, refresh=True)
 
     def fetch(self, path: str, start: int, stop: int, size: int, stamp: str | None) -> Fetched:
-        from huggingface_hub import constants, get_session, utils
+        from huggingface_hub import constants, utils
 
         headers = utils.build_hf_headers(token=self.client.token)
         headers |= {"Range": _range(start, stop), "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        response = get_session().get(self._download_url(path), headers=headers, timeout=timeout)
+        # Past the rate limit, this waits for as long as the Hub asks, which may be minutes.
+        response = utils.http_backoff(
+            "GET",
+            self._download_url(path),
+            headers=headers,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            retry_on_status_codes=429,
+            retry_on_exceptions=(),
+        )
         utils.hf_raise_for_status(response)
         tags = [
             _unquoted(step.headers.get(key))

@@ -1,4 +1,4 @@
-"""A file as it was when it was found, and reading ranges of it."""
+"""Reading byte ranges of a file, and checking that it has not changed since it was found."""
 
 import abc
 import bisect
@@ -105,7 +105,7 @@ class LocalFile(File):
         return cls(path, found.st_size, ascii(version), found.st_mtime_ns)
 
     def check_unchanged(self) -> None:
-        # This is not the whole version: chmod alters that, and some mounts renumber their inodes.
+        # Don't compare `version`: chmod changes it, and some mounts renumber their inodes.
         now = _stat(self.path)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
             raise errors.changed(self.path)

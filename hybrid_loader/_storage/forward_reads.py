@@ -12,7 +12,7 @@ BLOCK_BYTES = 2**20
 KEPT_BLOCKS = 16
 """Threads read a little out of order, so the latest blocks are kept for those that lag."""
 _MOST_STARTS = 12
-"""A file that must be started so often in one pass is not being read from front to back."""
+"""If a file has to be reopened this often in one pass, it is not being read in order."""
 
 
 class ForwardReads:
@@ -26,7 +26,7 @@ class ForwardReads:
         self._starts = collections.Counter[File]()
 
     def suits(self, file: File) -> bool:
-        """False once its reads have gone back so often that it had better be held whole."""
+        """False if reads have gone backwards so often that it is better to hold the whole file."""
         return self._starts[file] < _MOST_STARTS
 
     def read_ranges(self, file: File, size: int, ranges: Sequence[ByteRange]) -> list[bytes]:

@@ -33,7 +33,7 @@ class Answer(NamedTuple):
 
 def shown(url: str) -> str:
     """The URL, or a text with URLs in it, without the parts that may be secret."""
-    url = re.sub(r"(https?://)[^/\s]*@", r"\1", url)
+    url = re.sub(r"(https?://)[^/?\s]*@", r"\1", url)
     url = re.sub(r"(?<=://)([^/@:]*):[^/]*@", r"\1@", url)
     url = re.sub(r"(://[^?]*)\?[\w-]{2,}=[^/]*(&.*)?$", r"\1", url)
     return re.sub(r"(https?://[^?]*)\?.*", r"\1", url)

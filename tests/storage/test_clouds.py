@@ -129,6 +129,29 @@ def test_a_read_is_one_request_and_notices_a_change(tmp_path, kind):
             file.read(6, 9)
 
 
+def test_the_hubs_rate_limit_is_waited_out_by_its_own_client(tmp_path, monkeypatch):
+    monkeypatch.setattr(urls, "ATTEMPTS", 1)
+    write(tmp_path / "a.tar", b"0123456789")
+    with serve_hub(tmp_path) as (server, root, options):
+        (file,) = find(f"{root}/a.tar", options)
+        server.fail_every, server.failures = 2, [429]
+        assert file.read(6, 9) == b"678" and server.failed == 1
+
+
+def test_an_outage_of_s3_is_an_error_with_the_reason(tmp_path, monkeypatch):
+    write(tmp_path / "a.jsonl", b"1\n")
+    with serve_s3_objects(tmp_path) as (server, root, options):
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        (file,) = find(f"{root}/a.jsonl", options)
+        server.refusal = 503, *xml("ServiceUnavailable")
+        for patience, attempts in (600, 6), (0, 2):
+            monkeypatch.setattr(urls, "PATIENCE", patience)
+            server.reset()
+            with pytest.raises(hl.StorageError, match=f"{attempts} attempts .*ServiceUnavailable"):
+                file.read(0, 1)
+            assert server.requests == attempts
+
+
 def xml(code):
     said = f"<Code>{code}</Code><Message>It has expired.</Message><Token-0>{SECRET}</Token-0>"
     return "application/xml", f"<Error>{said}</Error>"
@@ -187,6 +210,7 @@ def test_a_presigned_url_is_only_asked_for_ranges(tmp_path):
     write(tmp_path / "empty.jsonl", b"")
     with Server(tmp_path, head=False) as server:
         source = hl.json_lines([f"{server.url}/{name}.jsonl?sig=1" for name in ("a", "empty")])
+        assert len(source) == 3
         assert all(wanted for method, _, wanted in server.log if method == "GET")
         server.reset()
         assert source[1] == 2 and server.log == [("GET", "/a.jsonl?sig=1", "bytes=2-2")]

@@ -20,6 +20,7 @@ STRAY += ["README.md", "LICENSE", "sub/dataset_info.json", "_notes.txt", "_delta
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(urls, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(urls, "PATIENCE", 600)
 
 
 @pytest.fixture

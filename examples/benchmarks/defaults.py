@@ -19,10 +19,10 @@ def compare(
     rounds: int = 3,
     **options: Any,
 ) -> None:
-    sizes = sizes[:1] if results.quick else sizes
     options["pad_value"] = 0  # The step sums all rows.
-    loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in sizes}
     default = hl.Loader(shuffle=True, **options)
+    others = [size for size in sizes if size != default.cache_size][: 1 if results.quick else None]
+    loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in others}
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
     race = results.race(f"By cache_size: {work}", runs, in_order, rounds, repeat)
@@ -44,7 +44,7 @@ def default_cache(results: Results, data: peers.Columns) -> None:
     compare(results, "tiny batches", stored(tiny, 8), [256, 2048, 16384], 12, rounds=7, **options)
 
     huge = rng.integers(0, 256, (400, int(2**20 * scale)), np.uint8)
-    compare(results, "50 MB batches", stored(huge, 50), [1, 2, 4], 4, source=huge, batch_size=50)
+    compare(results, "50 MB batches", stored(huge, 50), [1, 2, 4], 3, source=huge, batch_size=50)
 
     rows = list(tiny)
     compare(

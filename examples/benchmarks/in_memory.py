@@ -69,17 +69,15 @@ def compiled_epoch(results: Results, data: Columns) -> None:
 
 
 def scan_beside_peers(results: Results, data: Columns) -> None:
-    sizes = (4,) if results.quick else (8, 16, 32, 64, 128, 256, 469)
+    sizes = (4,) if results.quick else (16, 32, 64, 128, 256, 384)
     sweep = {f"jax-sgmc, cache of {x} batches": peers.sgmc_scan(data, BATCH, x) for x in sizes}
     in_order = stored(data, BATCH)
-    best = results.fastest("jax-sgmc, by cache size", sweep, in_order, rounds=3, repeat=4)
-    runs = {
-        "hybrid-loader": scanned(shuffled(data)),
-        best: sweep[best],
-        "cyreal, resident": peers.cyreal_scan(data, BATCH),
-    }
-    race = results.race("Epoch in scan, beside other loaders", runs, in_order, repeat=3)
+    best = results.fastest("jax-sgmc, by cache size", sweep, in_order, rounds=3, repeat=5)
+    runs = {"hybrid-loader": scanned(shuffled(data)), best: sweep[best]}
+    race = results.race("Epoch in scan, beside jax-sgmc", runs, in_order, rounds=11, repeat=5)
     results.at_least("scan, speed over jax-sgmc", race.ratio(best, "hybrid-loader"), 1.5, 2.6)
+    runs = {"cyreal, resident": peers.cyreal_scan(data, BATCH)}
+    results.race("Epoch in cyreal's scan, which has no cache", runs, in_order, rounds=3)
 
 
 def python_loop(results: Results, data: Columns) -> None:
@@ -150,7 +148,7 @@ def jitted_next(results: Results, data: Columns) -> None:
         for name, column in data.items():
             np.save(Path(folder, name), column)
             files[name] = np.load(Path(folder, f"{name}.npy"), mmap_mode="r")
-        sizes = (256,) if results.quick else (256, 1024, 4096, 16384)
+        sizes = (256,) if results.quick else (1024, 4096, 16384, 60_000)
         sweep = {
             f"cyreal, prefetch of {x:,}": peers.cyreal_disk_next(files, BATCH, x) for x in sizes
         }

@@ -1,10 +1,19 @@
-"""Trains a small transformer on packed code and prose, and resumes it with the same losses.
+"""Trains a small transformer for an epoch of compressed raw text, which it tokenises only once.
 
-Both corpora come from Python's standard library, and the tokens are bytes.
+python examples/language_model.py                   # on text from Python's standard library
+python examples/language_model.py --text "s3://corpus/*.jsonl.gz" --tokens s3://work/tokens \\
+    --checkpoints run                               # goes on from the latest checkpoint in run/
+
+Each line of the text is a JSON object with a "text". The tokens are its bytes.
 """
 
+import argparse
 import ast
+import gzip
+import hashlib
 import json
+import os
+import signal
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -15,44 +24,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 import hybrid_loader as hl
 
-LENGTH, BATCH, WIDTH, STEPS = 128, 16, 64, 100
+LENGTH, BATCH, WIDTH, SAVE_EVERY = 128, 16, 64, 40
+tokenised = []
 
 
-def write_corpora(folder):
-    """Functions go to JSON lines, and the paragraphs of docstrings to Parquet."""
-    code, prose = [], []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-m]*.py")):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.FunctionDef | ast.ClassDef) and (
-                doc := ast.get_docstring(node)
-            ):
-                prose += doc.split("\n\n")
-                del node.body[0]
-            if isinstance(node, ast.FunctionDef):
-                code.append(ast.unparse(node))
-    (folder / "code.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in code))
-    pq.write_table(pa.table({"text": prose}), folder / "prose.parquet", row_group_size=500)
+def tokenize(records):
+    tokenised.append(len(records))
+    return [np.frombuffer(record["text"].encode(), np.uint8) for record in records]
 
 
-def tokenize(record):
-    return np.frombuffer(record["text"].encode(), np.uint8)
-
-
-def load(folder):
-    """A loader to train on, and one for the held-out part of each corpus."""
-    code, prose = hl.json_lines(folder / "code.jsonl"), hl.parquet(folder / "prose.parquet")
-    train, held_out = {}, {}
-    for name, corpus in {"code": code, "prose": prose}.items():
-        most, rest = hl.split(hl.mapped(corpus, tokenize), [0.95, 0.05])
-        train[name] = hl.pack(most, LENGTH)
-        held_out[name] = hl.Loader(hl.pack(rest, LENGTH), BATCH)
-    mixture = hl.mix(train, {"code": 0.7, "prose": 0.3})
-    return hl.Loader(mixture, BATCH, shuffle=True), held_out
+def load(text, folder):
+    """A loader to train on, and one for the held-out documents."""
+    tokens = hl.prepare(hl.json_lines(text), tokenize, folder, batched=True)
+    print(f"tokenised {sum(tokenised)} documents of {len(tokens)}")
+    train, held_out = hl.split(tokens, [0.95, 0.05])
+    loader = hl.Loader(hl.pack(train, LENGTH), BATCH, shuffle=hl.ChunkShuffle())
+    return loader, hl.Loader(hl.pack(held_out, LENGTH), BATCH)
 
 
 class Transformer(nn.Module):
@@ -62,26 +52,25 @@ class Transformer(nn.Module):
         same_segment = nn.make_attention_mask(segments, segments, jnp.equal)
         visible = nn.combine_masks(same_segment, nn.make_causal_mask(segments))
         x = nn.Embed(256, WIDTH)(batch["tokens"]) + nn.Embed(LENGTH, WIDTH)(batch["positions"])
-        for _ in range(2):
-            x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x), mask=visible)
-            x += nn.Dense(WIDTH)(nn.relu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(x))))
+        x += nn.MultiHeadAttention(2)(nn.LayerNorm()(x), mask=visible)
+        x += nn.Dense(WIDTH)(nn.relu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(x))))
         return nn.Dense(256)(nn.LayerNorm()(x))
 
 
 model, optimizer = Transformer(), optax.adam(0.005)
 
 
-def loss_and_count(params, batch):
-    """A token predicts the next in its own segment. Padded rows are segment 0 throughout."""
+def loss_and_count(params, batch, mask):
+    """Each token predicts the next one in its own segment. Padding is segment 0."""
     logits, segments = model.apply(params, batch)[:, :-1], batch["segment_ids"]
-    counts = (segments[:, 1:] > 0) & (segments[:, 1:] == segments[:, :-1])
+    counts = (segments[:, 1:] > 0) & (segments[:, 1:] == segments[:, :-1]) & mask[:, None]
     targets = batch["tokens"][:, 1:].astype(jnp.int32)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     return jnp.stack([losses.sum(where=counts), counts.sum()])
 
 
 def train_step(trained, batch, mask):
-    loss, grads = jax.value_and_grad(lambda x: jnp.divide(*loss_and_count(x, batch)))(
+    loss, grads = jax.value_and_grad(lambda x: jnp.divide(*loss_and_count(x, batch, mask)))(
         trained["params"]
     )
     updates, moments = optimizer.update(grads, trained["moments"])
@@ -90,41 +79,62 @@ def train_step(trained, batch, mask):
 
 def add_losses(carry, batch, mask):
     params, totals = carry
-    return params, totals + loss_and_count(params, batch)
+    return params, totals + loss_and_count(params, batch, mask)
 
 
-def main(folder):
-    write_corpora(folder)
-    loader, held_out = load(folder)
-    params = jax.jit(model.init)(jax.random.key(0), loader.zeros())
-    trained = {"params": params, "moments": optimizer.init(params)}
-    state = loader.init_state()
-    trained, losses, state = loader.scan(train_step, trained, state, steps=STEPS, donate=True)
-    print(f"loss at the first step: {losses[0]:.4f}")
+@jax.jit
+def initialize(batch):
+    params = model.init(jax.random.key(0), batch)
+    return {"params": params, "moments": optimizer.init(params)}
 
-    with ocp.CheckpointManager(folder / "checkpoints") as manager:
-        data = ocp.args.JsonSave(loader.save_state(state))
-        manager.save(
-            STEPS, args=ocp.args.Composite(model=ocp.args.StandardSave(trained), data=data)
-        )
+
+def train(loader, manager, die_at):
+    trained, state = initialize(loader.zeros()), loader.init_state()
+    if step := manager.latest_step() or 0:
+        wanted = {"model": ocp.args.StandardRestore(trained), "data": ocp.args.JsonRestore()}
+        saved = manager.restore(step, args=ocp.args.Composite(**wanted))
+        trained, state = saved["model"], loader.load_state(saved["data"])
+    while steps := min(SAVE_EVERY, loader.steps_per_epoch - step):
+        trained, losses, state = loader.scan(train_step, trained, state, steps=steps, donate=True)
+        step += steps
+        values = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(trained))
+        digest = hashlib.sha256(values).hexdigest()[:16]
+        print(f"step {step}: loss {losses[-1]:.4f}, parameters {digest}", flush=True)
+        if die_at and step >= die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        items = ocp.args.StandardSave(trained), ocp.args.JsonSave(loader.save_state(state))
+        manager.save(step, args=ocp.args.Composite(model=items[0], data=items[1]))
         manager.wait_until_finished()  # The next scan writes over the arrays that are being saved.
-        trained, losses, state = loader.scan(train_step, trained, state, steps=STEPS, donate=True)
-        wanted = ocp.args.Composite(
-            model=ocp.args.StandardRestore(trained), data=ocp.args.JsonRestore()
-        )
-        saved = manager.restore(STEPS, args=wanted)
+    return trained["params"]
 
-    for name, corpus in held_out.items():
-        _, (total, count) = corpus.reduce(add_losses, (trained["params"], jnp.zeros(2)))
-        print(f"held-out {name}: perplexity {jnp.exp(total / count):.2f} on {count:.0f} bytes")
 
-    loader, _ = load(folder)
-    state = loader.load_state(saved["data"])
-    _, again, _ = loader.scan(train_step, saved["model"], state, steps=STEPS, donate=True)
-    print("last losses, undisturbed:", losses[-3:])
-    print("last losses, resumed:", again[-3:])
+def write_corpus(folder):
+    """Writes the paragraphs of some docstrings to four files, and returns a pattern for them."""
+    paragraphs = []
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-m]*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                paragraphs += (ast.get_docstring(node) or "").split("\n\n")
+    lines = [json.dumps({"text": text}) + "\n" for text in paragraphs if text]
+    for number in range(4):
+        with gzip.open(folder / f"{number}.jsonl.gz", "wt") as file:
+            file.writelines(lines[number::4])
+    return folder / "*.jsonl.gz"
+
+
+def main(args, scratch):
+    loader, held_out = load(args.text or write_corpus(scratch), args.tokens or scratch / "tokens")
+    with ocp.CheckpointManager(os.path.abspath(args.checkpoints or scratch / "run")) as manager:
+        params = train(loader, manager, args.die_at)
+    _, (total, count) = held_out.reduce(add_losses, (params, jnp.zeros(2)))
+    print(f"held-out perplexity {jnp.exp(total / count):.2f} on {count:.0f} bytes")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", help="a path, glob or URL of JSON lines files")
+    parser.add_argument("--tokens", help="a folder or URL in which to keep the tokens")
+    parser.add_argument("--checkpoints", help="a local folder for checkpoints")
+    parser.add_argument("--die-at", type=int, help="kill the process after this step, unsaved")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch))

@@ -22,6 +22,7 @@ from hybrid_loader._formats.tar_shards import tar_shards
 from hybrid_loader._loader.loader import Loader
 from hybrid_loader._order.by_length import by_length
 from hybrid_loader._order.chunks import ChunkShuffle
+from hybrid_loader._prepare.prepare import prepare
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.decode_image import DecodeImage
@@ -54,6 +55,7 @@ __all__ = [
     "mix",
     "pack",
     "parquet",
+    "prepare",
     "split",
     "subset",
     "tar_shards",

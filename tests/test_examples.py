@@ -1,10 +1,14 @@
+import itertools
 import re
 from pathlib import Path
+from pydoc_data import topics as pydoc_topics
 
 import numpy as np
 import pytest
 
 from tests.helpers import ROOT, finish, start_python
+from tests.prepare.tools import as_gzip
+from tests.s3_server import serve_bucket
 
 pytestmark = pytest.mark.slow
 
@@ -61,11 +65,23 @@ def test_parquet_trains_a_classifier():
     assert numbers(run("parquet.py"), "test accuracy")[0][0] > 93
 
 
-def test_a_language_model_learns_packed_text_and_resumes_with_the_same_losses():
-    out = run("language_model.py")
-    (code, _), (prose, _) = numbers(out, "perplexity")
-    assert code < 20 and prose < 20
-    assert numbers(out, "undisturbed:") == numbers(out, "resumed:") != []
+def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path, monkeypatch):
+    texts = [x for x in pydoc_topics.topics["specialnames"].splitlines() if len(x) > 40]
+    records = [{"text": x} for x in itertools.islice(itertools.cycle(texts), 3000)]
+    with serve_bucket() as bucket:
+        for number in range(3):
+            bucket.put(f"text/{number}.jsonl.gz", as_gzip(records[number::3]))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.options["endpoint_url"])
+        monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", bucket.options["endpoint_url"])
+        args = "--text", f"{bucket.url}/text/*.jsonl.gz", "--tokens", f"{bucket.url}/tokens"
+        args += "--checkpoints", tmp_path
+        process = start_python(ROOT / "examples/language_model.py", *args, "--die-at", 80)
+        killed, resumed = finish(process, code=-9)[0], run("language_model.py", *args)
+    (first, total), (second, _) = numbers(killed + resumed, "tokenised")
+    assert first >= total == 3000 and second < 50
+    _, unsaved = re.findall("step .*", killed)
+    assert unsaved.startswith("step 80:") and re.findall("step .*", resumed)[0] == unsaved
+    assert numbers(resumed, "perplexity")[0][0] < 20
 
 
 def test_fine_tuning_compiles_few_shapes_and_resumes_in_mid_epoch():

@@ -15,7 +15,7 @@ ROWS = [
     {"_formats"},
     {"_combine"},
     {"_device", "_engine"},
-    {"_loader"},
+    {"_loader", "_prepare"},
 ]
 BELOW = {layer: set().union(*ROWS[:number]) for number, row in enumerate(ROWS) for layer in row}
 BELOW["_device"] = {"_core", "_order"}

@@ -21,6 +21,7 @@ import in_memory
 import keyed_packing
 import on_storage
 import packing
+import preparing
 import sequences
 import tables
 
@@ -28,7 +29,7 @@ import tables
 def main() -> None:
     modules = in_memory, on_storage, decoding, tables, files, chunks, packing, drop_in
     modules += keyed_packing, accelerator, defaults, footprint
-    modules += buckets, sequences
+    modules += buckets, sequences, preparing
     benchmarks = {run.__name__: run for module in modules for run in module.BENCHMARKS}
     command.main(benchmarks, __doc__)
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._combine.base import is_in_memory, parts_of
+from hybrid_loader._combine.empty_packs import NothingToPackError
 from hybrid_loader._combine.pack_records import (
     Keys,
     as_dict,
@@ -175,7 +176,9 @@ class DocumentForm:
             failure = failure or Failure.of_record(record.error, index, self._source)
         if failure:
             raise failure.to_error()
-        raise ValueError("hl.pack has nothing to pack: the source, or every record, is empty.")
+        raise NothingToPackError(
+            "hl.pack has nothing to pack: the source, or every record, is empty."
+        )
 
 
 def _reworded(error: MismatchError) -> MismatchError:

@@ -4,10 +4,11 @@ import functools
 import operator
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from hybrid_loader._combine import empty_packs
 from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, is_listed
 from hybrid_loader._combine.documents import DocumentForm
 from hybrid_loader._combine.integers import compact, digest, search
@@ -17,6 +18,7 @@ from hybrid_loader._combine.pack_options import PackOptions, apply_too_long
 from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Plan, Segments
 from hybrid_loader._core import buffers
 from hybrid_loader._core.copies import is_mapped
+from hybrid_loader._formats.datasets import RecordList
 from hybrid_loader._sources.chunks import Chunks
 from hybrid_loader._sources.reading import read_record
 from hybrid_loader._sources.source import Source
@@ -211,4 +213,9 @@ def pack(
             f"has {len(opened)}. Pack it once, and store the rows."
         )
     lengths = None if lengths is None else given_lengths(lengths, options.keys, len(opened))
-    return Packed(opened, options, lengths, pad_value)
+    try:
+        return Packed(opened, options, lengths, pad_value)
+    except empty_packs.NothingToPackError:
+        if not empty_packs.is_allowed.get():
+            raise
+        return cast(Packed, RecordList([]))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_loader._combine import empty_packs
 from hybrid_loader._combine.documents import DocumentForm
 from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.pack_records import Keys
@@ -80,6 +81,8 @@ def apply_too_long(
         kept[:, long] = 0
         if kept.any():
             return Kept(compact(kept), none, long)
+        if empty_packs.is_allowed.get():
+            raise empty_packs.NothingToPackError
     row = int((lengths[:, long[0]] > capacities[:, 0]).argmax())
     finding = (
         f"{f'its {options.keys[row]!r}' if options.keys else 'it'} has {lengths[row, long[0]]} "

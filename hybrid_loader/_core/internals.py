@@ -77,7 +77,7 @@ def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator
     iterator = iter(single)
     _of_grain(iterator, "_prefetch_process")
     pipe = _of_grain(_of_grain(iterator, "_buffer"), "_writer")
-    with _spawning, _main_script(script):
+    with main_script(script):
         iterator.start_prefetch()
     _children.add(iterator._prefetch_process)
     pipe.close()  # Now the death of the process, even in mid-message, raises EOFError here.
@@ -95,9 +95,9 @@ def _of_grain(owner: Any, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _main_script(script: str) -> Iterator[None]:
+def main_script(script: str) -> Iterator[None]:
     """Replaces the main script, but only in the processes that the current thread spawns."""
-    original, thread = multiprocessing.spawn.get_preparation_data, threading.get_ident()
+    thread = threading.get_ident()
 
     def prepare(name: str) -> dict[str, Any]:
         data = original(name)
@@ -106,11 +106,19 @@ def _main_script(script: str) -> Iterator[None]:
             data["init_main_from_path"] = script
         return data
 
-    multiprocessing.spawn.get_preparation_data = prepare
-    try:
-        yield
-    finally:
-        multiprocessing.spawn.get_preparation_data = original
+    with _spawning:
+        original = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = prepare
+        try:
+            yield
+        finally:
+            multiprocessing.spawn.get_preparation_data = original
+
+
+def executor_size(executor: Any) -> int | None:
+    """The number of workers in one of Python's own pools, or None for another executor."""
+    size = getattr(executor, "_max_workers", None)
+    return size if isinstance(size, int) else None
 
 
 def release_worker(iterator: Any) -> None:

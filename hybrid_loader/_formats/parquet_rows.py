@@ -29,7 +29,7 @@ class Parquet(ChunkedSource):
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]
     ) -> None:
-        self._files, self._fill = files, dict(fill)
+        self._files, self.fill = files, dict(fill)
         self._keys = hive.partition_keys([file.path for file in files])
         self._footers = Footers(files)
         found = urls.at_once(functools.partial(self._inspect, columns), range(len(files)))
@@ -51,7 +51,7 @@ class Parquet(ChunkedSource):
 
     def __repr__(self) -> str:
         paths = [file.path for file in self._files]
-        return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self._fill or None!r})"
+        return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self.fill or None!r})"
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -73,8 +73,8 @@ class Parquet(ChunkedSource):
                 name not in stored or footer.schema.field(name).type != kind
             ):
                 array = _cast(array, kind, f"column {name!r} of {file.path}", self._floats)
-            if name in self._fill:
-                array = arrow_fill.filled(array, self._fill[name])
+            if name in self.fill:
+                array = arrow_fill.filled(array, self.fill[name])
             arrays[name] = array
         return pa.table(arrays)
 

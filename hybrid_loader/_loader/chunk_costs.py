@@ -61,8 +61,8 @@ def check(source: Source, order: Order, options: Options, fraction: float) -> No
             raise ValueError(
                 f"this order would decode {in_mebibytes(decoded // len(indices))} for each record, "
                 f"since the data's chunks take {in_mebibytes(total)} and chunk_memory is "
-                f"{in_mebibytes(options.chunk_memory)}. {remedy(source, options)}, or raise "
-                "chunk_memory."
+                f"{in_mebibytes(options.chunk_memory)}. {remedy(source, options)}, raise "
+                "chunk_memory, or store the records in smaller chunks with hl.prepare."
             )
 
 

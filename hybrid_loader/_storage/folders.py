@@ -69,6 +69,10 @@ class Folder(abc.ABC):
     def names(self) -> list[str]:
         """The sorted names of the files and subfolders, or none if the folder does not exist."""
 
+    def files(self) -> dict[str, File]:
+        """All the files by name, as they are now."""
+        return {name: file for name in self.names() if (file := self.file(name))}
+
     @abc.abstractmethod
     def delete(self, name: str) -> None:
         """Deletes a file, if it exists."""
@@ -237,6 +241,11 @@ class RemoteFolder(Folder):
         except FileNotFoundError:
             return []
         return sorted(x.name for x in entries if not x.name.startswith(DRAFTS))
+
+    def files(self) -> dict[str, File]:
+        """It takes one listing, if that tells each file's size and version."""
+        entries = [x for x in self.store.entries(self.location) if not x.is_folder]
+        return {x.location.rpartition("/")[2]: x for x in self.store.files_of(entries)}
 
     def delete(self, name: str) -> None:
         path = f"{self.location}/{name}"

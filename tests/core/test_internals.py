@@ -1,5 +1,6 @@
 """One test for each reliance on what Grain and Python do not promise."""
 
+import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -137,3 +138,10 @@ def test_the_main_thread_empties_the_marker_once_it_runs_python():
     done.acquire()
     eventually(lambda: not marker)
     assert seen == [{True}]
+
+
+def test_the_size_of_pythons_own_pools_is_known():
+    for kind in concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor:
+        with kind(3) as pool:
+            assert internals.executor_size(pool) == 3
+    assert internals.executor_size(concurrent.futures.Executor()) is None

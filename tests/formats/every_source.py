@@ -169,6 +169,11 @@ def packed_by_key(folder):
     return source, [row | arrays([added])[0] for row in rows]
 
 
+def prepared(folder):
+    rows = [{"id": id, "x": x} for id, x in zip(IDS, X, strict=True)]
+    return hl.prepare(rows, dict, folder / "prepared"), rows
+
+
 def segmentation(folder):
     images = hl.image_folder(folder / "images", classes=["a", "b", "none"])
     pairs = hl.mapped(images, lambda record: {**record, "mask": [[record["label"]]]})
@@ -204,6 +209,7 @@ OURS = {
 }
 SOURCES = OURS | {
     "packed by key": packed_by_key,
+    "prepared": prepared,
     "segmentation": segmentation,
     "Hugging Face": hugging_face,
     "zarr": in_zarr,

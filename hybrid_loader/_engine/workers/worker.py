@@ -25,7 +25,7 @@ from hybrid_loader._engine.workers import messages
 from hybrid_loader._engine.workers.child import WorkerDataset
 from hybrid_loader._engine.workers.messages import Command, Report, WorkerConfig
 
-_BOOT = str(Path(__file__).with_name("boot.py"))
+BOOT = str(Path(__file__).with_name("boot.py"))
 
 
 class Worker:
@@ -113,7 +113,7 @@ class Worker:
         One thread does both, because Linux kills the worker when the thread that spawned it ends.
         """
         try:
-            iterator, process = internals.start_worker(WorkerDataset(address, self._prefix), _BOOT)
+            iterator, process = internals.start_worker(WorkerDataset(address, self._prefix), BOOT)
         except BaseException as error:
             message = f"a worker could not be started. Try num_workers=0.\n\n{describe(error)}"
             return spawned.set_exception(RuntimeError(message))

@@ -1,0 +1,1 @@
+"""Running a function over a source once, and storing its results as Parquet."""

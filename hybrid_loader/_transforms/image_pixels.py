@@ -49,9 +49,12 @@ def loading(image: Image.Image) -> threading.Lock:
 def load(image: Image.Image) -> tuple[Orientation, Orientation]:
     """Decodes an image. Returns its file's orientation, and what is left to do of that.
 
-    The two differ for a TIFF, which Pillow turns upright as it loads.
+    The two differ for a TIFF, which Pillow turns upright as it loads. It then deletes the tag, so
+    the orientation is kept on the image, which may come again in the next epoch.
     """
-    before: Any = image_files.exif_orientation(image) if image.format == "TIFF" else None
+    if image.format == "TIFF" and getattr(image, "tile", None):
+        vars(image)["_hl_orientation"] = image_files.exif_orientation(image)
+    before: Any = vars(image).get("_hl_orientation")
     image.load()  # Some formats find their EXIF only as they load.
     left = _BY_EXIF.get(image_files.exif_orientation(image), UPRIGHT)
     return _BY_EXIF.get(before, left), left

@@ -56,6 +56,21 @@ def test_a_centre_crop_of_a_turned_image_and_of_its_mask_equal_pillows(format, o
             assert found[key].flags.c_contiguous and found[key].flags.writeable
 
 
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_an_open_tiff_keeps_its_orientation_from_one_epoch_to_the_next(orientation):
+    photo, tiff = (
+        Image.open(io.BytesIO(encode(x, "TIFF", exif=exif(orientation)))) for x in (NOISE, IDS)
+    )
+    expected = np.array(upright(encode(IDS, exif=exif(orientation))).convert("I"))
+    decode = hl.DecodeImage(expected.shape, masks=["mask"])
+    records = (
+        {"image": photo, "mask": IDS},
+        {"image": encode(NOISE, exif=exif(orientation)), "mask": tiff},
+    )
+    for record in records * 2:
+        views.assert_same(decode(record)["mask"], expected)
+
+
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_a_mask_gets_its_images_random_crop_and_flip(orientation):
     record = {"image": encode(NOISE, exif=exif(orientation)), "mask": encode(IDS)}

@@ -14,6 +14,8 @@ from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
 from hybrid_loader._sources.arrays import LazyArray
+from hybrid_loader._sources.chunk_cache import ChunkCache
+from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.source import Source, walk
 
 
@@ -154,6 +156,11 @@ def is_in_memory(source: Source) -> bool:
         or (isinstance(x, Columns | LazyArray) and x.is_in_memory)
         for x in walk(source)
     )
+
+
+def one_pass(source: Source) -> Reading:
+    """For reads in order outside a loader, so that they hold only a few chunks."""
+    return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
 
 
 def finite(given: Any, name: str) -> Source:

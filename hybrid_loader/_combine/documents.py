@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._combine.base import is_in_memory, parts_of
+from hybrid_loader._combine.base import is_in_memory, one_pass, parts_of
 from hybrid_loader._combine.empty_packs import NothingToPackError
 from hybrid_loader._combine.pack_records import (
     Keys,
@@ -16,7 +16,6 @@ from hybrid_loader._combine.pack_records import (
     by_key,
     is_scalar,
     lengths_in,
-    one_pass,
     read_until_failure,
 )
 from hybrid_loader._core.errors import (

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._combine.base import finite
+from hybrid_loader._combine.base import finite, one_pass
 from hybrid_loader._combine.window_reads import only_key, read_columns
 from hybrid_loader._schema.tables import is_column
 from hybrid_loader._schema.values import is_null
 from hybrid_loader._sources.arrays import is_array, is_sequence
-from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -49,7 +47,7 @@ def episode_edges(source: Source, episodes: Any) -> np.ndarray:
 
 def _edges_of_runs(source: Source, key: Any, size: int) -> np.ndarray:
     """It reads `size` ids at a time, so memory grows with the episodes and not with the rows."""
-    reading, last = Reading.in_order(ChunkCache(), source.longest_chunk() or None), None
+    reading, last = one_pass(source), None
     found: list[Any] = [[0]]
     for start in range(0, len(source), size):
         rows = np.arange(start, min(start + size, len(source)))

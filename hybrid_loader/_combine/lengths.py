@@ -10,13 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.pack_records import (
-    Keys,
-    by_key,
-    lengths_in,
-    one_pass,
-    read_until_failure,
-)
+from hybrid_loader._combine.base import one_pass
+from hybrid_loader._combine.pack_records import Keys, by_key, lengths_in, read_until_failure
 from hybrid_loader._core.arguments import checked_lengths
 from hybrid_loader._core.errors import Failure
 from hybrid_loader._sources.source import Source

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core.errors import FILTERED, MismatchError, Raised
-from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
 
@@ -106,8 +104,3 @@ def read_until_failure(source: Source, indices: list[int]) -> list[Any]:
         if type(record) is Raised:
             break
     return records
-
-
-def one_pass(source: Source) -> Reading:
-    """For reads in order outside a loader, so that they hold only a few chunks."""
-    return Reading.in_order(ChunkCache(), source.longest_chunk() or None)

@@ -1,6 +1,5 @@
 """Dividing a source at random."""
 
-import itertools
 import math
 import numbers
 import warnings
@@ -47,7 +46,7 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
     counts = _counts(sizes, count)
     if np.count_nonzero(counts) > 1 and _has_overlapping_windows(opened):
         raise ValueError(
-            "hl.split got windows that overlap, so the same rows would be on both sides. Split "
+            "hl.split got windows that overlap, so the same rows would be on both sides. Cut "
             "the series first, and then take windows of each part, as in hl.windows(series[:cut], "
             "length) and hl.windows(series[cut:], length). hl.subset takes a slice or whole "
             "episodes from any source."
@@ -59,7 +58,8 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
         indices = np.arange(start, min(count, start + _AT_ONCE), dtype=np.uint32)
         owners[indices] = ends.searchsorted(permute(keys, indices, count, walk_in_numpy), "right")
     order = compact(owners.argsort(kind="stable"))
-    return [Subset(opened, order[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
+    parts = np.split(order, ends[:-1])
+    return [Subset(opened, x, is_random=0 < len(x) < count) for x in parts]
 
 
 def _has_overlapping_windows(source: Source) -> bool:

@@ -14,9 +14,10 @@ from hybrid_loader._sources.source import Source
 class Subset(Selection):
     """Record i is record `which[i]` of the source."""
 
-    def __init__(self, source: Source, which: range | np.ndarray) -> None:
+    def __init__(self, source: Source, which: range | np.ndarray, is_random: bool = False) -> None:
+        """`is_random` is true if `hl.split` has left out records at random."""
         super().__init__([source], len(which))
-        self._which = which
+        self._which, self.is_random = which, is_random
 
     def __repr__(self) -> str:
         return f"subset({self._source!r}, {self.digest})"

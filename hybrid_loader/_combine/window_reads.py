@@ -203,6 +203,10 @@ def _one_window(values: list[Any]) -> np.ndarray:
     if kinds == {list}:
         with contextlib.suppress(ValueError):
             return to_array(values, "the window")
+    if kinds & {list, *NUMBERS} and any(isinstance(x, np.ndarray | np.generic) for x in values):
+        # One part of a concat may give Python's values, and the next NumPy's.
+        with contextlib.suppress(ValueError):
+            values = [_as_array(x) if type(x) in {list, *NUMBERS} else x for x in values]
     if all(isinstance(x, np.ndarray | np.generic) for x in values):
         # The parts of a concat may differ in width. A masked scalar has lost its dtype.
         dtypes = {x.dtype for x in values if x is not np.ma.masked}

@@ -70,12 +70,20 @@ class Windows(Source, LazyArray):
 
     def __getitem__(self, which: Any) -> Any:
         """One window, or for a slice or an array of indices, several of them stacked."""
+        if isinstance(which, tuple):
+            raise IndexError("windows take one index. Write windows[i][j], not windows[i, j].")
         if isinstance(which, slice):
             return self.take(np.arange(*which.indices(len(self))))
         if not np.ndim(which):
             return super().__getitem__(which)
         indices = np.asarray(which)
-        indices = np.flatnonzero(indices) if indices.dtype == bool else indices
+        if indices.dtype == bool and indices.shape == (len(self),):
+            indices = np.flatnonzero(indices)
+        if indices.size and indices.dtype.kind not in "iu":
+            raise IndexError(
+                f"the indices must be integers, or one boolean for each of the {len(self)} "
+                f"windows, but are {indices.dtype} of shape {indices.shape}."
+            )
         if ((indices < -len(self)) | (indices >= len(self))).any():
             raise IndexError(f"an index is outside the {len(self)} windows.")
         return self.take(indices.astype(np.int64) % len(self))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._combine import offsets
-from hybrid_loader._combine.base import finite
+from hybrid_loader._combine.base import Selection, finite
 from hybrid_loader._combine.episodes import episode_edges, is_key
-from hybrid_loader._combine.window_reads import (
-    check_keys,
-)
+from hybrid_loader._combine.mapped import Mapped
+from hybrid_loader._combine.subset import Subset
+from hybrid_loader._combine.window_reads import check_keys
 from hybrid_loader._combine.windowed import Windows
 from hybrid_loader._core.arguments import integer
 from hybrid_loader._core.limits import MAX_RECORDS
@@ -23,15 +23,16 @@ from hybrid_loader._sources.source import Source
 
 
 def windows(
-    source: Any, length: Any, stride: int = 1, *, episodes: Any = None, pad: bool = False
+    array: Any, length: Any, stride: int = 1, *, episodes: Any = None, pad: bool = False
 ) -> Windows:
     """Windows over the rows of a series, which are read only when they are needed.
 
-    A window is a record of the source with one more axis in front, for its rows. Windows that are
+    A window is a record of the series with one more axis in front, for its rows. Windows that are
     one array can also be a column of a dict or tuple.
 
     Args:
-        source: An array, or any other finite source whose records are arrays or dicts of arrays.
+        array: The series. It may also be any other finite source whose records are arrays or dicts
+            of arrays.
         length: A number of rows; or their offsets from the window's anchor row, as in
             `[-6, 0, 24]`; or a dict of either by key, which leaves the other keys out.
         stride: The number of rows from one anchor to the next.
@@ -50,23 +51,52 @@ def windows(
             f"pad must be True or False, but is {pad!r}. Padding repeats the row at the edge."
         )
     length, stride = offsets.parse(length, pad), integer("stride", stride, 1, MAX_RECORDS)
-    if isinstance(episodes, str) and xarrays.is_xarray(source) and episodes in source.coords:
-        episodes = source[episodes]
-    source = _open(source, by_key=isinstance(length, dict) or is_key(episodes))
+    if xarrays.is_xarray(array):
+        array, episodes = _narrow_xarray(array, length, episodes)
+    source = _open(array, by_key=isinstance(length, dict) or is_key(episodes))
     if not len(source):
         raise ValueError("the source of hl.windows is empty. A window needs at least one row.")
     if isinstance(length, dict) and isinstance(source, Columns):
         check_keys(source.tree, list(length), "length")
+    every = offsets.union(length)
+    if len(every) > 1 and _has_random_gaps(source):
+        raise ValueError(
+            "hl.windows got a part of hl.split, whose rows are drawn at random, so a window would "
+            "skip rows. Cut the series with hl.subset, by a slice or by a mask of whole episodes. "
+            "If the gaps do not matter, pass hl.subset(source, part.indices)."
+        )
     edges = episode_edges(source, episodes)
     found = Windows(source, length, stride, edges, bool(pad))
     if not len(found):
-        every = offsets.union(length)
         most = "the source" if episodes is None else "the longest episode"
         raise ValueError(
             f"length must be within the {np.diff(edges).max()} rows of {most}, but a window "
             f"needs {max(0, every[-1]) - min(0, every[0]) + 1}. Shorten it, or pass pad=True."
         )
     return found
+
+
+def _narrow_xarray(data: Any, length: Any, episodes: Any) -> tuple[Any, Any]:
+    """Drops the variables that no option names, and looks up `episodes` if it is a coordinate."""
+    names = set(data.data_vars) if xarrays.is_dataset(data) else set()
+    key = episodes if is_key(episodes) else None
+    ids = data.coords[key] if key in list(data.coords) else None
+    if isinstance(length, dict) and length.keys() <= names:
+        data = data.drop_vars(names - {*length, key})
+    if ids is None:
+        return data, episodes
+    if ids.dims != (first := xarrays.first_dimension(data),):
+        raise ValueError(
+            f"episodes names the coordinate {key!r}, which lies along {ids.dims}, but the rows lie "
+            f"along {first!r}. Name a coordinate of that dimension, or transpose the data."
+        )
+    return data, ids
+
+
+def _has_random_gaps(source: Source) -> bool:
+    if isinstance(source, Subset) and source.is_random:
+        return True
+    return isinstance(source, Selection | Mapped) and any(map(_has_random_gaps, source.sources))
 
 
 def _open(given: Any, by_key: bool) -> Source:
@@ -81,7 +111,7 @@ def _open(given: Any, by_key: bool) -> Source:
 
 
 def _is_numbers(row: Any) -> bool:
-    """False for a record with fields, and for a tuple of columns."""
+    """False for a record with fields, a tuple of columns, and bytes, whose NULs NumPy would cut."""
     if isinstance(row, tuple):
         return all(isinstance(x, numbers.Number | np.generic | str | tuple) for x in row)
-    return not isinstance(row, Mapping) and not dataclasses.is_dataclass(row)
+    return not isinstance(row, Mapping | bytes) and not dataclasses.is_dataclass(row)

@@ -23,14 +23,41 @@ def is_xarray(value: Any) -> bool:
     return isinstance(value, tuple(getattr(module, x, ()) for x in ("DataArray", "Dataset")))
 
 
+def is_dataset(value: Any) -> bool:
+    return isinstance(value, sys.modules["xarray"].Dataset)
+
+
 def to_columns(value: Any) -> Any:
     """An array for a `DataArray`, and a dict of them for the data variables of a `Dataset`."""
-    if not isinstance(value, sys.modules["xarray"].Dataset):
+    first_dimension(value)
+    if not is_dataset(value):
+        return _to_array(value.variable)
+    return {name: _to_array(x.variable) for name, x in value.data_vars.items()}
+
+
+def first_dimension(value: Any) -> Any:
+    """The dimension that numbers the rows. It raises unless every variable starts with that one.
+
+    The error does not guess which is meant: `(time, lat)` beside `(lat,)` could be read either way.
+    """
+    if not is_dataset(value):
         if not value.dims:
             raise ValueError("the DataArray has no dimensions, but its first must number the rows.")
-        return _to_array(value.variable)
-    _check_first_dimension({name: x.dims for name, x in value.data_vars.items()})
-    return {name: _to_array(x.variable) for name, x in value.data_vars.items()}
+        return value.dims[0]
+    names = collections.defaultdict(list)
+    for name, variable in value.data_vars.items():
+        names[variable.dims[:1]].append(name)
+    if not any(names):
+        raise ValueError("the Dataset has no data variables with a dimension to number the rows.")
+    if len(names) > 1:
+        found = "; ".join(f"{repr(x[0]) if x else 'none'} for {own}" for x, own in names.items())
+        raise ValueError(
+            "every variable of the Dataset must start with the dimension that numbers the rows, "
+            f"but their first dimensions are: {found}. Leave out those that lack it with "
+            ".drop_vars, or repeat them with .expand_dims. If they have it in another place, use "
+            ".transpose(dimension, ...)."
+        )
+    return next(iter(names))[0]
 
 
 def fingerprint(value: Any) -> str:
@@ -38,10 +65,8 @@ def fingerprint(value: Any) -> str:
 
     Checkpoints hold it, so it must never change.
     """
-    variables = getattr(value, "data_vars", None) if hasattr(type(value), "data_vars") else None
-    shapes = [
-        (str(x.name), x.shape) for x in ([value] if variables is None else variables.values())
-    ]
+    variables = value.data_vars.values() if is_dataset(value) else [value]
+    shapes = [(str(x.name), x.shape) for x in variables]
     found = hashlib.sha256(repr(sorted(shapes)).encode())
     for name in sorted(value.coords, key=str):
         labels = value.coords[name].variable
@@ -88,30 +113,6 @@ def _chunk_sizes(variable: Any) -> Any:
     if size is None and len(stored) == variable.ndim:  # The dimension has been renamed.
         size = next((x for name, x in stored.items() if name not in variable.dims), None)
     return int(np.max(size)) if size else None
-
-
-def _check_first_dimension(dims: dict[Any, tuple[Any, ...]]) -> None:
-    if not dims:
-        raise ValueError("the Dataset has no data variables. A loader needs at least one.")
-    firsts = collections.Counter(x[0] for x in dims.values() if x)
-    if not firsts:
-        raise ValueError("no variable of the Dataset has a dimension to number the rows.")
-    later = {name for x in dims.values() for name in x[1:]}
-    shared = set.intersection(*map(set, dims.values()))
-    # The likeliest to be meant. If the variables agree, there is only one.
-    first = max(firsts, key=lambda name: (name in shared, name not in later, firsts[name]))
-    if lacking := [name for name, x in dims.items() if first not in x]:
-        raise ValueError(
-            f"the Dataset is read along {first!r}, but the variables {lacking} lack that "
-            f"dimension. Leave them out with .drop_vars({lacking}), or repeat each for every row "
-            f"with .expand_dims({{{first!r}: data.sizes[{first!r}]}})."
-        )
-    if moved := [name for name, x in dims.items() if x[0] != first]:
-        raise ValueError(
-            f"every variable of the Dataset must start with the same dimension, but {moved} do "
-            f"not start with {first!r}. Put the one to read along first, as in "
-            f".transpose({first!r}, ...)."
-        )
 
 
 def _label_bytes(labels: Any) -> bytes:

@@ -61,7 +61,7 @@ def test_windows_that_share_more_than_a_row_are_not_split(nest):
     series = np.arange(100)
     shared = hl.windows(series, 6, 4)
     for source in shared, {"n": np.arange(24), "x": shared}, hl.windows(shared, 1):
-        with pytest.raises(ValueError, match="Split the series first"):
+        with pytest.raises(ValueError, match="Cut the series first"):
             hl.split(nest(source), [0.5, 0.5])
     for source in hl.windows(series, 5, 4), hl.subset(shared, slice(None, None, 2)):
         assert all(hl.split(nest(source), [0.5, 0.5]))

@@ -433,14 +433,14 @@ def test_a_bad_row_fails_only_the_windows_that_hold_it():
         ({"episodes": np.where(IDS == 9, np.nan, IDS)}, "episodes has a null in row 11"),
         ({"episodes": [None, *IDS[1:].tolist()]}, "episodes has a null in row 0"),
         ({"episodes": True}, "episodes must be an array"),
-        ({"source": IDS, "episodes": "id"}, "episodes names the key 'id', but .* no keys"),
-        ({"source": lambda: iter([1])}, "the source of hl.windows has no length"),
-        ({"source": IDS[:0], "pad": True}, "the source of hl.windows is empty"),
+        ({"array": IDS, "episodes": "id"}, "episodes names the key 'id', but .* no keys"),
+        ({"array": lambda: iter([1])}, "the source of hl.windows has no length"),
+        ({"array": IDS[:0], "pad": True}, "the source of hl.windows is empty"),
     ],
 )
 def test_bad_options_are_named_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        hl.windows(**{"source": DATA, "length": 2} | options)
+        hl.windows(**{"array": DATA, "length": 2} | options)
 
 
 def test_split_refuses_just_the_windows_that_share_rows():
@@ -455,3 +455,39 @@ def test_split_refuses_just_the_windows_that_share_rows():
     assert is_refused(3, episodes="id", pad=True) and is_refused([0, 2, 4], 2)
     assert not is_refused([0, 5], 2) and not is_refused(4, 3, episodes="id", pad=True)
     assert not is_refused(8, episodes=np.arange(ROWS) // 8)  # One window for each episode.
+
+
+def test_windows_of_a_random_split_are_refused_since_they_would_skip_rows():
+    part = hl.split(DATA, [0.5, 0.5])[0]
+    for source in part, hl.mapped(hl.concat([DATA, hl.subset(part, slice(9))]), dict):
+        with pytest.raises(ValueError, match=r"a part of hl\.split, .* would skip rows"):
+            hl.windows(source, {"state": [0], "action": [1]}, episodes="id")
+    assert len(hl.windows(part, 1)) == 20
+    assert len(hl.windows(hl.subset(DATA, part.indices), 2)) == 19
+    assert len(hl.windows(hl.split(DATA, [ROWS, 0])[0], 2)) == ROWS - 1
+    documents = hl.split([[1, 2]] * 8, [4, 4])[0]
+    assert len(hl.windows(hl.pack(documents, 2), 2)) == 3
+
+
+def test_a_window_crosses_from_pythons_values_to_numpys():
+    columns = {"x": np.float32([[4, 5], [6, 7]]), "y": np.float32([2, 3]), "n": np.int32([2, 3])}
+    records = [{"x": [2.0 * i, 2.0 * i + 1], "y": float(i), "n": i} for i in range(2)]
+    batch = next(iter(hl.Loader(hl.windows(hl.concat([records, columns]), 2), 3)))
+    rows = np.int32([[0, 1], [1, 2], [2, 3]])
+    expected = {"x": np.float32(2 * rows[..., None] + [0, 1]), "y": np.float32(rows), "n": rows}
+    assert_same(batch, expected)
+
+
+def test_a_list_of_bytes_keeps_the_zeros_at_their_ends():
+    frames = [b"a\0", b"bc\0\0", b"\0"]
+    assert hl.windows(frames, 2)[:].tolist() == [frames[:2], frames[1:]]
+
+
+def test_indices_that_would_give_other_windows_than_numpy_does_are_refused():
+    windows = hl.windows(array=np.arange(9), length=2, stride=1)
+    for which in [True, False], [1.5]:
+        with pytest.raises(IndexError, match="one boolean for each of the 8 windows"):
+            windows[which]
+    with pytest.raises(IndexError, match="windows take one index"):
+        windows[3, 1]  # It must not give the windows 3 and 1.
+    assert windows[[]].shape == (0, 2)

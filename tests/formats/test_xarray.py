@@ -145,15 +145,24 @@ def test_every_variable_must_start_with_the_same_dimension():
     land = xr.DataArray(np.eye(2, 3, dtype=np.int32), dims=("y", "x"))
     static = xr.Dataset({"land": land, "crs": 0, **data.data_vars}).drop_vars("n")
     for source in static, {"inputs": static}, (static, np.arange(2)):
-        with pytest.raises(ValueError, match=r"along 'time', but the variables \['land', 'crs'\]"):
+        with pytest.raises(ValueError, match=r"'y' for \['land'\]; none for \['crs'\]; 'time' for"):
             hl.Loader(source, 2)
-    with pytest.raises(ValueError, match=r"\['heat'\] do not start with 'time'.*transpose"):
+    with pytest.raises(ValueError, match=r"'x' for \['heat'\]; 'time' for \['n', 'm'\].*transpose"):
         hl.Loader(data.transpose("x", ...).assign(m=data["n"]), 2)
     repeated = data.assign(land=land.expand_dims({"time": data.sizes["time"]}))
     assert_same(next(iter(hl.Loader(repeated, 2)))["land"], np.stack([land.values] * 2))
     for empty in xr.Dataset(), xr.Dataset({"a": 1}), xr.DataArray(1):
         with pytest.raises(ValueError, match=r"no (data variables|variable|dimensions)"):
             hl.Loader(empty, 2)
+
+
+def test_windows_need_only_the_variables_that_they_name():
+    data = weather().assign(land=(("y", "x"), np.eye(2, 3)), run=("time", np.arange(TIMES) // 8))
+    for source in data, data.set_coords("run"):
+        windows = hl.windows(source, {"n": [-1, 6]}, episodes="run")
+        assert windows[:]["n"].tolist() == [[x, x + 7] for x in range(0, TIMES, 8)]
+    with pytest.raises(ValueError, match=r"'x', which lies along \('x',\), but the rows .* 'time'"):
+        hl.windows(data["heat"][:3], 1, episodes="x")  # It has as many labels as there are times.
 
 
 def test_times_and_text_come_as_in_any_table(tmp_path):

@@ -24,7 +24,7 @@ def module(monkeypatch):
 
 
 def race(run, **options):
-    return harness.Results(quick=True).race("work", {"it": run}, harness.stored(DATA, 8), **options)
+    return harness.Results(smoke=True).race("work", {"it": run}, harness.stored(DATA, 8), **options)
 
 
 def test_a_race_fails_if_a_contestant_loses_or_repeats_a_record_or_does_not_shuffle():
@@ -47,18 +47,18 @@ def test_a_race_checks_the_warm_up_and_every_run_of_every_round(wrong):
     in_order, calls = harness.checksum([1, 2]), iter(range(5))
     runs = {"it": lambda: harness.checksum([4 if next(calls) == wrong else 3])}
     with pytest.raises(AssertionError, match="it lost or repeated"):
-        harness.Results(quick=False).race("work", runs, in_order, rounds=2, repeat=2)
+        harness.Results(smoke=False).race("work", runs, in_order, rounds=2, repeat=2)
 
 
 def test_contestants_that_read_different_records_are_checked_against_their_own():
     in_order = {"few": harness.checksum([1, 2]), "many": harness.checksum([1, 2, 3])}
     runs = {"few": lambda: harness.checksum([3]), "many": lambda: harness.checksum([3])}
     with pytest.raises(AssertionError, match="many lost or repeated"):
-        harness.Results(quick=True).race("work", runs, in_order)
+        harness.Results(smoke=True).race("work", runs, in_order)
 
 
 def test_a_sweep_picks_the_setting_with_the_lowest_median():
-    results, total = harness.Results(quick=True), harness.checksum([3])
+    results, total = harness.Results(smoke=True), harness.checksum([3])
     earlier = {"small": [1, 9, 9, 9], "medium": [5, 5, 5, 99], "large": [7, 7, 7, 7]}
     results.races["sweep"] = harness.Race(earlier)
     runs = dict.fromkeys(earlier, lambda: total)
@@ -108,7 +108,7 @@ def test_a_part_with_checks_of_its_own_notices_a_faulty_loader(
     loader, data = hl.Loader, module("command").load_images(None, 1000)
     monkeypatch.setattr(hl, "Loader", lambda *args, **options: loader(*args, **options | fault))
     with pytest.raises(AssertionError, match=error):
-        getattr(module(file), part)(harness.Results(quick=True), data)
+        getattr(module(file), part)(harness.Results(smoke=True), data)
 
 
 def meets(results, _):
@@ -179,7 +179,7 @@ def test_quick_runs_the_headline_parts_on_real_work_and_needs_a_figure_from_each
     monkeypatch.setattr(module("headlines"), "HEADLINES", rows)
 
     def headline(results, data, target):
-        sizes.append((results.quick, len(data["label"])))
+        sizes.append((results.smoke, len(data["label"])))
         results.at_least(target, 2, must=1)
 
     parts = {row.part: lambda *args, row=row: headline(*args, row.target) for row in rows}

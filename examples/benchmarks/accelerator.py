@@ -49,7 +49,7 @@ def small_batches(results: Results, data: peers.Columns) -> None:
 
 def large_images(results: Results) -> tuple[peers.Columns, int]:
     """An epoch of 16 batches, and their size: 256 images of 224 x 224 x 3 bytes on a GPU."""
-    batch_size, side = (4, 16) if results.quick else (32, 224) if on_cpu() else (256, 224)
+    batch_size, side = (4, 16) if results.smoke else (32, 224) if on_cpu() else (256, 224)
     rng, count = np.random.default_rng(0), 16 * batch_size
     images = rng.integers(0, 256, (count, side, side, 3), np.uint8)
     return {"image": images, "label": rng.integers(0, 1000, count, np.int32)}, batch_size
@@ -152,7 +152,7 @@ def large_batches_long_step(results: Results, _: peers.Columns) -> None:
 def donated_memory(results: Results, _: peers.Columns) -> None:
     # This process may have set aside most of the GPU already.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    command = [sys.executable, __file__, str(2**26 if results.quick else 2**30)]
+    command = [sys.executable, __file__, str(2**26 if results.smoke else 2**30)]
     ratio = float(subprocess.check_output(command, env=environment))
     name = "peak memory with donate=True, over the carry and the blocks in flight"
     note(results, name, ratio, 1.1, 1)

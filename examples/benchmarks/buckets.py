@@ -99,7 +99,7 @@ def epoch(url: str, shuffle: Any) -> np.ndarray:
 
 
 def slow_server(results: Results, data: Any) -> None:
-    groups = 8 if results.quick else 200
+    groups = 8 if results.smoke else 200
     numbers = np.random.default_rng(0).integers(2**20, size=groups * ROWS, dtype=np.int32)
     pq.write_table(pa.table({"x": numbers}), sink := pa.BufferOutputStream(), row_group_size=ROWS)
     file = sink.getvalue().to_pybytes()

@@ -119,7 +119,7 @@ def mixing(results: Results, data: peers.Columns) -> None:
     }
     for name, order in orders.items():
         labels, scores = [], []
-        for seed in range(1 if results.quick else 3):
+        for seed in range(1 if results.smoke else 3):
             batches, numbers = order(seed), []
             params = quickstart["init"](first := next(batches))
             for batch in itertools.chain([first], batches):

@@ -72,7 +72,7 @@ def jpegs(results: Results, _: peers.Columns) -> None:
     import torch.utils.data  # noqa: F401  # Not to be timed with the first batch.
 
     rng = np.random.default_rng(0)
-    distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.quick else 32
+    distinct, copies = [make_jpeg(rng) for _ in range(128)], 1 if results.smoke else 32
     in_order = copies * stored(np.stack(list(map(decode, distinct))), OPTIONS["batch_size"])
     starts: dict[str, list[float]] = {}
     workers: dict[str, set[psutil.Process]] = {}
@@ -102,7 +102,7 @@ def jpegs(results: Results, _: peers.Columns) -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = write_shards(folder, distinct * copies)
         started("Grain", with_grain).close()
-        for _ in range(1 if results.quick else TEAMS):
+        for _ in range(1 if results.smoke else TEAMS):
             race = race_new_workers()
     results.at_least("JPEGs, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 0.8, 1.5)
     for name, seconds in starts.items():
@@ -158,7 +158,7 @@ def photos(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader
 
     warnings.filterwarnings("ignore", "os.fork")
-    count, crop = 128 if results.quick else 1536, hl.DecodeImage(224, crop="random")
+    count, crop = 128 if results.smoke else 1536, hl.DecodeImage(224, crop="random")
 
     in_order = stored(np.arange(1, count + 1), OPTIONS["batch_size"])
 
@@ -176,7 +176,7 @@ def photos(results: Results, _: peers.Columns) -> None:
 
     with tempfile.TemporaryDirectory() as name:
         write_photos(Path(name), count)
-        for _ in range(1 if results.quick else 2):
+        for _ in range(1 if results.smoke else 2):
             race = race_new_workers(Path(name))
     results.at_least("photos, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 1.4, 2)
 

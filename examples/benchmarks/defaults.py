@@ -21,7 +21,7 @@ def compare(
 ) -> None:
     options["pad_value"] = 0  # The step sums all rows.
     default = hl.Loader(shuffle=True, **options)
-    others = [size for size in sizes if size != default.cache_size][: 1 if results.quick else None]
+    others = [size for size in sizes if size != default.cache_size][: 1 if results.smoke else None]
     loaders = {str(size): hl.Loader(shuffle=True, cache_size=size, **options) for size in others}
     name = f"default ({default.cache_size})"
     runs = {name: scanned(default)} | {size: scanned(x) for size, x in loaders.items()}
@@ -34,7 +34,7 @@ def compare(
 
 def default_cache(results: Results, data: peers.Columns) -> None:
     """Each round takes many blocks of every size, or read-ahead would work off the clock."""
-    rng, scale = np.random.default_rng(0), 0.01 if results.quick else 1
+    rng, scale = np.random.default_rng(0), 0.01 if results.smoke else 1
     compare(
         results, "images", stored(data, 128), [8, 16, 64, 128], 10, 5, source=data, batch_size=128
     )
@@ -58,7 +58,7 @@ def default_cache(results: Results, data: peers.Columns) -> None:
 
 def default_cache_with_workers(results: Results, _: peers.Columns) -> None:
     """Records so cheap that the price of a refill shows."""
-    with small_shards(results.quick) as (rows, paths):
+    with small_shards(results.smoke) as (rows, paths):
         source = hl.array_records(paths)
         options: dict[str, Any] = {"batch_size": 128, "transforms": [parse], "num_workers": 2}
         work = "small records, 2 workers"

@@ -39,8 +39,8 @@ class EachEpoch:
 def padded_texts(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader
 
-    rng, count = np.random.default_rng(0), 3200 if results.quick else 20_000
-    lengths = rng.lognormal(5, 0.8, count).astype(int).clip(1, 16 if results.quick else 1024)
+    rng, count = np.random.default_rng(0), 3200 if results.smoke else 20_000
+    lengths = rng.lognormal(5, 0.8, count).astype(int).clip(1, 16 if results.smoke else 1024)
     texts = [rng.integers(1, 50_000, length, np.int32) for length in lengths]
     sampler = hl.by_length(lengths, BATCH)
     # It is faster with no workers, on work this light.
@@ -67,7 +67,7 @@ def as_numpy(batches: Iterable[dict[str, Any]]) -> Iterator[dict[str, np.ndarray
 def generator(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader, IterableDataset
 
-    count = 640 if results.quick else 32_000
+    count = 640 if results.smoke else 32_000
     features = np.random.default_rng(0).integers(0, 1000, (count, 16), np.int32)
 
     def records() -> Iterator[dict[str, Any]]:
@@ -99,8 +99,8 @@ def web_dataset(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader
 
     warnings.filterwarnings("ignore", "os.fork")
-    rng, shards = np.random.default_rng(0), 2 if results.quick else 8
-    jpegs = [make_jpeg(rng) for _ in range(64 if results.quick else 256)]
+    rng, shards = np.random.default_rng(0), 2 if results.smoke else 8
+    jpegs = [make_jpeg(rng) for _ in range(64 if results.smoke else 256)]
     sums = [int(decode(jpeg).sum()) + number % 10 for number, jpeg in enumerate(jpegs)]
     in_order = stored(np.tile(sums, shards), 64)
     with tempfile.TemporaryDirectory() as folder:

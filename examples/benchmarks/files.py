@@ -62,7 +62,7 @@ def write_tar(path: Path, rows: np.ndarray, first: int) -> None:
 def tar_shards(results: Results, _: peers.Columns) -> None:
     import webdataset
 
-    rows = np.random.default_rng(0).integers(0, 256, (400 if results.quick else 20_000, 784))
+    rows = np.random.default_rng(0).integers(0, 256, (400 if results.smoke else 20_000, 784))
     rows = rows.astype(np.uint8)
     with folder_and_cache() as folder:
         paths = [str(folder / f"{number}.tar") for number in range(8)]
@@ -89,7 +89,7 @@ def tar_shards(results: Results, _: peers.Columns) -> None:
 
 
 def json_lines(results: Results, _: peers.Columns) -> None:
-    rng, size = np.random.default_rng(0), 400 if results.quick else 100_000
+    rng, size = np.random.default_rng(0), 400 if results.smoke else 100_000
     words = ["the", "a", "loader", "reads", "naïve", '"quoted"', "line\n", "of", "text"]
     texts = [" ".join(rng.choice(words, rng.integers(20, 200))) for _ in range(1000)]
     with folder_and_cache() as folder:

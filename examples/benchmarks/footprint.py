@@ -102,9 +102,9 @@ def report_growth(results: Results, over: str, before: np.ndarray) -> np.ndarray
 
 
 def soak(results: Results, data: peers.Columns) -> None:
-    steps, loaders = (1000, 2) if results.quick else (100_000, 200)
+    steps, loaders = (1000, 2) if results.smoke else (100_000, 200)
     # So many records that the steps are a whole number of epochs, whose total is known.
-    records = {name: column[: 800 if results.quick else 40_000] for name, column in data.items()}
+    records = {name: column[: 800 if results.smoke else 40_000] for name, column in data.items()}
     in_order = steps * 16 // peers.length(records) * stored(records, 16)
     labels = steps * 16 // peers.length(records) * stored(records["label"], 16)
     with hl.Loader(records, 16, shuffle=True) as loader:

@@ -55,9 +55,9 @@ class Race:
 
 @dataclasses.dataclass
 class Results:
-    """Collects what one part measures. `quick` shrinks the work to a smoke test."""
+    """Collects what one part measures. With `smoke`, the part does only tiny work."""
 
-    quick: bool
+    smoke: bool
     races: dict[str, Race] = dataclasses.field(default_factory=dict)
     targets: list[Target] = dataclasses.field(default_factory=list)
     facts: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -85,7 +85,7 @@ class Results:
         """
 
         def seconds(name: str, times: int) -> float:
-            if not self.quick:
+            if not self.smoke:
                 wait_until_idle()
             started = time.perf_counter()
             checksums = [np.asarray(runs[name]()) for _ in range(times)]
@@ -96,7 +96,7 @@ class Results:
             return taken / times
 
         race = self.races.setdefault(work, Race({name: [] for name in runs}))
-        if self.quick:
+        if self.smoke:
             rounds = repeat = 1
         elif warm_up:
             for name in runs:

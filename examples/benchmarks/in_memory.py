@@ -69,7 +69,7 @@ def compiled_epoch(results: Results, data: Columns) -> None:
 
 
 def scan_beside_peers(results: Results, data: Columns) -> None:
-    sizes = (4,) if results.quick else (16, 32, 64, 128, 256, 384)
+    sizes = (4,) if results.smoke else (16, 32, 64, 128, 256, 384)
     sweep = {f"jax-sgmc, cache of {x} batches": peers.sgmc_scan(data, BATCH, x) for x in sizes}
     in_order = stored(data, BATCH)
     best = results.fastest("jax-sgmc, by cache size", sweep, in_order, rounds=3, repeat=5)
@@ -148,7 +148,7 @@ def jitted_next(results: Results, data: Columns) -> None:
         for name, column in data.items():
             np.save(Path(folder, name), column)
             files[name] = np.load(Path(folder, f"{name}.npy"), mmap_mode="r")
-        sizes = (256,) if results.quick else (1024, 4096, 16384, 60_000)
+        sizes = (256,) if results.smoke else (1024, 4096, 16384, 60_000)
         sweep = {
             f"cyreal, prefetch of {x:,}": peers.cyreal_disk_next(files, BATCH, x) for x in sizes
         }
@@ -199,7 +199,7 @@ def resident_compile_time(results: Results, data: Columns) -> None:
         return seconds
 
     count = peers.length(data)
-    tries = range(1 if results.quick else 3)
+    tries = range(1 if results.smoke else 3)
     small, large = (min(compile_once(size) for _ in tries) for size in (count // 3, count))
     results.at_most("resident compile time, for 3 times the records", large / small, 1.25)
 

@@ -31,7 +31,7 @@ def examples(count: int) -> list[dict[str, np.ndarray]]:
 
 
 def inputs_and_targets(results: Results, _: peers.Columns) -> None:
-    records, fills = examples(300 if results.quick else 20_000), {}
+    records, fills = examples(300 if results.smoke else 20_000), {}
     tokens = sum(len(x) for record in records for x in record.values())
 
     def total(batch: Any) -> int:

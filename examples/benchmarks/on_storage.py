@@ -33,9 +33,9 @@ def write_shards(folder: str, records: list[bytes], count: int = 4) -> list[str]
 
 
 @contextlib.contextmanager
-def small_shards(quick: bool) -> Iterator[tuple[np.ndarray, list[str]]]:
+def small_shards(smoke: bool) -> Iterator[tuple[np.ndarray, list[str]]]:
     """Rows of 64 bytes, and the files that hold them as records."""
-    rows = np.random.default_rng(0).integers(0, 256, (512 if quick else 40_000, 64), np.uint8)
+    rows = np.random.default_rng(0).integers(0, 256, (512 if smoke else 40_000, 64), np.uint8)
     with tempfile.TemporaryDirectory() as folder:
         yield rows, write_shards(folder, list(map(bytes, rows)))
 
@@ -65,7 +65,7 @@ def grain_workers(source: grain.MapDataset) -> grain.DatasetIterator:
 
 
 def small_records(results: Results, _: peers.Columns) -> None:
-    with small_shards(results.quick) as (rows, paths):
+    with small_shards(results.smoke) as (rows, paths):
         source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(paths))
         seeds = itertools.count()
 
@@ -107,7 +107,7 @@ class Remote:
 
 
 def remote_reads(results: Results, _: peers.Columns) -> None:
-    source = Remote(128 if results.quick else 4096, 0.005)
+    source = Remote(128 if results.smoke else 4096, 0.005)
     pipeline = grain.MapDataset.source(source).shuffle(0).to_iter_dataset(grain.ReadOptions(16))
     runs = {
         "hybrid-loader": cold_epochs(hl.Loader(source, 64, shuffle=True, num_threads=16)),
@@ -120,7 +120,7 @@ def remote_reads(results: Results, _: peers.Columns) -> None:
 
 def from_new_loaders(results: Results, _: peers.Columns) -> None:
     """Construction is on the clock, and nothing has been read ahead."""
-    source = Remote(128 if results.quick else 2048, 0.005)
+    source = Remote(128 if results.smoke else 2048, 0.005)
 
     def epoch() -> Any:
         with hl.Loader(source, 32, shuffle=True, num_threads=16) as loader:
@@ -152,7 +152,7 @@ def from_new_loaders(results: Results, _: peers.Columns) -> None:
 
 def many_files(results: Results, _: peers.Columns) -> None:
     """As many shuffled records from 512 files as from 32, once a first run has opened them."""
-    size, steps = (64, 10) if results.quick else (50_000, 500)
+    size, steps = (64, 10) if results.smoke else (50_000, 500)
     rows = np.random.default_rng(0).integers(0, 256, (size, 64), np.uint8)
 
     def expected(count: int) -> np.ndarray:

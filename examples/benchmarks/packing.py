@@ -24,7 +24,7 @@ def document_lengths(count: int) -> np.ndarray:
 
 def packed_rows(results: Results, _: peers.Columns) -> None:
     rng, fills = np.random.default_rng(0), {}
-    lengths = document_lengths(300 if results.quick else 20_000)
+    lengths = document_lengths(300 if results.smoke else 20_000)
     documents = [{"tokens": rng.integers(1, 50_000, size, np.int32)} for size in lengths]
 
     def epoch(name: str, batches: Iterable[Any]) -> np.ndarray:
@@ -84,7 +84,7 @@ def planning(results: Results, _: peers.Columns) -> None:
         seconds, lengths = time.process_time() - started, corpora[0]
         return seconds, (len(pickle.dumps(plans[0])) - lengths.nbytes) / len(lengths)
 
-    count = 2000 if results.quick else 10**6
+    count = 2000 if results.smoke else 10**6
     lengths = document_lengths(10 * count)
     for method in "fit", "concat":
         # Ten small plans are kept at once, so that they need fresh memory as the large one does.
@@ -102,7 +102,7 @@ def planning(results: Results, _: peers.Columns) -> None:
 
 
 def mixtures(results: Results, _: peers.Columns) -> None:
-    count = 960 if results.quick else 32_000
+    count = 960 if results.smoke else 32_000
     rows = np.random.default_rng(0).integers(0, 50_000, (count, LENGTH), np.int32)
     parts = np.split(rows, [count // 2, count * 3 // 4])
     mixture = hl.mix(parts, [2, 1, 1])

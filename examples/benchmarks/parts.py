@@ -59,7 +59,7 @@ def failures(parts: dict[str, Part]) -> list[str]:
         lines += [
             f"{name} missed a must: {x.name} is {x.value:.3f}x, and must be {x.describe(x.must)}"
             for x in part.results.targets
-            if not (part.results.quick or x.reaches(x.must))
+            if not (part.results.smoke or x.reaches(x.must))
         ]
     return lines
 

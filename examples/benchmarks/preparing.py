@@ -62,7 +62,7 @@ def prepare_anew(paths: list[str], fn: Any, folder: Path, **options: Any) -> np.
 def tokenising(results: Results, _: peers.Columns) -> None:
     import tokenizers
 
-    datasets, texts = import_datasets(), make_texts(200 if results.quick else 12_000)
+    datasets, texts = import_datasets(), make_texts(200 if results.smoke else 12_000)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts[:2000], vocab_size=8000, show_progress=False)
     tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
@@ -112,7 +112,7 @@ def hash_words(record: Any) -> list[int]:
 
 
 def preparing_in_workers(results: Results, _: peers.Columns) -> None:
-    texts = make_texts(20 if results.quick else 7_000)
+    texts = make_texts(20 if results.smoke else 7_000)
     with tempfile.TemporaryDirectory() as name:
         run = partial(prepare_anew, write_corpus(Path(name), texts), hash_words, Path(name))
         runs = {"no workers": run, "two workers": partial(run, num_workers=2)}
@@ -167,7 +167,7 @@ def opening_prepared(results: Results, _: peers.Columns) -> None:
             options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
             (bucket := s3fs.S3FileSystem(**options)).mkdir("work")
             few, many = (
-                requests_to_open(x, Path(name)) for x in (10, 20 if results.quick else 1000)
+                requests_to_open(x, Path(name)) for x in (10, 20 if results.smoke else 1000)
             )
         finally:
             server.stop()
@@ -191,13 +191,13 @@ def print_peak(stage: str, folder: str, *paths: str) -> None:
 
 
 def preparing_memory(results: Results, _: peers.Columns) -> None:
-    texts, peaks = make_texts(20 if results.quick else 8_000), {}
+    texts, peaks = make_texts(20 if results.smoke else 8_000), {}
     script = "import sys, preparing; preparing.print_peak(*sys.argv[1:])"
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     with tempfile.TemporaryDirectory() as name:
         for copies in 1, 10:
             paths = write_corpus(Path(name), texts, copies)
-            for stage in ["training"] if results.quick else ["prepare", "training"]:
+            for stage in ["training"] if results.smoke else ["prepare", "training"]:
                 command = [sys.executable, "-c", script, stage, f"{name}/{copies}", *paths]
                 env = os.environ | {"PYTHONPATH": path}
                 output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
@@ -213,7 +213,7 @@ def preparing_memory(results: Results, _: peers.Columns) -> None:
 
 
 def padded_lists(results: Results, _: peers.Columns) -> None:
-    rng, count = np.random.default_rng(0), 2_000 if results.quick else 200_000
+    rng, count = np.random.default_rng(0), 2_000 if results.smoke else 200_000
     x, sizes = rng.standard_normal((count, 16), np.float32), rng.integers(1, 65, count)
     is_real = np.arange(64) < sizes[:, None]
     tokens = rng.integers(0, 50_000, (count, 64), np.int32) * is_real

@@ -7,7 +7,7 @@ from parts import Part, failures
 def markdown(parts: dict[str, Part]) -> str:
     targets, times, facts = [], [], []
     for part in parts.values():
-        targets += [_target_row(x, judged=not part.results.quick) for x in part.results.targets]
+        targets += [_target_row(x, judged=not part.results.smoke) for x in part.results.targets]
         for work, race in part.results.races.items():
             for number, (name, seconds) in enumerate(race.medians.items()):
                 rounds = len(race.seconds[name])

@@ -21,7 +21,7 @@ TIMES, CHUNK, BATCH = 5, 25, 32
 
 
 def padded_episodes(results: Results, _: peers.Columns) -> None:
-    count = 2000 if results.quick else 200_000
+    count = 2000 if results.smoke else 200_000
     rng = np.random.default_rng(0)
     ids = np.repeat(np.arange(count // 100), rng.integers(100, 300, count // 100))[:count]
     steps = {key: rng.random((count, 14), np.float32) for key in OFFSETS}
@@ -92,7 +92,7 @@ def zarr_windows(results: Results, _: peers.Columns) -> None:
     from torch.utils.data import DataLoader
     from xbatcher.loaders.torch import MapDataset
 
-    count, rng = 100 if results.quick else 2000, np.random.default_rng(0)
+    count, rng = 100 if results.smoke else 2000, np.random.default_rng(0)
 
     def decoded_once(array: Any) -> Iterator[np.ndarray]:
         fields, order = array[:], rng.permutation(count - TIMES + 1)
@@ -122,7 +122,7 @@ def zarr_windows(results: Results, _: peers.Columns) -> None:
             )
             return lambda: weather_checksum("xbatcher", loader)
 
-        workers = [0] if results.quick else [0, 2]
+        workers = [0] if results.smoke else [0, 2]
         rivals = {f"xbatcher, {number} workers": theirs(number) for number in workers}
         runs = {"hl.windows": ours, **rivals}
         race = results.race("Windows of zarr, against xbatcher", runs, in_order(count), rounds=2)
@@ -133,7 +133,7 @@ def zarr_windows(results: Results, _: peers.Columns) -> None:
 def window_memory(results: Results, _: peers.Columns) -> None:
     """A shuffled epoch with `ChunkShuffle`, whose memory should not depend on the series."""
     peaks = []
-    for count in (100, 200) if results.quick else (2000, 20_000):
+    for count in (100, 200) if results.smoke else (2000, 20_000):
         with tempfile.TemporaryDirectory() as folder:
             run = partial(our_epoch, write_weather(Path(folder), count), shuffle=hl.ChunkShuffle(4))
             work = f"Windows of {count:,} times"

@@ -62,7 +62,7 @@ def import_datasets() -> Any:
 
 def parquet(results: Results, _: peers.Columns) -> None:
     datasets = import_datasets()
-    table = make_table(2_000 if results.quick else 200_000)
+    table = make_table(2_000 if results.smoke else 200_000)
     rows, expected = len(table), first_tokens(table)
 
     def read_table() -> np.ndarray:
@@ -96,7 +96,7 @@ def parquet(results: Results, _: peers.Columns) -> None:
 
 def hugging_face(results: Results, _: peers.Columns) -> None:
     datasets = import_datasets()
-    table = make_table(1_000 if results.quick else 100_000)
+    table = make_table(1_000 if results.smoke else 100_000)
     with tempfile.TemporaryDirectory() as folder:
         datasets.Dataset(table).save_to_disk(folder)
         dataset = datasets.load_from_disk(folder).with_format("numpy")
@@ -111,7 +111,7 @@ def hugging_face(results: Results, _: peers.Columns) -> None:
 
 
 def many_parquet_files(results: Results, _: peers.Columns) -> None:
-    count = 20 if results.quick else 1_000
+    count = 20 if results.smoke else 1_000
     table = make_table(100 * count)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):

@@ -1,3 +1,5 @@
+import compileall
+import gc
 import importlib.metadata
 import os
 
@@ -12,7 +14,24 @@ if importlib.metadata.version("jax").startswith("0.10."):  # Later ones refuse t
 import pytest
 
 from tests import views
+from tests.helpers import ROOT
 from tests.s3_server import serve_bucket
+
+
+def pytest_sessionstart():
+    """With PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile the package anew."""
+    compileall.compile_dir(ROOT / "hybrid_loader", quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    # The examples are the longest tests. If they ran last, one process would finish them alone.
+    items.sort(key=lambda item: item.path.name != "test_examples.py")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the imported libraries, and JAX's short-lived objects."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,14 @@
 """Sources and tools that many tests share. Workers import this module too."""
 
+import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import grain
@@ -16,6 +19,13 @@ from hybrid_loader._order.draws import DrawOrder
 from hybrid_loader._order.epochs import EpochOrder
 
 ROOT = Path(__file__).parent.parent
+
+SIZE, BATCH = 523, 192
+"""An epoch of three steps, of which the last is short.
+
+Shuffling fewer records takes more rounds of hashing, so a resident loader of a dozen records takes
+twice as long to compile.
+"""
 
 
 def columns(size):
@@ -87,8 +97,10 @@ def _deprecations_as_errors():
     return ",".join(f"error::{kind}:{module}" for kind in kinds for module in modules)
 
 
-def start_python(*args, devices=1, **options):
-    flags = f"--xla_force_host_platform_device_count={devices}"
+def start_python(*args, devices=1, optimize=False, **options):
+    """With `optimize`, XLA compiles as it does for users, and not with conftest's quick flags."""
+    quick = "" if optimize else os.environ.get("XLA_FLAGS", "")
+    flags = f"{quick} --xla_force_host_platform_device_count={devices}".lstrip()  # The last wins.
     env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
     env["PYTHONWARNINGS"] = _deprecations_as_errors()
     env.pop("PJRT_NPROC", None)
@@ -118,6 +130,27 @@ def write_script(folder, body):
 
 def run_script(folder, body, **options):
     return finish(start_python(write_script(folder, body), **options))
+
+
+def run_forked(script):
+    """Runs a script in its folder, in a fork of a process that has only imported the package.
+
+    That saves the imports, which take longer than most pages of the docs.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hybrid_loader"])
+    process = context.Process(target=_run_as_main, args=[script])
+    process.start()
+    process.join(280)
+    process.kill()
+    assert process.exitcode == 0, "The script failed or hung. See the captured stderr."
+
+
+def _run_as_main(script):
+    for kind in DeprecationWarning, FutureWarning:
+        warnings.filterwarnings("error", category=kind, module="__main__|hybrid_loader")
+    os.chdir(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
 
 
 class Keep(grain.transforms.Filter):

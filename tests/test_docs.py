@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import ROOT, finish, start_python
+from tests.helpers import ROOT, finish, run_forked, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
@@ -39,7 +39,10 @@ ATTRIBUTES = {
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(SNIPPETS[page]))
-    finish(start_python("page.py", cwd=tmp_path, devices=4))
+    if page == "README.md":  # One page runs exactly as it does for users.
+        finish(start_python("page.py", cwd=tmp_path, devices=4, optimize=True))
+    else:
+        run_forked(tmp_path / "page.py")
 
 
 def test_the_examples_in_docstrings_hold():

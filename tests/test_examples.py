@@ -15,8 +15,8 @@ pytestmark = pytest.mark.slow
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
-def run(name, *args):
-    return finish(start_python(ROOT / "examples" / name, *args), seconds=280)[0]
+def run(name, *args, optimize=True):
+    return finish(start_python(ROOT / "examples" / name, *args, optimize=optimize), seconds=280)[0]
 
 
 def numbers(text, label):
@@ -45,24 +45,24 @@ def test_sgld_finds_the_exact_posterior():
 
 
 def test_callbacks_log_and_change_batches():
-    out = run("callbacks.py")
+    out = run("callbacks.py", optimize=False)
     assert out.count("rows, mean pixel") == 4
     assert numbers(out, "the host saw:") == [[100] * 10]
     assert numbers(out, "the step got:") == [[200, *[100] * 8, 0]]
 
 
 def test_a_killed_run_resumes_to_the_same_parameters():
-    whole, killed, resumed = run("resume.py").splitlines()
+    whole, killed, resumed = run("resume.py", optimize=False).splitlines()
     assert killed.endswith("code -9")
     assert resumed == whole.replace("undisturbed: from step 0", "resumed: from step 40")
 
 
 def test_a_folder_of_images_trains_with_workers():
-    assert numbers(run("images.py"), "test accuracy")[0][0] > 90
+    assert numbers(run("images.py", optimize=False), "test accuracy")[0][0] > 90
 
 
 def test_parquet_trains_a_classifier():
-    assert numbers(run("parquet.py"), "test accuracy")[0][0] > 93
+    assert numbers(run("parquet.py", optimize=False), "test accuracy")[0][0] > 93
 
 
 def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path, monkeypatch):
@@ -75,7 +75,9 @@ def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path,
         monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", bucket.options["endpoint_url"])
         args = "--text", f"{bucket.url}/text/*.jsonl.gz", "--tokens", f"{bucket.url}/tokens"
         args += "--checkpoints", tmp_path
-        process = start_python(ROOT / "examples/language_model.py", *args, "--die-at", 80)
+        process = start_python(
+            ROOT / "examples/language_model.py", *args, "--die-at", 80, optimize=True
+        )
         killed, resumed = finish(process, code=-9)[0], run("language_model.py", *args)
     (first, total), (second, _) = numbers(killed + resumed, "tokenised")
     assert first >= total == 3000 and second < 50
@@ -85,7 +87,7 @@ def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path,
 
 
 def test_fine_tuning_compiles_few_shapes_and_resumes_in_mid_epoch():
-    out = run("fine_tune.py")
+    out = run("fine_tune.py", optimize=False)
     whole, resumed = re.findall(r"(?:undisturbed|resumed): (\w+)", out)
     assert whole == resumed
     assert numbers(out, "by length:")[0][0] > 1.3 * numbers(out, "shuffled:")[0][0]
@@ -94,13 +96,13 @@ def test_fine_tuning_compiles_few_shapes_and_resumes_in_mid_epoch():
 
 
 def test_sharded_evaluation_equals_numpy():
-    expected, *found = numbers(run("evaluate.py"), "accuracy")
+    expected, *found = numbers(run("evaluate.py", optimize=False), "accuracy")
     assert found == [expected] * 2
     assert expected[1] == 1003
 
 
 def test_two_processes_reach_the_loss_of_one():
-    (one,), (two,) = numbers(run("data_parallel.py"), "loss")
+    (one,), (two,) = numbers(run("data_parallel.py", optimize=False), "loss")
     assert two == pytest.approx(one, rel=1e-3)
     assert one < 0.1
 

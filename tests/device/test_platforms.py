@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 
 import hybrid_loader as hl
 from tests import reference, views
-from tests.helpers import Numbers, eventually
+from tests.helpers import BATCH, Numbers, eventually
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -69,7 +69,9 @@ def test_the_memory_kind_holds_in_both_views(convert, devices):
 def test_chains_may_be_sharded_on_an_explicit_axis(convert, rows):
     mesh = jax.make_mesh((2, 2), ("chains", "data"), (AxisType.Explicit,) * 2)
     sharding = rows and NamedSharding(mesh, P(rows))
-    loader = hl.Loader(convert(np.arange(20)), 4, shuffle=True, cache_size=2, sharding=sharding)
+    loader = hl.Loader(
+        convert(np.arange(3 * BATCH)), BATCH, shuffle=True, cache_size=2, sharding=sharding
+    )
 
     def chain(key):
         first, _, state = loader.next(loader.init_state(key))
@@ -80,7 +82,10 @@ def test_chains_may_be_sharded_on_an_explicit_axis(convert, rows):
         keys = jax.device_put(jax.vmap(jax.random.key)(jnp.arange(4)), P("chains"))
         found = jax.jit(jax.vmap(chain))(keys)
     assert found.sharding.spec[0] == "chains"
-    expected = [reference.indices(20, 4, 6, shuffle=True, seed=seed).tolist() for seed in range(4)]
+    expected = [
+        reference.indices(3 * BATCH, BATCH, 6, shuffle=True, seed=seed).tolist()
+        for seed in range(4)
+    ]
     assert found.tolist() == expected
 
 

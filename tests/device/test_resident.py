@@ -9,7 +9,7 @@ from hybrid_loader._device.walk import walk_in_jax
 from hybrid_loader._order.permutation import grid_size
 from hybrid_loader._order.words import split_seed
 from tests import reference, views
-from tests.helpers import columns, make_order
+from tests.helpers import BATCH, SIZE, columns, make_order
 from tests.views import assert_same
 
 
@@ -72,11 +72,11 @@ def primitives(jaxpr):
 
 @pytest.mark.parametrize(
     "options",
-    [{"shuffle": True}, {"shuffle": True, "remainder": "wrap"}, {"weights": np.arange(33)}],
+    [{"shuffle": True}, {"shuffle": True, "remainder": "wrap"}, {"weights": np.arange(SIZE)}],
     ids=["shuffle", "wrap", "weights"],
 )
 def test_no_program_has_a_branch_or_a_loop_whose_end_depends_on_data(options):
-    loader = hl.Loader(jnp.arange(33), 4, cache_size=4, **options)
+    loader = hl.Loader(jnp.arange(SIZE), BATCH, cache_size=4, **options)
 
     def program(key):
         state = loader.init_state(key)

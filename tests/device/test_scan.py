@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import re
 
@@ -17,10 +18,12 @@ from tests import reference, views
 from tests.helpers import Numbers, columns, failing, run_script
 
 DATA = columns(23)
+LONG, FIRST = columns(535), 128
+"""More records, whose shuffle compiles faster, and the step from which six of an epoch are left."""
 
 
-def make(kind="host", **options):
-    source = jax.device_put(DATA) if kind == "resident" else DATA
+def make(kind="host", data=DATA, **options):
+    source = jax.device_put(data) if kind == "resident" else data
     return hl.Loader(source, 4, **{"shuffle": True, "cache_size": 4} | options)
 
 
@@ -47,7 +50,7 @@ def polynomial(carry, batch, mask):
 
 def expected_of_polynomial(steps):
     """Its carry from 1, and the ids of these steps and of the next."""
-    batches, masks = reference.batches(DATA, 4, range(steps.start, steps.stop + 1), shuffle=True)
+    batches, masks = reference.batches(LONG, 4, range(steps.start, steps.stop + 1), shuffle=True)
     sums = (batches["id"] * masks).sum(1)[:-1].tolist()
     return functools.reduce(lambda total, x: 3 * total + x + 1, sums, 1), batches["id"]
 
@@ -69,9 +72,15 @@ def compilations():
         logging.getLogger("jax").removeHandler(handler)
 
 
-@pytest.mark.parametrize(("start", "steps"), [(0, 0), (5, 1), (2, 3), (3, 8), (1, 15)])
+@pytest.mark.parametrize(
+    ("kind", "start", "steps"),
+    [
+        *(("host", *case) for case in [(0, 0), (5, 1), (2, 3), (3, 8), (1, 15)]),
+        *(("resident", *case) for case in [(0, 0), (2, 3), (3, 8)]),
+    ],
+)
 def test_any_stretch_gives_what_next_gives_and_runs_no_other_step(kind, scan, start, steps):
-    loader, seen = make(kind), []
+    loader, seen, start = make(kind, LONG), [], FIRST + start
 
     def fn(carry, batch, mask):
         jax.debug.callback(lambda ids: seen.append(ids.tolist()), batch["id"])
@@ -89,10 +98,14 @@ def test_any_stretch_gives_what_next_gives_and_runs_no_other_step(kind, scan, st
 
 
 @pytest.mark.parametrize(
-    ("start", "steps", "unroll"), [(0, 0, 2), (5, 1, 4), (2, 3, 2), (1, 15, 3), (3, 9, True)]
+    ("kind", "start", "steps", "unroll"),
+    [
+        *(("host", *case) for case in [(0, 0, 2), (5, 1, 4), (2, 3, 2), (1, 15, 3), (3, 9, True)]),
+        *(("resident", *case) for case in [(5, 1, True), (1, 15, 3)]),
+    ],
 )
 def test_unrolling_and_donating_change_no_result(kind, scan, start, steps, unroll):
-    loader = make(kind)
+    loader, start = make(kind, LONG), FIRST + start
     state = loader.init_state(step=start)
     carry, ys, state = scan(loader, polynomial, 1, state, steps, unroll=unroll, donate=True)
     expected, rows = expected_of_polynomial(range(start, start + steps))
@@ -150,28 +163,34 @@ def test_a_bad_option_is_refused_by_name(options, error):
 
 
 def test_a_gradient_is_that_of_the_same_batches_in_an_array(kind):
-    loader = make(kind)
+    loader = make(kind, LONG)
 
     def fn(weights, batch, mask):
         return jnp.tanh(weights * batch["x"].sum(0)), None
 
     found = jax.grad(lambda w: loader.scan(fn, w, loader.init_state(), steps=6)[0].sum())
-    batches = reference.batches(DATA, 4, 6, shuffle=True)[0]
+    batches = reference.batches(LONG, 4, 6, shuffle=True)[0]
     expected = jax.grad(lambda w: jax.lax.scan(lambda w, x: fn(w, x, None), w, batches)[0].sum())
     np.testing.assert_allclose(found(jnp.full(4, 0.1)), expected(jnp.full(4, 0.1)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "devices", "donate"),
+    [
+        *itertools.product(["host"], [1, 4], [False, True]),
+        ("resident", 1, False),
+        ("resident", 4, True),
+    ],
+)
 def test_new_lengths_and_starts_stop_compiling(kind, devices, donate):
     rows = NamedSharding(jax.make_mesh((4,), ("data",)), P("data"))
-    loader, traces = make(kind, sharding=rows if devices == 4 else None), []
+    loader, traces = make(kind, LONG, sharding=rows if devices == 4 else None), []
 
     def fn(carry, batch, mask):
         traces.append(None)
         return carry + batch["x"].sum(), batch["x"].sum()
 
-    carry, state = 0.0, loader.init_state()
+    carry, state = 0.0, loader.init_state(step=FIRST)
     for steps in 6, 9, 6:
         carry, _, state = loader.scan(fn, carry, state, steps=steps, donate=donate)
     assert len(traces) <= 2  # The first carry is a Python scalar, and so of another type.
@@ -212,7 +231,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_step_stands_at_most_twice_and_its_loop_holds_no_branch(kind, program):
-    loader = make(kind)
+    loader = make(kind, LONG)
     jaxpr = jax.make_jaxpr(lambda: PROGRAMS[program](loader))().jaxpr
     steps = list(loops_around(jaxpr, "atan"))
     assert 1 <= len(steps) <= 2

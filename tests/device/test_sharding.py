@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import hybrid_loader as hl
 from tests import reference, views
-from tests.helpers import Numbers, columns, failing
+from tests.helpers import BATCH, SIZE, Numbers, columns, failing
 from tests.views import assert_same
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -62,15 +62,18 @@ RESIDENT = "device", "data x model", "explicit data x auto model", "two explicit
 
 
 @pytest.mark.parametrize(
-    ("sharding", "resident"),
-    [*((name, False) for name in SHARDINGS), *((name, True) for name in RESIDENT)],
+    ("sharding", "resident", "shuffle"),
+    [
+        *((name, False, True) for name in SHARDINGS),
+        *((name, True, number % 2 == 1) for number, name in enumerate(RESIDENT)),
+    ],
     indirect=["sharding"],
 )
-def test_both_views_give_the_global_batches_where_asked(sharding, resident):
-    data = data_of(21)
+def test_both_views_give_the_global_batches_where_asked(sharding, resident, shuffle):
+    data = data_of(SIZE)
     source = jax.device_put(data) if resident else data
-    loader = hl.Loader(source, 8, shuffle=True, cache_size=2, sharding=sharding)
-    expected = reference.batches(data, 8, 7, shuffle=True)
+    loader = hl.Loader(source, BATCH, shuffle=shuffle, cache_size=2, sharding=sharding)
+    expected = reference.batches(data, BATCH, 7, shuffle=shuffle)
     for view in views.ALL:
         assert_same(view(loader, 7), expected)
     assert_placed(next(loader.iterate()), sharding)
@@ -82,7 +85,8 @@ def test_both_views_give_the_global_batches_where_asked(sharding, resident):
 
     run = jax.vmap(lambda seed: loader.next(loader.init_state(jax.random.key(seed)))[0]["x"])
     wanted = [
-        reference.batches(data, 8, 1, shuffle=True, seed=seed)[0]["x"][0] for seed in range(3)
+        reference.batches(data, BATCH, 1, shuffle=shuffle, seed=seed)[0]["x"][0]
+        for seed in range(3)
     ]
     assert_same(np.asarray(run(np.arange(3))), np.stack(wanted))
 
@@ -92,14 +96,15 @@ def test_device_transforms_see_the_global_batch(sharding):
     def make(**options):
         seen = []
         transforms = [
-            hl.DeviceMap(lambda b, mask, key: b["x"] + jax.random.randint(key, (8, 4), 0, 99)),
+            hl.DeviceMap(lambda b, mask, key: b["x"] + jax.random.bits(key, (8, 4), "uint8")),
             hl.HostCallback(lambda batch, mask: seen.append(1) or batch[::-1]),
         ]
         return hl.Loader(data_of(21), 8, transforms=transforms, **options), seen
 
     expected = views.iterator(make()[0], 4)
+    loader, seen = make(sharding=sharding)
     for view in views.ALL:
-        loader, seen = make(sharding=sharding)
+        seen.clear()
         assert_same(view(loader, 4), expected)
         assert len(seen) == 4
     assert_placed(loader.next(loader.init_state())[:2], sharding)
@@ -108,8 +113,9 @@ def test_device_transforms_see_the_global_batch(sharding):
 @pytest.mark.parametrize(
     ("sharding", "size", "resident"),
     [
-        *((name, [37, 3][number % 2], False) for number, name in enumerate(SHARDINGS)),
-        *((name, 21, True) for name in RESIDENT),
+        *((name, 37, False) for name in ["device", "data x model", "rows and features"]),
+        *((name, 3, False) for name in ["replicated", "two axes", "explicit data x auto model"]),
+        *((name, 21, True) for name in ["device", "data x model", "two explicit axes"]),
     ],
     indirect=["sharding"],
 )

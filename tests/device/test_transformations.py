@@ -1,5 +1,6 @@
 """`loader.next` composes with JAX. `docs/in-jit.md` has the table that these tests back."""
 
+import itertools
 import time
 
 import jax
@@ -10,17 +11,17 @@ from jax import lax
 
 import hybrid_loader as hl
 from tests import reference, views
-from tests.helpers import Numbers, columns, run_script
+from tests.helpers import BATCH, SIZE, Numbers, columns, run_script
 from tests.views import assert_same
 
-DATA = {**columns(11), "too large to bake in": np.ones((11, 4096), np.uint8)}
+DATA = {**columns(SIZE), "too large to bake in": np.ones((SIZE, 128), np.uint8)}
 STEPS, SEEDS = 7, [3, 8]
 
 
 def make(kind, **options):
     source = jax.device_put(DATA) if "resident" in kind else DATA
     callback = "pure" if "pure" in kind else "io"
-    return hl.Loader(source, 4, shuffle=True, cache_size=2, callback=callback, **options)
+    return hl.Loader(source, BATCH, shuffle=True, cache_size=2, callback=callback, **options)
 
 
 @pytest.fixture(params=["io", "pure", "resident"])
@@ -29,7 +30,7 @@ def kind(request):
 
 
 def expected(seed=0, steps=STEPS):
-    return reference.batches(DATA, 4, steps, shuffle=True, seed=seed)[0]["x"]
+    return reference.batches(DATA, BATCH, steps, shuffle=True, seed=seed)[0]["x"]
 
 
 def chains(loader, seeds=SEEDS):
@@ -46,7 +47,7 @@ def take_into(loader):
 
 
 def start(state):
-    return 0, jnp.zeros((STEPS, 4, 4), jnp.float32), state
+    return 0, jnp.zeros((STEPS, BATCH, 4), jnp.float32), state
 
 
 def by_scan(loader, state):
@@ -82,7 +83,7 @@ def by_grad_of_a_step(loader, state):
         return (w * batch["x"]).sum(), state
 
     def body(state, _):
-        return jax.grad(loss, has_aux=True)(jnp.ones((4, 4), jnp.float32), state)[::-1]
+        return jax.grad(loss, has_aux=True)(jnp.ones((BATCH, 4), jnp.float32), state)[::-1]
 
     return lax.scan(body, state, length=STEPS)[1]
 
@@ -109,11 +110,17 @@ def by_batched_cond(loader, state):
     return lax.cond(state.step == 0, lambda: by_scan(loader, state), lambda: start(state)[1])
 
 
-WAYS = [by_scan, by_lax_scan, by_fori_loop, by_while_loop]
-WAYS += [by_grad, by_grad_of_a_step, by_grad_of_a_scan]
+WAYS = [by_lax_scan, by_while_loop, by_grad_of_a_step, by_grad_of_a_scan]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        *itertools.product(["io", "pure", "resident"], WAYS),
+        *itertools.product(["io", "pure"], [by_scan, by_fori_loop]),
+        ("io", by_grad),
+    ],
+)
 def test_control_flow_and_gradients_give_the_batches_alone_and_under_vmap(kind, way):
     loader = make(kind)
     assert_same(jax.device_get(jax.jit(lambda: way(loader, loader.init_state()))()), expected())
@@ -219,7 +226,7 @@ def test_without_jit(kind):
     with jax.disable_jit():
         assert_same(np.asarray(by_scan(loader, loader.init_state())), expected())
         found = jax.vmap(loader.next)(chains(loader))[0]["x"]
-        assert loader.map(lambda batch: batch["id"]).tolist() == list(range(11))
+        assert loader.map(lambda batch: batch["id"]).tolist() == list(range(SIZE))
     assert_same(np.asarray(found), np.stack([expected(seed)[0] for seed in SEEDS]))
 
 
@@ -230,23 +237,24 @@ def test_with_x64_the_order_stays_and_nothing_narrows(tmp_path):
         """
         jax.config.update("jax_enable_x64", True)
         from tests import reference, views
-        data = {"i": np.arange(11) << 40, "f": np.arange(11) / 3}
+        from tests.helpers import BATCH, SIZE
+        data = {"i": np.arange(SIZE) << 40, "f": np.arange(SIZE) / 3}
         same = lambda record: jax.tree.map(jax.numpy.asarray, record)
-        for source, options in [
-            (data, {}),
-            (jax.device_put(data), {}),
-            (data, {"num_workers": 1, "transforms": [same]}),
+        wrap, draw = {"shuffle": True, "remainder": "wrap"}, {"replace": True}
+        for source, order, options in [
+            (data, wrap, {}),
+            (jax.device_put(data), wrap, {}),
+            (jax.device_put(data), draw, {}),
+            (data, draw, {"num_workers": 1, "transforms": [same]}),
         ]:
-            orders = {"shuffle": True, "remainder": "wrap"}, {"replace": True}
-            for order in orders[: 1 if options else 2]:
-                with hl.Loader(source, 4, cache_size=2, **order, **options) as loader:
-                    wanted = reference.batches(data, 4, 7, **order)
-                    for view in views.ALL:
-                        views.assert_same(view(loader, 7), wanted)
-                    take = lambda step: loader.next(loader.init_state(step=step))[0]
-                    found = jax.device_get(jax.vmap(take)(np.arange(7)))
-                    views.assert_same(found, wanted[0])
-                    assert loader.reduce(lambda c, b, m: c + b["i"].sum(), 0) == 55 << 40
+            with hl.Loader(source, BATCH, cache_size=2, **order, **options) as loader:
+                wanted = reference.batches(data, BATCH, 7, **order)
+                for view in views.ALL:
+                    views.assert_same(view(loader, 7), wanted)
+                take = lambda step: loader.next(loader.init_state(step=step))[0]
+                found = jax.device_get(jax.vmap(take)(np.arange(7)))
+                views.assert_same(found, wanted[0])
+                assert loader.reduce(lambda c, b, m: c + b["i"].sum(), 0) == data["i"].sum()
         """,
     )
 

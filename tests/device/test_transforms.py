@@ -115,4 +115,5 @@ def test_jax_inside_a_callback_or_a_record_transform_does_not_deadlock(tmp_path,
             assert seen.tolist() == [3] * 8
         """,
         devices=devices,
+        optimize=True,
     )

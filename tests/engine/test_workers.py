@@ -20,36 +20,45 @@ from tests.helpers import Numbers, eventually, run_script
 pytestmark = pytest.mark.slow
 
 
-def pids(_):
-    return os.getpid()
+def test_workers_start_once_serve_every_epoch_seek_and_chain_and_draw_their_own_numbers(
+    tmp_path, monkeypatch
+):
+    module = "import os, numpy as np\nnp.random.seed(0)\n"  # Each worker imports it anew.
+    module += "def draw(_): return os.getpid(), np.random.randint(2**31, size=3)"
+    (tmp_path / "seeded.py").write_text(module)
+    monkeypatch.syspath_prepend(tmp_path)
+    import seeded
 
+    seen, drawn = set(), []
 
-def test_workers_start_once_and_serve_every_epoch_seek_and_chain():
-    with hl.Loader(range(64), 4, transforms=[pids], num_workers=2, cache_size=1) as loader:
-        seen = set()
-        eventually(lambda: seen.update(np.concatenate(list(loader))) or len(seen) == 2)
+    def both_have_read():
+        for pids, numbers in loader:
+            seen.update(pids)
+            drawn.extend(map(tuple, numbers))
+        return len(seen) >= 2
+
+    with hl.Loader(range(64), 4, transforms=[seeded.draw], num_workers=2, cache_size=1) as loader:
+        eventually(both_have_read, seconds=200)
         keys = jax.random.split(jax.random.key(0), 3)
         chains = jax.vmap(lambda key: loader.next(loader.init_state(key, step=10**6))[0])(keys)
-        seen.update(np.concatenate([*loader, *chains]))
+        seen.update(np.ravel(chains[0]).tolist())
+        both_have_read()
+    assert len(set(drawn)) == len(drawn)
     assert len(seen) == 2 and os.getpid() not in seen
     assert not any(map(psutil.pid_exists, map(int, seen)))
 
 
-def test_workers_stay_off_the_accelerator(monkeypatch):
-    def platforms(_):
+def test_a_worker_stays_off_the_accelerator_and_gives_pytorch_one_thread(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def settings(_):
         device = jax.numpy.ones(1).devices().pop()
-        return str(os.environ.get("JAX_PLATFORMS")), device.platform
+        return str(os.environ.get("JAX_PLATFORMS")), device.platform, torch.get_num_threads()
 
     monkeypatch.setenv("JAX_PLATFORM_NAME", "gpu")
-    with hl.Loader([0], 1, transforms=[platforms], num_workers=1) as loader:
-        assert [leaf.item() for leaf in next(iter(loader))] == ["cpu", "cpu"]
-
-
-def test_pytorch_gets_one_thread_in_a_worker(monkeypatch):
-    torch = pytest.importorskip("torch")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    with hl.Loader([0], 1, transforms=[lambda _: torch.get_num_threads()], num_workers=1) as loader:
-        assert next(iter(loader)).tolist() == [1]
+    with hl.Loader([0], 1, transforms=[settings], num_workers=1) as loader:
+        assert [leaf.item() for leaf in next(iter(loader))] == ["cpu", "cpu", 1]
 
 
 DEATHS = {
@@ -162,20 +171,6 @@ def test_a_script_needs_no_guard_and_may_define_anything(tmp_path):
         """,
     )
     assert (out.splitlines(), err) == (["top", "3999 True", "5 3990"], "")
-
-
-def test_a_module_that_seeds_on_import_does_not_make_workers_repeat(tmp_path, monkeypatch):
-    module = "import os, numpy as np\nnp.random.seed(0)\n"
-    module += "def draw(_): return os.getpid(), np.random.bytes(12)"
-    (tmp_path / "seeded.py").write_text(module)
-    monkeypatch.syspath_prepend(tmp_path)
-    import seeded
-
-    rows = []
-    with hl.Loader(range(40), 4, transforms=[seeded.draw], num_workers=2, cache_size=1) as loader:
-        while len({pid for pid, _ in rows}) < 2:
-            rows += [row for batch in loader for row in zip(*batch, strict=True)]
-    assert len({noise for _, noise in rows}) == len(rows)
 
 
 def test_what_cannot_be_pickled_is_refused_at_once():

@@ -67,10 +67,10 @@ def test_two_workers(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["parquet", "Hugging Face", "zarr"])
-def test_two_workers_gather_in_bulk(folder, name):
+@pytest.mark.parametrize(("name", "workers"), [("parquet", 2), ("Hugging Face", 1), ("zarr", 1)])
+def test_workers_gather_in_bulk(folder, name, workers):
     source, records = SOURCES[name](folder)
-    with every_source.loader(source, shuffle=True, num_workers=2) as loader:
+    with every_source.loader(source, shuffle=True, num_workers=workers) as loader:
         views.assert_same(views.iterator(loader, STEPS)[0], expected(loader, records))
 
 

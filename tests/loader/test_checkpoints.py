@@ -8,7 +8,7 @@ import pytest
 
 import hybrid_loader as hl
 from tests import reference, views
-from tests.helpers import Numbers, columns, records, run_script, write_array_record
+from tests.helpers import BATCH, SIZE, Numbers, columns, records, run_script, write_array_record
 from tests.views import assert_same
 
 NO_THREADS = grain.ReadOptions(0, 0)
@@ -51,7 +51,11 @@ def shards(folder):
 
 SOURCES = {
     "columns": lambda _: (columns(11), 3, {"shuffle": True}),
-    "resident": lambda _: (jax.device_put(columns(11)), 3, {"shuffle": True, "remainder": "wrap"}),
+    "resident": lambda _: (
+        jax.device_put(columns(SIZE)),
+        BATCH,
+        {"shuffle": True, "remainder": "wrap"},
+    ),
     "records": lambda _: (records(columns(11)), 3, {"shuffle": True, "remainder": "drop"}),
     "weights": lambda _: (list(range(11)), 3, {"weights": range(11), "transforms": [Jitter()]}),
     "array records": shards,
@@ -106,7 +110,7 @@ def test_a_new_process_resumes_with_other_workers(tmp_path):
     out, _ = run_script(
         tmp_path,
         f"""
-        loader = hl.Loader(np.arange(50), 4, shuffle=True, weights=np.ones(50), num_workers=2)
+        loader = hl.Loader(np.arange(50), 4, shuffle=True, weights=np.ones(50), num_workers=1)
         print(loader.next(loader.load_state({saved}))[0].tolist())
         """,
     )

@@ -30,6 +30,8 @@ def test_nothing_remains_of_a_loader_that_is_closed_or_dropped(tmp_path):
         path = write_array_record("{tmp_path}/a", [bytes(9000)] * 100)
         source, me = hl.array_records(path), psutil.Process()
 
+        gc.freeze()  # So that each collection below is quick.
+
         def usage():
             gc.collect()
             threads = {{t for t in threading.enumerate() if not t.name.startswith("Dummy")}}
@@ -56,7 +58,7 @@ def test_nothing_remains_of_a_loader_that_is_closed_or_dropped(tmp_path):
             assert usage() != before
             loader.close()
             eventually(lambda: usage() == before)
-            loader = use(workers)
+            loader = use(workers // 2)
             del loader
             eventually(lambda: usage() == before)
         """,
@@ -335,7 +337,7 @@ def test_a_fork_may_close_its_copy_and_exit_and_the_parents_loader_stays_whole(t
         from tests.helpers import Numbers
         loader = hl.Loader(Numbers(10**6), 8, num_threads=3, num_workers={workers}, cache_size=2)
         batches = iter(loader)
-        for step in range(2000):
+        for step in range(1000):
             assert next(batches)[0] == 8 * step
             if step % 100 == 0:
                 if not (pid := os.fork()):

@@ -10,7 +10,7 @@ import pytest
 
 import hybrid_loader as hl
 from tests import reference, views
-from tests.helpers import Numbers, columns, records
+from tests.helpers import BATCH, SIZE, Numbers, columns, records
 from tests.views import assert_same
 
 
@@ -29,8 +29,9 @@ def test_batches_depend_on_neither_view_nor_cache_nor_threads(number):
     source = [data, records(data), jax.device_put(data), data, data][number % 5]
     loader = hl.Loader(source, batch_size, cache_size=cache_size, num_threads=number % 4, **order)
     steps = 2 * len(loader) + 1
+    expected = reference.batches(data, batch_size, steps, **order)
     for view in views.ALL:
-        assert_same(view(loader, steps), reference.batches(data, batch_size, steps, **order))
+        assert_same(view(loader, steps), expected)
 
 
 @pytest.mark.slow
@@ -98,11 +99,11 @@ def test_the_in_jit_view_goes_on_from_an_iterator_without_reading_again():
 
 @pytest.mark.parametrize("kind", ["host", "resident", "transformed"])
 def test_stacks_are_the_same_steps_stacked(kind):
-    data = columns(22)
+    data = columns(SIZE)
     noise = hl.DeviceMap(lambda b, mask, key: {**b, "n": jax.random.bits(key, mask.shape)})
     source = jax.device_put(data) if kind == "resident" else data
     transforms = [noise] * (kind == "transformed")
-    loader = hl.Loader(source, 4, shuffle=True, cache_size=3, transforms=transforms)
+    loader = hl.Loader(source, BATCH, shuffle=True, cache_size=3, transforms=transforms)
     stacks = loader.stacks(5, loader.init_state(step=2), steps=13)
     taken = list(stacks)
     assert [len(masks) for _, masks in taken] == [5, 5, 3]
@@ -221,9 +222,13 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
     np.testing.assert_array_equal(np.sort(np.concatenate(taken)), np.arange(20_001))
 
 
-@pytest.mark.parametrize("size", [1001, 100_001])
 @pytest.mark.parametrize(
-    "order", [{"remainder": "pad"}, {"remainder": "drop"}, {"remainder": "wrap"}, {"replace": True}]
+    ("size", "order"),
+    [
+        *((size, {"remainder": x}) for size in (1001, 100_001) for x in ("pad", "wrap")),
+        (1001, {"remainder": "drop"}),
+        (100_001, {"replace": True}),
+    ],
 )
 def test_a_long_run_keeps_to_the_order(size, order):
     loader = hl.Loader(

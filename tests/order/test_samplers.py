@@ -100,7 +100,11 @@ def test_a_bad_sampler_is_named_at_the_start_of_its_epoch(bad, message):
     assert len(taken) == 4 and len(list(loader.iterate(loader.init_state(step=6), steps=4))) == 4
 
 
-@pytest.mark.parametrize("later", [[[0]], itertools.repeat([0])], ids=["shorter", "endless"])
+@pytest.mark.parametrize(
+    ("later", "workers"),
+    [([[0]], 0), (itertools.repeat([0]), 0), pytest.param([[0]], 1, marks=pytest.mark.slow)],
+    ids=["shorter", "endless", "shorter, with a worker"],
+)
 def test_an_epoch_of_another_length_is_an_error_in_jit_too(later, workers):
     with hl.Loader(
         DATA, 2, sampler=lambda rng, epoch: later if epoch else [[0], [1]], num_workers=workers

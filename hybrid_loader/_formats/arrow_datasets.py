@@ -102,6 +102,10 @@ class ArrowDataset(Source):
     def __len__(self) -> int:
         return len(self._dataset)
 
+    @property
+    def table_bytes(self) -> int:
+        return int(self._dataset.data.nbytes)
+
     def read(self, indices: np.ndarray) -> Any:
         return jax.tree.map(self._formatted, self._table.read(self._table_rows(indices)))
 

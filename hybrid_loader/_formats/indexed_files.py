@@ -5,7 +5,7 @@ import concurrent.futures
 import copy
 import hashlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -76,18 +76,23 @@ class IndexedFiles(Source):
         return other
 
     def build_indexes(
-        self, executor: concurrent.futures.Executor | None = None, in_flight: int = 1
+        self,
+        executor: concurrent.futures.Executor | None = None,
+        in_flight: int = 1,
+        progress: Callable[[int], None] = lambda done: None,
     ) -> None:
         """Loads or builds the indexes, as the first `len` or read does. Later calls do nothing.
 
         Processes that use one index folder share the building. With an `executor`, this process
         submits its share, `in_flight` files at a time. The executor's workers must reach the index
-        folder, so without one they must be on this host.
+        folder, so without one they must be on this host. `progress` gets the number of files done.
         """
         with self._opening:
             if self._indexes is None:
                 folder = self.index_folder
-                found = index_files(self.files, self._scanner, folder, executor, in_flight)
+                found = index_files(
+                    self.files, self._scanner, folder, executor, in_flight, progress
+                )
                 if not self._may_be_empty and not any(index.chunks for index, _ in found):
                     others = ", like all the other files" if len(self.files) > 1 else ""
                     raise ValueError(

@@ -26,6 +26,7 @@ def index_files(
     shared: Folder | None,
     executor: concurrent.futures.Executor | None = None,
     in_flight: int = 1,
+    progress: Callable[[int], None] = lambda done: None,
 ) -> list[Indexed]:
     """The index of each file: loaded if it is stored, and else built here or by another process."""
     is_remote = isinstance(shared, RemoteFolder) or any(file.is_remote for file in files)
@@ -54,7 +55,13 @@ def index_files(
         are_large = sum(files[x].size for x in entries) > _LARGE * len(entries)
         in_flight = _PARSING_THREADS if are_large and scanner.parses_everything else _THREADS
     try:
-        share_work(shared or own_folder(), list(places), start, in_flight=in_flight)
+        share_work(
+            shared or own_folder(),
+            list(places),
+            start,
+            in_flight=in_flight,
+            progress=lambda done: progress(len(files) - len(places) + done),
+        )
     except StorageError as error:
         if shared or error in failures:  # If the user's own cache fails, it is done without.
             raise

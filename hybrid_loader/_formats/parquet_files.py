@@ -49,6 +49,10 @@ class Footer:
             opened = self._open(pa.BufferReader(data))
             self._metadata, self.schema = opened.metadata, opened.schema_arrow
 
+    def note(self, key: bytes) -> bytes | None:
+        """What the writer has put under this key of the file's metadata."""
+        return (self._metadata.metadata or {}).get(key)
+
     def group_sizes(self) -> list[int]:
         """The number of rows in each row group."""
         return [group.num_rows for group in self._groups()]

@@ -53,6 +53,10 @@ class Parquet(ChunkedSource):
         paths = [file.path for file in self._files]
         return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self.fill or None!r})"
 
+    @property
+    def files(self) -> Sequence[File]:
+        return self._files
+
     def fingerprint(self) -> str:
         return self._fingerprint
 

@@ -59,11 +59,11 @@ class Function:
         """The results, with None for a dropped record. The function may change or reuse arrays."""
         if not self.batched:
             return [snapshot(self.fn(copy_record(record))) for record in records]
-        return _listed(self.fn(list(map(copy_record, records)))) if records else []
+        return _listed(self._call_batched(records)) if records else []
 
     def count_kept(self, records: list[Any]) -> int:
         """How many records a batched function gives for these, or has packed into its rows."""
-        result = self.fn(list(map(copy_record, records)))
+        result = self._call_batched(records)
         if isinstance(result, Packed):
             return len(result.sources[0]) - len(result.dropped)
         return sum(record is not None for record in _listed(result))
@@ -82,6 +82,17 @@ class Function:
         half = len(records) // 2
         yield from self.culprits(records[:half], first)
         yield from self.culprits(records[half:], first + half)
+
+    def _call_batched(self, records: list[Any]) -> Any:
+        result = self.fn(list(map(copy_record, records)))
+        if isinstance(result, tuple) and any(
+            type(x) is list or getattr(x, "shape", ()) for x in result
+        ):
+            raise ReturnError(
+                "with batched=True, fn returned a tuple of arrays or lists, which may be columns "
+                "or records. Return columns as a dict or as zip(*columns), and records as a list."
+            )
+        return result
 
 
 def _listed(result: Any) -> list[Any]:

@@ -6,6 +6,7 @@ and rounds integers that lie among floats.
 
 import collections
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -147,7 +148,11 @@ def _plain(value: Any, path: str) -> Any:
         if array.dtype == object or (array.shape == (0,) and array.dtype == np.float64):
             return array.tolist()
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    raise _cannot_store(path, f"has the type {kind.__name__}")
+    error = _cannot_store(path, f"has the type {kind.__name__}")
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_asdict"):
+        call = "dataclasses.asdict(x)" if dataclasses.is_dataclass(kind) else "x._asdict()"
+        raise MismatchError(f"{error} For this type, return {call}.")
+    raise error
 
 
 def _as_array(value: Any, path: str) -> np.ndarray:

@@ -13,6 +13,8 @@ PLAN, CHECK, MANIFEST = "plan.json", "check.json", "manifest.json"
 OWN_FOLDER = "_prepare"
 """Readers of Parquet folders pass over a name that starts with an underscore."""
 PART = re.compile(r"(\d{7})-\d{4,}-[0-9a-f]{16}\.parquet")
+NAME_KEY = b"hybrid_loader.name"
+"""A part's footer holds its own name under this key, so no other part can pass for it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from hybrid_loader._core.limits import RECORD_LIMIT
 from hybrid_loader._prepare import forms
 from hybrid_loader._prepare.encoding import EmptyShapes, Encoded, digest_of, encode
 from hybrid_loader._prepare.forms import Form
-from hybrid_loader._prepare.layout import Layout, lengths_name, part_name
+from hybrid_loader._prepare.layout import NAME_KEY, Layout, lengths_name, part_name, unit_name
 from hybrid_loader._schema.arrow_values import lengths
 
 GROUP_BYTES = 2**22
@@ -121,31 +122,37 @@ class _Part:
         self.nbytes += nbytes
 
     def store(self, layout: Layout, unit: int, number: int) -> dict[str, Any]:
+        name = part_name(unit, number, self._digest.hexdigest())
+        self._writer.add_key_value_metadata({NAME_KEY: name})
         self._writer.close()
-        name, data = part_name(unit, number, self._digest.hexdigest()), self._data.getbuffer()
-        # If another process has stored these records too, a loader may be reading its file.
-        if (existing := layout.root.file(name)) is None:
+        data, existing = self._data.getbuffer(), layout.root.file(name)
+        # If another process has stored these records too, a loader may be reading its file. Other
+        # bytes in an unfinished unit are not trusted, since a broken copy may have left them.
+        is_unfinished = existing and not layout.units.file(unit_name(unit))
+        if is_unfinished and layout.root.read(name) != data:
+            existing = None
+        if existing is None:
             layout.root.write(name, data)
         return {
             "name": name,
             "size": existing.size if existing else len(data),
             "rows": self._rows,
             "decoded": self.nbytes,
-            "lengths": self._store_lengths(layout, name),
+            **self._store_lengths(layout, name),
             **({"empty_shapes": self._empty_shapes} if self._empty_shapes else {}),
         }
 
-    def _store_lengths(self, layout: Layout, name: str) -> int | str | None:
-        """The length of every record, or the name of a file that lists them, or None."""
+    def _store_lengths(self, layout: Layout, name: str) -> dict[str, Any]:
+        """Its "lengths" is that of every record, the name of a file that lists them, or None."""
         known = [x for x in self._lengths if x is not None]
         if len(known) < len(self._lengths):
-            return None
+            return {"lengths": None}
         found = np.concatenate(known)
         if found.min() == found.max():
-            return int(found[0])
+            return {"lengths": int(found[0])}
         np.save(file := io.BytesIO(), found.astype(np.min_scalar_type(found.max())))
         layout.lengths.write(lengths_name(name), file.getbuffer())
-        return lengths_name(name)
+        return {"lengths": lengths_name(name), "lengths_crc32": zlib.crc32(file.getbuffer())}
 
 
 def _shared_lengths(columns: list[Any]) -> np.ndarray | None:

@@ -16,7 +16,6 @@ from hybrid_loader._prepare.layout import CHECK, MANIFEST, OWN_FOLDER, PART, PLA
 from hybrid_loader._prepare.manifest import summaries, write_manifest
 from hybrid_loader._prepare.progress import showing_progress
 from hybrid_loader._prepare.reading import Supplier
-from hybrid_loader._prepare.samples import Selection
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._prepare.units import unit_edges
 from hybrid_loader._prepare.work import Job, do_unit
@@ -69,7 +68,8 @@ class Run:
         size = executor and internals.executor_size(executor)
         in_flight = 1 if executor is None else size + 1 if size else _MOST_IN_FLIGHT
         # With no unit stored there is nothing to lose, so a mended function may start afresh.
-        if plan and (done := [x for x in layout.units.names() if x.endswith(".json")]):
+        done = [x for x in layout.units.names() if x.endswith(".json")] if plan else []
+        if plan and done:
             self._checker.check_call(plan["call"])
             self._check_units(plan, done)
             self._index(executor, in_flight)
@@ -77,12 +77,15 @@ class Run:
             self._checker.keep_indexes_in_folder()
             self._index(executor, in_flight)
             plan = self._write_plan()
-        self._do_units(plan, executor, in_flight)
+        # A call at the same time may have had a function that differs only on later records.
+        if theirs := sorted(self._do_units(plan, executor, in_flight).difference(done)):
+            self._check_units(plan, theirs)
         share_work(layout.own, [MANIFEST], lambda _: write_manifest(layout, plan))
 
     def _index(self, executor: Executor | None, in_flight: int) -> None:
         if isinstance(source := self._checker.source, IndexedFiles):
-            source.build_indexes(executor, in_flight)
+            with showing_progress(len(source.files), "indexed files") as show:
+                source.build_indexes(executor, in_flight, show)
 
     def _write_plan(self) -> dict[str, Any]:
         source = self._checker.source
@@ -96,23 +99,29 @@ class Run:
         return plan
 
     def _check_units(self, plan: dict[str, Any], done: list[str]) -> None:
-        """Checks the function against the finished units, before it adds any to them."""
-        names = done[:: -(-len(done) // _UNITS_CHECKED)]
-        selection = Selection(len(names))
-        for summary in summaries(self._layout, plan, names):
-            self._refuse_skipped(summary)
-            selection.add(summary["samples"])
-        self._checker.check_samples([plan["first"], *selection.samples()])
+        """Checks the function against units that other calls have done.
 
-    def _do_units(self, plan: dict[str, Any], executor: Executor | None, in_flight: int) -> None:
+        Each unit's own samples are checked, since the units may come from different functions.
+        """
+        self._checker.check_samples([plan["first"]])
+        for summary in summaries(self._layout, plan, done[:: -(-len(done) // _UNITS_CHECKED)]):
+            self._refuse_skipped(summary)
+            self._checker.check_samples(sorted(summary["samples"], key=lambda x: x["indices"]))
+
+    def _do_units(
+        self, plan: dict[str, Any], executor: Executor | None, in_flight: int
+    ) -> set[str]:
+        """Returns once all units are done, with the names of those that other calls did."""
         source, edges = self._checker.source, plan["edges"]
         numbers = {unit_name(number): number for number in range(len(edges) - 1)}
         stores_inputs = identity.is_known_by_digest(source)
         settings = self._skips, stores_inputs, plan["digest"], plan["form"], len(numbers)
         job = Sent(Job(self._layout, self._function, *settings), "fn")
         supplier = Supplier(source, is_sent=executor is not None)
+        theirs = set(numbers)
 
         def start(name: str) -> Future[None] | None:
+            theirs.discard(name)
             number = numbers[name]
             indices = range(*edges[number : number + 2])
             arguments = job, supplier.inputs_for(indices), number, indices
@@ -121,8 +130,9 @@ class Run:
             do_unit(*arguments)
             return None
 
-        with showing_progress(len(numbers)) as show:
+        with showing_progress(len(numbers), "units") as show:
             share_work(self._layout.units, list(numbers), start, in_flight=in_flight, progress=show)
+        return theirs
 
     def _refuse_skipped(self, stored: dict[str, Any]) -> None:
         if stored["skipped"] and not self._skips:

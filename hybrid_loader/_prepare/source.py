@@ -1,15 +1,18 @@
 """A finished folder as a source."""
 
+import contextlib
 import io
+import zlib
 from typing import Any
 
 import numpy as np
 
 from hybrid_loader._core.errors import StorageError
+from hybrid_loader._formats.parquet_files import Footer
 from hybrid_loader._formats.parquet_footers import Footers
 from hybrid_loader._prepare import forms
 from hybrid_loader._prepare.decoding import decode
-from hybrid_loader._prepare.layout import MANIFEST, PART, Layout, unit_name
+from hybrid_loader._prepare.layout import MANIFEST, NAME_KEY, Layout, unit_name
 from hybrid_loader._sources import chunks
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._storage.claims import for_each
@@ -58,7 +61,7 @@ class Prepared(ChunkedSource):
 
     def read_chunk(self, number: int) -> Any:
         place, group = self._find(self._first_groups, number)
-        columns = self._footers.of_group(place, group).read(group, self._columns)
+        columns = self._footer(place, group).read(group, self._columns)
         shapes = self._parts[place].get("empty_shapes", {}).get(str(group), {})
         return decode(columns, self._form, shapes)
 
@@ -82,7 +85,14 @@ class Prepared(ChunkedSource):
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
         place, group = self._find(self._first_groups, number)
-        return self._footers.of_group(place, group).fetch(group, self._columns)
+        return self._footer(place, group).fetch(group, self._columns)
+
+    def _footer(self, place: int, group: int) -> Footer:
+        footer, name = self._footers.of_group(place, group), self._parts[place]["name"]
+        if footer.note(NAME_KEY) not in (None, name.encode()):
+            finding = f"{self._files[place].path} has been replaced by another Parquet file"
+            raise StorageError(_lost(self._layout, name, finding))
+        return footer
 
     @staticmethod
     def _find(firsts: np.ndarray, number: int) -> tuple[int, int]:
@@ -103,19 +113,23 @@ class Prepared(ChunkedSource):
             names = {x: y["lengths"] for x, y in ahead if isinstance(y["lengths"], str)}
             contents = for_each(folder, folder.read, names.values())
             for (number, name), data in zip(names.items(), contents, strict=True):
-                try:
-                    lengths = np.load(io.BytesIO(data or b""), allow_pickle=False)
-                    known[number] = lengths.reshape(sum(self._parts[number]["rows"]))
-                except (ValueError, EOFError):
+                if (lengths := _load_lengths(data or b"", self._parts[number])) is None:
                     finding = f"{folder.path}/{name} is missing or damaged"
-                    raise StorageError(_lost(self._layout, name, finding)) from None
+                    raise StorageError(_lost(self._layout, name, finding))
+                known[number] = lengths
         return known[place]
+
+
+def _load_lengths(data: bytes, part: dict[str, Any]) -> np.ndarray | None:
+    if part.get("lengths_crc32") in (None, zlib.crc32(data)):
+        with contextlib.suppress(ValueError, EOFError):
+            return np.load(io.BytesIO(data), allow_pickle=False).reshape(sum(part["rows"]))
+    return None
 
 
 def _find_parts(layout: Layout, parts: list[dict[str, Any]]) -> list[File]:
     """The files that the manifest names, from one listing."""
     files = layout.root.files()
-    layout.refuse_foreign(x for x in files if x.endswith(".parquet") and not PART.fullmatch(x))
     for name, size in ((part["name"], part["size"]) for part in parts):
         path = f"{layout.root.path}/{name}"
         if name not in files:
@@ -123,7 +137,9 @@ def _find_parts(layout: Layout, parts: list[dict[str, Any]]) -> list[File]:
         if files[name].size != size:
             finding = f"{path} has {files[name].size:,} bytes, but was written with {size:,}"
             raise ValueError(_lost(layout, name, finding))
-    return [files[part["name"]] for part in parts]
+    own = [files.pop(part["name"]) for part in parts]
+    layout.refuse_foreign(x for x in files if x.endswith(".parquet"))  # `hl.parquet` reads them.
+    return own
 
 
 def _lost(layout: Layout, name: str, finding: str) -> str:

@@ -16,6 +16,7 @@ from hybrid_loader._prepare.reading import Inputs
 from hybrid_loader._prepare.samples import SPREAD, Chooser
 from hybrid_loader._prepare.units import BATCH_RECORDS
 from hybrid_loader._prepare.workers import Sent
+from hybrid_loader._storage.url_errors import shown
 
 _BATCH_BYTES = 2**26
 
@@ -175,4 +176,4 @@ class _Unit:
         self._skipped.append(index)
         if self._first_error is None:
             summary = "".join(traceback.format_exception_only(error)).strip()
-            self._first_error = f"record {index} raised {summary[:500]}"
+            self._first_error = f"record {index} raised {shown(summary)[:500]}"

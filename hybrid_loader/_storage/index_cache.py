@@ -80,7 +80,7 @@ def portable_version(file: File) -> str | None:
     return f"{file.size} {file.modified_ns}"
 
 
-def _address(file: File) -> str:
+def address_of(file: File) -> str:
     """The path or URL without credentials. The rest of a query stays, since it may pick a file."""
     if not isinstance(file, urls.RemoteFile):
         return file.path
@@ -100,7 +100,7 @@ class CacheEntry:
         # On one host, a local file's inode and change time tell of a change too.
         self._version = portable_version(file) if shared or file.is_remote else file.version
         # Hosts may have different versions of a file at one path, so a shared folder keeps each.
-        key = kind, _address(file), self._version if shared else None
+        key = kind, address_of(file), self._version if shared else None
         self.name = hashlib.sha256(ascii(key).encode()).hexdigest() + _SUFFIX
         self.can_be_stored = self._version is not None
         """False if nothing would show that the index had gone stale."""

@@ -262,3 +262,12 @@ def test_long_work_shows_progress(tmp_path, monkeypatch, capsys, has_tqdm):
     assert "3/3" in capsys.readouterr().err
     hl.prepare(range(300), str, tmp_path)
     assert capsys.readouterr().err == ""
+    hl.prepare(hl.json_lines(write_shards(tmp_path / "in", documents(9), 2)), str, tmp_path / "out")
+    assert "indexed files" in capsys.readouterr().err
+
+
+def test_a_batched_tuple_of_columns_is_not_taken_for_two_records(tmp_path):
+    with pytest.raises(TypeError, match=r"a tuple of arrays or lists.* zip"):
+        hl.prepare(range(50), lambda x: (np.array(x), np.array(x)), tmp_path, batched=True)
+    pairs = hl.prepare(range(50), lambda x: zip(x, x, strict=True), tmp_path, batched=True)
+    assert list(pairs) == [(x, x) for x in range(50)]

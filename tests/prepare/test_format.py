@@ -4,9 +4,13 @@ import shutil
 
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._formats.detection import open_source
+from hybrid_loader._prepare.encoding import digest_of, encode
+from hybrid_loader._prepare.identity import source_digest
 from tests.helpers import ROOT
 from tests.prepare.tools import assert_same, records_of
 
@@ -47,3 +51,31 @@ def test_the_stored_folder_opens_and_can_be_finished(tmp_path, lost):
     # Checkpoints depend on these two.
     assert prepared.chunk_edges().tolist() == [0, 47, 95]
     assert prepared.fingerprint() == "e3b66108dfdd5c247b125d6f1c8712ad"
+
+
+def test_the_digests_that_folders_hold_do_not_change(tmp_path):
+    """If one changed, every folder that was prepared from such data would be refused."""
+    numbers = np.arange(20_000, dtype=np.int32)
+    np.save(tmp_path / "x.npy", numbers)
+    record = {
+        "python": (True, 1, 2**40, 0.5, 1j, "é", b"\0", None),
+        "lists": ([1, 2], [], [[0.5], []], ["a"], [{"x": np.ones((0, 2), jnp.bfloat16)}]),
+        "times": np.array(["NaT", "2024-02-29"], "M8[D]"),
+    }
+    sources = {
+        "array": numbers,
+        "memmap": np.load(tmp_path / "x.npy", mmap_mode="r"),
+        "list": [record] * 20,
+        "table": pa.table({"n": numbers, "text": numbers.astype(str)}),
+        "windows": hl.subset(hl.windows(numbers, 3), slice(9)),
+    }
+    found = {name: source_digest(open_source(x))[:8] for name, x in sources.items()}
+    found["results"] = digest_of(encode([record] * 2))[:8]
+    assert found == {
+        "array": "952722bd",
+        "memmap": "952722bd",
+        "list": "a6a8d1f4",
+        "table": "f5f589a5",
+        "windows": "098865d7",
+        "results": "9f1efeab",
+    }

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._prepare import run
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._storage import claims
 from tests.helpers import run_script
@@ -66,7 +67,7 @@ def test_callers_share_the_work(shards, alone, tmp_path, monkeypatch):
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         first, second = pool.map(call, range(2))
-    assert min(len(first), len(second)) >= 88 and len(first + second) < 1500 + 3 * 30
+    assert min(len(first), len(second)) >= 88 and len(first + second) < 1500 + 3 * 30 + 15 * 6
     assert contents(tmp_path) == alone
 
 
@@ -80,6 +81,26 @@ def test_callers_with_different_functions_never_mix_their_results(tmp_path):
 
     with pytest.raises(ValueError, match="the work of a call with another source or function"):
         hl.prepare(range(300), first, tmp_path)
+
+
+def test_a_caller_refuses_the_units_of_a_function_that_differs_only_on_long_records(tmp_path):
+    def whole(number):
+        return np.zeros(50 if number % 100 == 77 else 1 + number % 5)
+
+    def first(number):
+        if number == 20:  # No unit is done yet. The other call does the last, and cuts a record.
+            with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
+                patch.setattr(run, "share_work", only_the_last)
+                hl.prepare(range(300), lambda x: whole(x)[:10], tmp_path)
+        return whole(number)
+
+    def only_the_last(folder, units, start, **options):
+        start(units[-1])
+        raise KeyboardInterrupt
+
+    for fn in first, whole:
+        with pytest.raises(ValueError, match="another result for record 277"):
+            hl.prepare(range(300), fn, tmp_path)
 
 
 def test_a_full_disk_loses_no_finished_unit(tmp_path):

@@ -2,9 +2,11 @@
 
 import datetime
 import decimal
+import io
 import json
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,10 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._formats import file_index
+from hybrid_loader._prepare import identity
 from hybrid_loader._prepare.json_values import from_json, to_json
 from tests import views
+from tests.http_server import Server
 from tests.prepare.tools import (
     Counting,
     assert_same,
@@ -149,18 +153,100 @@ def test_one_changed_value_in_memory_is_noticed(tmp_path, make):
         hl.prepare(make(numbers), lambda x: x, tmp_path)
 
 
+def as_memmap(values, path):
+    np.save(path.with_suffix(".npy"), values)
+    return np.load(path.with_suffix(".npy"), mmap_mode="r")
+
+
+def as_hdf5(values, path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values, chunks=100, compression="gzip")
+    return h5py.File(path)["x"]
+
+
+def as_xarray(values, path):
+    return pytest.importorskip("xarray").DataArray(as_memmap(values, path), dims="t")
+
+
+def as_hugging_face(values, path):
+    return pytest.importorskip("datasets").Dataset.from_dict({"x": values})
+
+
+def as_parquet(values, path):
+    pq.write_table(pa.table({"x": values}), path, use_dictionary=False, compression="none")
+    return hl.parquet(path)
+
+
+def as_tar(values, path):
+    with tarfile.open(path, "w") as tar:
+        for number, row in enumerate(values.reshape(30, 30)):
+            member, data = tarfile.TarInfo(f"{number}.bin"), bytes(5000) + row.tobytes()
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return hl.tar_shards(path)
+
+
+def as_windows(values, path):
+    return hl.windows(as_memmap(values, path), 2)
+
+
+def as_column_of_windows(values, path):
+    return {"x": as_windows(values, path), "y": np.arange(899)}
+
+
+def as_column_beside_windows(values, path):
+    return {"x": hl.windows(np.arange(901), 2), "y": values}
+
+
+def as_sets(values, path):
+    return [{"tags": {x, "a"}} for x in values.tolist()]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(as_memmap, as_hdf5, as_xarray, as_hugging_face, as_parquet, as_tar, as_sets),
+        *(as_windows, as_column_of_windows, as_column_beside_windows),
+    ],
+)
+def test_one_changed_value_of_a_small_source_is_noticed(tmp_path, make):
+    numbers = np.arange(900)
+    for name in "ab":
+        hl.prepare(make(numbers.copy(), tmp_path / name), lambda x: 0, tmp_path / "out")
+    numbers[701] = 702
+    with pytest.raises(ValueError, match="was prepared from other data"):
+        hl.prepare(make(numbers, tmp_path / "c"), lambda x: 0, tmp_path / "out")
+
+
+@pytest.mark.parametrize("make", [as_memmap, as_xarray, as_windows])
+def test_the_checked_records_of_a_large_source_are_read_again(tmp_path, monkeypatch, make):
+    monkeypatch.setattr(identity, "_SMALL", 0)
+    hl.prepare(make(np.arange(500), tmp_path / "a"), np.asarray, tmp_path / "out")
+    with pytest.raises(ValueError, match="another result for record"):
+        hl.prepare(make(np.arange(500).clip(0, 300), tmp_path / "b"), np.asarray, tmp_path / "out")
+
+
+def test_another_url_of_the_same_size_and_time_is_not_taken_for_the_source(tmp_path):
+    for name, line in ("one", "1\n"), ("two", "2\n"):
+        (tmp_path / name).mkdir()
+        (path := tmp_path / name / "train.jsonl").write_text(line * 50)
+        os.utime(path, (10**9, 10**9))
+    with Server(tmp_path) as server:
+        hl.prepare(hl.json_lines(f"{server.url}/one/train.jsonl"), int, tmp_path / "out")
+        with pytest.raises(ValueError, match="other data"):
+            hl.prepare(hl.json_lines(f"{server.url}/two/train.jsonl"), int, tmp_path / "out")
+
+
 def test_what_no_fingerprint_covers_is_noticed(tmp_path):
     pq.write_table(
         pa.table({"a": [1] * 400 + [None] + [1] * 99, "b": [2] * 500}), path := tmp_path / "t"
     )
-    np.save(tmp_path / "x.npy", np.arange(500))
-    np.save(tmp_path / "y.npy", np.arange(500).clip(0, 300))
     numbers = hl.parquet(path, fill={"a": 0})
     pairs = [
         (numbers, hl.parquet(path, fill={"a": 5})),
         (numbers, hl.parquet(path, fill={"a": 0}, columns=["a"])),
         (hl.mapped(range(500), abs), hl.mapped(range(500), lambda x: min(x, 300))),
-        [np.load(tmp_path / name, mmap_mode="r") for name in ("x.npy", "y.npy")],
     ]
     for number, (first, second) in enumerate(pairs):
         hl.prepare(first, lambda x: x, tmp_path / str(number))
@@ -218,9 +304,48 @@ def test_a_folder_with_other_files_is_refused_and_left_alone(tmp_path, name):
 def test_a_finished_folder_may_gain_notes_but_no_data(shards, folder):
     (folder / "README.md").write_text("Tokens.")
     hl.prepare(hl.json_lines(shards), tokenize, folder)
-    (folder / "more.parquet").write_text("")
-    with pytest.raises(ValueError, match=r"holds more\.parquet"):
-        hl.prepare(hl.json_lines(shards), tokenize, folder)
+    for name in "more.parquet", "0000001-0000-0123456789abcdef.parquet":
+        (folder / name).write_text("")
+        with pytest.raises(ValueError, match=f"holds {name}"):
+            hl.prepare(hl.json_lines(shards), tokenize, folder)
+
+
+def test_a_part_in_the_place_of_another_of_its_size_is_an_error(tmp_path):
+    def fn(number):
+        return np.int8(1 + number // 100)
+
+    hl.prepare(range(200), fn, tmp_path)
+    shutil.copy(*sorted(tmp_path.glob("*.parquet")))
+    prepared = hl.prepare(range(200), fn, tmp_path)
+    with pytest.raises(hl.StorageError, match=r"0000001-.* has been replaced .* Restore it"):
+        prepared[150]
+
+
+def test_lengths_that_have_changed_are_an_error(shards, folder):
+    (path,) = folder.glob("_prepare/lengths/0000004-*")
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    with pytest.raises(hl.StorageError, match=f"{path.name} is missing or damaged"):
+        hl.pack(hl.prepare(hl.json_lines(shards), tokenize, folder), 256)
+
+
+def test_a_broken_part_of_an_unfinished_unit_is_written_again(shards, folder):
+    before, (part,) = contents(folder), folder.glob("0000004-*")
+    part.write_bytes(part.read_bytes()[:100])
+    for name in "units/0000004.json", "manifest.json":
+        (folder / "_prepare" / name).unlink()
+    hl.prepare(hl.json_lines(shards), tokenize, folder)
+    assert contents(folder) == before
+
+
+def test_the_stored_error_has_no_secret_of_a_url(tmp_path):
+    def fn(number):
+        if number == 20:
+            raise ValueError("no answer from https://me:hunter2@127.0.0.1/a?Signature=hunter2")
+        return number
+
+    with pytest.warns(UserWarning, match=r"from https://127\.0\.0\.1/a$"):
+        hl.prepare(range(30), fn, tmp_path, on_error="skip")
+    assert not any(b"hunter2" in data for data in contents(tmp_path).values())
 
 
 def test_a_lost_part_is_refused_and_the_remedy_works(shards, folder):

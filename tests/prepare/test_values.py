@@ -128,7 +128,7 @@ def test_a_function_may_change_its_input_and_reuse_its_output(tmp_path):
         ((np.ones(2, "f4"),), "a tuple of 1"),
         ({"x": {1, 2}}, "has the type set, which hl.prepare cannot store"),
         ({"x": decimal.Decimal(1)}, "has the type Decimal"),
-        (collections.namedtuple("Pair", "x")(1), "has the type Pair"),
+        (collections.namedtuple("Pair", "x")(1), r"has the type Pair.* return x\._asdict"),
         ({"x": 2**64}, "outside the range of int64"),
         ({"x": [2**24 + 1, 0.5]}, "float64, but .* int64"),
         ({"x": [1, 2**63]}, "outside the range of int64"),

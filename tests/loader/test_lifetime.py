@@ -2,10 +2,12 @@
 
 import gc
 import itertools
+import secrets
 import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._engine.workers import messages
 from tests import helpers, views
 from tests.helpers import Numbers, eventually, finish, run_script, start_python, write_script
 
@@ -291,6 +294,14 @@ def test_a_killed_worker_leaves_nothing_in_shared_memory(tmp_path):
         """,
     )
     assert err == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/shm")
+def test_a_segment_that_a_killed_worker_had_not_yet_sized_is_removed():
+    prefix = f"psm_hl{secrets.token_hex(5)}_"
+    (segment := Path("/dev/shm", f"{prefix}1")).touch()
+    messages.remove_segments(prefix, 0)
+    assert not segment.exists()
 
 
 def test_exit_does_not_wait_for_a_stuck_read(tmp_path, workers):

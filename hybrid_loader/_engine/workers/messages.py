@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import pickle
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, NamedTuple
@@ -93,8 +94,12 @@ def pickle_assignment(assignment: Assignment) -> bytes:
 def remove_segments(prefix: str, received: int) -> None:
     """Unlinks the segments that a worker created but did not deliver before it ended."""
     for count in range(received, received + _IN_FLIGHT):
-        with contextlib.suppress(OSError, ValueError):
-            memory = SharedMemory(f"{prefix}{count}")
+        with contextlib.suppress(OSError):
+            try:
+                memory = SharedMemory(f"{prefix}{count}")
+            except ValueError:  # The worker died before it gave the segment a size.
+                os.unlink(f"/dev/shm/{prefix}{count}")
+                continue
             memory.close()
             memory.unlink()
 

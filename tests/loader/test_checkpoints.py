@@ -7,6 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._engine import reading
 from tests import reference, views
 from tests.helpers import BATCH, SIZE, Numbers, columns, records, run_script, write_array_record
 from tests.views import assert_same
@@ -117,7 +118,8 @@ def test_a_new_process_resumes_with_other_workers(tmp_path):
     assert json.loads(out) == reference.indices(50, 4, [17], replace=True, seed=3)[0].tolist()
 
 
-def test_resuming_far_on_reads_only_the_block_that_it_needs(view):
+def test_resuming_far_on_reads_only_the_block_that_it_needs(view, monkeypatch):
+    monkeypatch.setattr(reading, "_CALLER_SECONDS", 0)  # Or the clock decides how much is read.
     source = Numbers(1001)
     loader = hl.Loader(source, 4, shuffle=True, cache_size=2, num_threads=0)
     saved = loader.save_state(loader.init_state(step=10**9))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
+from hybrid_loader._engine import reading
 from tests import reference, views
 from tests.helpers import BATCH, SIZE, Numbers, columns, records
 from tests.views import assert_same
@@ -86,7 +87,8 @@ def test_an_old_state_replays_the_same_batches(view):
     assert_same(view(loader, 11, state), expected)
 
 
-def test_the_in_jit_view_goes_on_from_an_iterator_without_reading_again():
+def test_the_in_jit_view_goes_on_from_an_iterator_without_reading_again(monkeypatch):
+    monkeypatch.setattr(reading, "_CALLER_SECONDS", 0)  # Or the clock decides how much is read.
     source = Numbers(1000)
     loader = hl.Loader(source, 4, cache_size=5, num_threads=0)
     batches = loader.iterate()

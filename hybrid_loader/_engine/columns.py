@@ -22,6 +22,11 @@ def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.
         return (
             None if columns is None else schema.conform(jax.tree.map(_own, columns), len(indices))
         )
+    except MemoryError:
+        # Raise now if the leaves alone do not fit. Reading record by record would fill the memory
+        # so completely that even the error message could fail.
+        np.empty(len(indices) * schema.row_bytes, np.uint8)
+        return None
     except BaseException as error:
         pass_on_interrupt(error)
         return None

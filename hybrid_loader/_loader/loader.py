@@ -30,6 +30,8 @@ from hybrid_loader._order.sampled import Sampler
 from hybrid_loader._order.words import join_seed
 from hybrid_loader._sources.chunk_cache import DEFAULT_MEMORY
 
+_NO_EPOCHS = "a stream, a mixture or an endless dataset"
+
 
 class Loader:
     """Batches of a source, as a Python iterator and as a state machine for `jit`.
@@ -121,7 +123,7 @@ class Loader:
 
     @property
     def num_records(self) -> int | None:
-        """The length of the source, or None for a stream or an endless dataset."""
+        """The length of the source, or None for a stream, a mixture or an endless dataset."""
         return self._components.order.num_records
 
     @property
@@ -141,7 +143,7 @@ class Loader:
 
     def __len__(self) -> int:
         if self.steps_per_epoch is None:
-            raise TypeError("a stream or an endless dataset has no len(). Count steps instead.")
+            raise TypeError(f"{_NO_EPOCHS} has no len(). Count steps instead.")
         return self.steps_per_epoch
 
     def __bool__(self) -> bool:
@@ -222,7 +224,7 @@ class Loader:
         options, order = components.options, components.order
         if order.num_records is None:
             raise ValueError(
-                "dataset() is one epoch, but a stream or an endless dataset has none. Use "
+                f"dataset() is one epoch, but {_NO_EPOCHS} has none. Use "
                 "loader.iterate(), or go on with the Grain pipeline itself."
             )
         if options.sharding is not None or options.device:
@@ -299,7 +301,7 @@ class Loader:
             The last carry, the stacked `y`s, and the state after the last step.
         """
         if steps is None and self.steps_per_epoch is None:
-            raise ValueError("a stream or an endless dataset has no epochs, so scan needs steps=.")
+            raise ValueError(f"{_NO_EPOCHS} has no epochs, so scan needs steps=.")
         steps = integer("steps", self.steps_per_epoch if steps is None else steps, 0)
         options = states.loop_options(progress, donate, unroll)
         self._open_for(state, steps)
@@ -392,7 +394,7 @@ class Loader:
     def _open_pass(self, name: str) -> tuple[Components, int]:
         if self.num_records is None:
             raise ValueError(
-                f"{name} goes over every record, but a stream or an endless dataset has no "
+                f"{name} goes over every record, but {_NO_EPOCHS} has no "
                 "length. Use scan with steps=, or for a stream that ends, reduce outside jit."
             )
         self._components.options.refuse_host_callback(name)

@@ -17,6 +17,7 @@ from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunks import Chunks, Remote
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source, walk
+from hybrid_loader._storage import errors
 from hybrid_loader._storage.files import FetchedRanges
 
 _SAMPLED = 64
@@ -74,19 +75,25 @@ class ChunkedSource(Source):
 
     @functools.cached_property
     def _hl_chunks(self) -> Chunks:
-        sizes = np.asarray(self.chunk_sizes)
+        sizes = np.asarray(given := getattr(self, "chunk_sizes", None))
         if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
             raise ValueError(
                 f"{type(self).__name__}.chunk_sizes must be a list of the number of records in "
-                f"each chunk, but is {reprlib.repr(self.chunk_sizes)}."
+                f"each chunk, but is {reprlib.repr(given)}."
             )
         return Chunks(np.append(0, sizes.cumsum(dtype=np.int64)))
 
     def _hl_decode(self, number: int) -> tuple[Any, int]:
         first, stop = self._hl_chunks.edges[number : number + 2].tolist()
-        result = self.read_chunk(number)
         try:
+            result = self.read_chunk(number)
             chunk = results.settled(result, stop - first, copy=self._hl_copies_chunks)
+        except OSError as error:
+            # A decoder reports bad bytes without an errno. A failed system call is no bad record.
+            if error.errno is None and not isinstance(error, ConnectionError | TimeoutError):
+                raise
+            where = error.filename or f"chunk {number} of {type(self).__name__}"
+            raise errors.unreadable(where, error) from error
         except results.CountError as error:
             raise MismatchError(
                 f"{type(self).__name__}.read_chunk({number}) gave {error.found}, but "

@@ -237,6 +237,19 @@ def test_a_failed_storage_or_machine_is_never_skipped(kind, folder, error):
         assert isinstance(caught.value, hl.RecordError) == (error is hl.StorageError)
 
 
+def test_a_chunk_whose_file_has_gone_is_never_skipped(tmp_path):
+    class Files(hl.ChunkedSource):
+        def read_chunk(self, number):
+            return np.load(tmp_path / f"{number}.npy")
+
+    with pytest.raises(ValueError, match=r"Files\.chunk_sizes must be a list"):
+        len(Files())
+    Files.chunk_sizes = [4, 4]
+    np.save(tmp_path / "0.npy", np.arange(4))
+    with pytest.raises(hl.StorageError, match=r"could not read .*1\.npy"):
+        list(hl.Loader(Files(), 2, on_error="skip"))
+
+
 @pytest.mark.parametrize("form", ["dict", "list", "generator"])
 @pytest.mark.parametrize(
     "change",

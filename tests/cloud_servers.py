@@ -28,6 +28,13 @@ class _ApiHandler(Handler):
 class _CloudStorage(_ApiHandler):
     """The JSON API, with one bucket whose name is "bucket"."""
 
+    def do_GET(self):
+        # With each lookup, gcsfs asks whether the path is a folder, and does not wait for the
+        # answer. That request may arrive at any later time, so it is not counted.
+        if self.parts()[1].get("maxResults") != "1":
+            return super().do_GET()
+        return self.send(*self.server.refusal) if self.server.refusal else self.answer(False)
+
     def answer(self, is_short):
         (path, query), root = self.parts(), Path(self.directory)
         name = path.partition("/b/bucket/o")[2].removeprefix("/")

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import errors, urls
+from hybrid_loader._storage import errors, url_errors, urls
 from hybrid_loader._storage.files import File, LocalFile
 
 DRAFTS = ".drafts"
@@ -217,10 +217,9 @@ class RemoteFolder(Folder):
             try:
                 # With no range, s3fs looks the file up first, and may fetch it in several parts.
                 return system.cat_file(path, start=start or 0, end=stop)
-            except OSError as error:
+            except Exception as error:
                 # S3 refuses a range that starts at or past the end, even in an empty file.
-                system.invalidate_cache(path)
-                if error.errno == errno.EINVAL and system.size(path) <= max(start or 0, 0):
+                if url_errors.answer(error).status == 416:
                     return b""
                 raise
 

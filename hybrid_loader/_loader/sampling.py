@@ -47,8 +47,8 @@ def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
     for name, (given, remedy) in refusals.items():
         if given:
             raise ValueError(
-                f"{kind}, so it refuses {name}. Do that in the source itself, or pass a source with "
-                f"a length. In a Grain pipeline, use {remedy}."
+                f"{kind}, so it refuses {name}. Do that in the source itself, or pass a source "
+                f"with a length. In a Grain pipeline, use {remedy}."
             )
     if is_stream and options.seed:
         warn_of_unused_seed("seed", options, stacklevel=6)

@@ -93,7 +93,7 @@ def tokenising(results: Results, _: peers.Columns) -> None:
             "Hugging Face map": hugging_face,
         }
         work = f"Tokenising {sum(map(len, texts)) / 1e6:.0f} MB of gzipped JSON lines"
-        race = results.race(work, runs, alone(), rounds=3, unshuffled=runs, warm_up=False)
+        race = results.race(work, runs, alone(), rounds=7, unshuffled=runs, warm_up=False)
     ratio = race.ratio("hl.prepare", "the tokeniser alone")
     results.at_most("prepare, time over the tokeniser alone", ratio, 1.3, 1.1)
     ratio = race.ratio("Hugging Face map", "the tokeniser alone")

@@ -170,7 +170,9 @@ def test_a_script_needs_no_guard_and_may_define_anything(tmp_path):
         print(rows[0][0], len({noise for _, noise in rows}))
         """,
     )
-    assert (out.splitlines(), err) == (["top", "3999 True", "5 3990"], "")
+    assert out.splitlines() == ["top", "3999 True", "5 3990"]
+    # Grain 0.2.18 logs a line about its profiler in each process that imports it.
+    assert [line for line in err.splitlines() if "worker profiling requires" not in line] == []
 
 
 def test_what_cannot_be_pickled_is_refused_at_once():

@@ -117,12 +117,14 @@ def test_partition_keys_are_columns(tmp_path):
 
 
 def test_fill_reaches_values_lists_items_and_fields(tmp_path):
+    # Older releases of pyarrow cannot read back a null list of a fixed size.
+    size = 2 if pa.cpp_version_info.major >= 27 else -1
     data = {
         "n": [2**53 + 1, None],
         "flag": [None, True],
         "rows": [None, [1, 2]],
         "items": [[None, 1], [2, 3]],
-        "fixed": pa.array([[1, 2], None], pa.list_(pa.int8(), 2)),
+        "fixed": pa.array([[1, 2], None], pa.list_(pa.int8(), size)),
         "box": [{"w": 1}, None],
         "none": [None, None],
     }

@@ -258,6 +258,9 @@ def test_a_transform_may_write_to_a_list():
     assert [next(iter(loader)).tolist() for _ in range(2)] == [[4, 10]] * 2
 
 
+@pytest.mark.skipif(
+    not hasattr(pa.MemoryPool, "total_bytes_allocated"), reason="this pyarrow keeps no such count"
+)
 def test_a_mapped_table_is_not_copied(tmp_path):
     table = pa.table({"x": list(np.ones((20_000, 16))), "text": ["some words"] * 20_000})
     with pa.ipc.new_file(tmp_path / "a", table.schema) as writer:
@@ -309,6 +312,8 @@ def test_hugging_face_gives_the_records_and_dtypes_of_its_format(datasets, form)
     if form is None:
         columns["dict"] = {"a": value("binary")}, [{"a": bytes(i)} for i in range(9)]
         columns["empty"] = lists(lists(value("int8"))), [[]] * 9
+        if type(pa.array(np.float16([1]))[0].as_py()) is not float:
+            del columns["half"]  # An older pyarrow gives NumPy's float16, and we give float32.
     features = datasets.Features({name: x for name, (x, _) in columns.items()})
     part = datasets.Dataset.from_dict({name: list(x) for name, (_, x) in columns.items()}, features)
     dataset = datasets.concatenate_datasets([part, part]).shuffle(0).select(range(2, 15))

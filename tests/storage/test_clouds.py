@@ -1,6 +1,7 @@
 """The real clients of Cloud Storage and the Hub, and the refusals of every kind of server."""
 
 import contextlib
+import inspect
 import json
 import os
 import pickle
@@ -45,6 +46,14 @@ SERVERS = {"http": serve_http, "s3": serve_s3_objects, **CLOUDS}
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(urls, "FIRST_PAUSE", 0)
+
+
+def skip_if_reads_need_lookups(kind):
+    if kind == "gs":
+        from fsspec import get_filesystem_class
+
+        if "generation" not in inspect.signature(get_filesystem_class("gs").url).parameters:
+            pytest.skip("this gcsfs cannot ask for one version of a file")
 
 
 def write(path, data):
@@ -96,6 +105,7 @@ def test_fifty_files_take_a_few_listings_and_only_their_columns(tmp_path, kind, 
         table = pa.table({"id": [2 * number, 2 * number + 1], "big": big})
         pq.write_table(table, tmp_path / f"train/{number:02}.parquet", row_group_size=1)
     with CLOUDS[kind](tmp_path) as (server, root, options):
+        skip_if_reads_need_lookups(kind)
         source = hl.parquet(f"{root}/train/{pattern}", columns=["id"], storage_options=options)
         others = [path for _, path, wanted in server.log if not wanted]
         assert len(others) <= (150 if kind == "gs" and "{" in pattern else 6)
@@ -116,6 +126,7 @@ def test_a_read_is_one_request_and_notices_a_change(tmp_path, kind):
     for name in "a.jsonl", "a.tar":
         write(tmp_path / name, b"0123456789")
     with SERVERS[kind](tmp_path) as (server, root, options):
+        skip_if_reads_need_lookups(kind)
         for file in find([f"{root}/a.jsonl", f"{root}/a.tar"], options):
             server.reset()
             assert file.read(6, 9) == b"678"

@@ -118,7 +118,8 @@ class Http(FileSystem):
             tag = info["Last-Modified" if stamp and stamp.endswith(" GMT") else "ETag"]
             if info["size"] not in (size, None) or (stamp and tag and _unquoted(tag) != stamp):
                 return Fetched(b"", False)
-            sent = response.headers.get("Content-Range", f"bytes 0-{size - 1}/")
+            first, end = (start, stop) if response.status == 206 else (0, size)
+            sent = response.headers.get("Content-Range", f"bytes {first}-{end - 1}/")
             if not re.match(rf"bytes[ =]{start}-\d+/", sent) or _end(sent) > stop:
                 raise IgnoredRangeError
             is_known = info["size"] is not None and (tag or not stamp)
@@ -137,7 +138,9 @@ class Http(FileSystem):
 
     def _described(self, response: Any) -> Info:
         headers, path = response.headers, urllib.parse.unquote(response.url.raw_path)
-        size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+        # The Content-Length of a partial answer is not the file's size.
+        whole = "Content-Range" if response.status == 206 else "Content-Length"
+        size = headers.get("Content-Range", headers.get(whole, "")).rpartition("/")[2]
         has_size = size.isdigit() and headers.get("Content-Encoding", "") in ("", "identity")
         is_page = response.content_type == "text/html" and "." not in path.rpartition("/")[2]
         return {

@@ -17,7 +17,7 @@ import hybrid_loader as hl
 from hybrid_loader._storage import paths, urls
 from tests.cloud_servers import serve_cloud_storage, serve_hub
 from tests.formats.test_tar_shards import tar
-from tests.http_server import Server
+from tests.http_server import Handler, Server
 
 SECRET = "open-sesame"
 
@@ -137,6 +137,21 @@ def test_a_read_is_one_request_and_notices_a_change(tmp_path, kind):
                     file.read(6, 9)
         (tmp_path / "a.tar").unlink()
         with pytest.raises(FileNotFoundError, match=r"a\.tar"):
+            file.read(6, 9)
+
+
+def test_a_partial_answer_needs_no_content_range(tmp_path):
+    class Terse(Handler):
+        def send_header(self, name, value):
+            if name != "Content-Range":
+                super().send_header(name, value)
+
+    write(tmp_path / "a.tar", b"0123456789")
+    with Server(tmp_path, handler=Terse) as server:
+        (file,) = find(f"{server.url}/a.tar", {})
+        assert file.read(6, 9) == b"678"
+        (tmp_path / "a.tar").write_bytes(b"abcdefghij")
+        with pytest.raises(hl.StorageError, match="has changed"):
             file.read(6, 9)
 
 

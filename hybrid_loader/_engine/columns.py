@@ -13,7 +13,8 @@ from hybrid_loader._sources.source import Source
 def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.ndarray] | None:
     """Reads these records as columns, and returns leaves that share no memory with the source.
 
-    It returns None on any failure. The caller then reads record by record, to find the cause.
+    It returns None if the read fails. The caller then reads record by record, to find the cause.
+    It raises `MemoryError` if the leaves themselves do not fit in memory.
     """
     if not len(indices):
         return None

@@ -93,23 +93,24 @@ class HostSupply:
         return [lax.dynamic_slice_in_dim(x, offset, steps) for x in cache.arrays], cache
 
     def read(
-        self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, header: Any
-    ) -> tuple[list[jax.Array], Any]:
-        """Reads a block without using the cache. Returns its arrays and the cache's new header.
+        self, operands: None, request: BlockRequest, seed: Any, step: Any, taken: Any, cache: Cache
+    ) -> tuple[Sequence[jax.Array], Cache]:
+        """Reads a block into the cache. Returns arrays that start with the block, and the cache.
 
-        The header records any failure, so it depends on the callback's result. Passing it to the
-        next read also stops XLA from reordering the reads.
+        Reusing the cache's memory matters under `vmap`, where XLA would otherwise allocate a large
+        buffer in every call. A cache with no arrays keeps only the header, which records a failure
+        and stops XLA from reordering the reads.
         """
-        empty = self.empty_cache(request.steps)
-        nbytes = sum(x.size * x.dtype.itemsize for x in empty.arrays)
 
-        def read(device: Any, seed: Any, step: Any, taken: Any, header: Any, _: Cache) -> Cache:
+        def update(device: Any, seed: Any, step: Any, taken: Any, cache: Cache) -> Cache:
             words = refill.make_request(seed, step, device, taken)
-            return refill.fresh(self._reader(request), nbytes, words, header)
+            return refill.overwritten(self._reader(request), words, cache)
 
-        leads = (*[REPLICATED] * 4, self._leads)
-        block = self._placement.on_each_device(read, leads, seed, step, taken, header, empty)
-        return list(block.arrays), jnp.where(has_failed(block.header), block.header, header)
+        room = Cache(cache.header, cache.arrays or self.empty_cache(request.steps).arrays)
+        leads = (*[REPLICATED] * 3, self._leads)
+        room = lax.stop_gradient(room)
+        block = self._placement.on_each_device(update, leads, seed, step, taken, room)
+        return block.arrays, block if cache.arrays else Cache(block.header, ())
 
     def rows(self, operands: None, purpose: Purpose, arrays: Sequence[Any]) -> list[jax.Array]:
         """Restores the shapes of the leaves and the mask of one step of a block."""

@@ -209,7 +209,7 @@ def _run_block(
             operands, request = data, BlockRequest(purpose, count, count, count)
             block, _ = stepper.supply.read(operands, request, seed, first, None, None)
         carry, ys = loops.scan_block(
-            stepper, purpose, step, unroll, operands, carry, block, seed, first
+            stepper, purpose, step, unroll, operands, carry, block, count, seed, first
         )
         if purpose is Purpose.MAP:
             ys = jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2), ys)

@@ -61,10 +61,11 @@ def scan_block(
     operands: Any,
     carry: Carry,
     block: Sequence[Any],
+    count: int,
     seed: Any,
     first: Any,
 ) -> tuple[Carry, Any]:
-    """Runs the steps of one block from the supply. `first` is the number of its first step."""
+    """Runs the first `count` steps of a block. `first` is the number of its first step."""
 
     def body(carry: Carry, offset: jax.Array) -> tuple[Carry, Any]:
         # The block is not passed as the scan's `xs`, which `vmap` would copy to transpose.
@@ -72,7 +73,6 @@ def scan_block(
         arrays = stepper.supply.rows(operands, purpose, own)
         return step(carry, arrays, seed, advanced(first, offset.astype(jnp.int32)))
 
-    count = len(block[-1])
     return lax.scan(body, carry, lax.iota(jnp.uint32, count), unroll=min(unroll, count))
 
 
@@ -106,11 +106,10 @@ def scan_steps(
         elif steps < supply.cache_size and not bar:
             # Use the cache. Otherwise a caller's loop over short scans would call the host in each.
             block, cache = supply.take(operands, state, steps)
-            carry, ys = run_block(carry, block, state.seed, state.step)
+            carry, ys = run_block(carry, block, steps, state.seed, state.step)
         else:
             loop = _LoopOverBlocks(stepper, Purpose.STEPS, run_block, steps, operands, state, bar)
-            carry, ys, header = loop.scan(carry, cache and cache.header)
-            cache = cache and cache._replace(header=header)
+            carry, ys, cache = loop.scan(carry, cache)
         return carry, ys, State(advanced(state.step, np.int32(steps)), state.seed, cache)
 
 
@@ -153,13 +152,13 @@ def scan_pass(
         run_block = functools.partial(scan_block, stepper, purpose, step, 1, operands)
         loop = _LoopOverBlocks(stepper, purpose, run_block, steps, operands, start, None)
         cache = stepper.supply.empty_cache(1)
-        carry, ys, header = loop.scan(carry, cache and cache.header)
+        carry, ys, cache = loop.scan(carry, cache and cache._replace(arrays=()))
 
         def nan_if_failed(array: Any) -> Any:
             """Gives NaN if the runtime continued after an error, as there is no state to mark."""
-            if header is None or not jnp.issubdtype(array.dtype, jnp.floating):
+            if cache is None or not jnp.issubdtype(array.dtype, jnp.floating):
                 return array
-            return jnp.where(has_failed(header), jnp.nan, array)
+            return jnp.where(has_failed(cache.header), jnp.nan, array)
 
         return jax.tree.map(nan_if_failed, (carry, ys))
 
@@ -176,14 +175,14 @@ class _LoopOverBlocks:
     start: State
     bar: Progress | None
 
-    def scan(self, carry: Carry, header: Any) -> tuple[Carry, Any, Any]:
+    def scan(self, carry: Carry, cache: Any) -> tuple[Carry, Any, Any]:
         size = min(self.stepper.supply.cache_size, self.steps)
         blocks, rest = divmod(self.steps, size)
         whole, last = (functools.partial(self._block, count) for count in (size, rest))
         if self.purpose is not Purpose.STEPS:
             whole, last = jax.checkpoint(whole, prevent_cse=False), jax.checkpoint(last)  # type: ignore[assignment]
-        header = vary_like(header, (self.start.seed, self.start.step))
-        carried = carry, header, self.bar and self.bar.start()
+        cache = vary_like(cache, (self.start.seed, self.start.step))
+        carried = carry, cache, self.bar and self.bar.start()
         carried, ys = lax.scan(whole, carried, lax.iota(jnp.int32, blocks) * np.int32(size))
         ys = jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
         if rest:
@@ -192,11 +191,9 @@ class _LoopOverBlocks:
         return carried[0], ys, carried[1]
 
     def _block(self, count: int, carried: Any, taken: Any) -> tuple[Any, Any]:
-        carry, header, shown = carried
+        carry, cache, shown = carried
         seed, first = self.start.seed, advanced(self.start.step, taken)
         request = BlockRequest(self.purpose, count, count, self.steps)
-        arrays, header = self.stepper.supply.read(
-            self.operands, request, seed, first, taken, header
-        )
-        carry, ys = self.run_block(carry, arrays, seed, first)
-        return (carry, header, self.bar and self.bar.advance(shown, count)), ys
+        arrays, cache = self.stepper.supply.read(self.operands, request, seed, first, taken, cache)
+        carry, ys = self.run_block(carry, arrays, count, seed, first)
+        return (carry, cache, self.bar and self.bar.advance(shown, count)), ys

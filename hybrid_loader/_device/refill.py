@@ -17,8 +17,12 @@ from jax.sharding import PartitionSpec
 
 from hybrid_loader._device.state import Cache
 
-_JOINT_BYTES = 2**28
-"""When all chains need a block, they share one callback unless their blocks exceed this size."""
+_JOINT_BLOCK_BYTES, _JOINT_BYTES = 2**22, 2**28
+"""Chains share a callback only if each block, and all their blocks together, fit in these sizes.
+
+A shared callback has to stack the blocks on the host. For large blocks, that takes longer than one
+callback for each chain.
+"""
 
 Read = Callable[[int, jax.Array, jax.Array], Cache]
 """Reads blocks, given the total number of chains, the requests and the current headers."""
@@ -47,7 +51,7 @@ def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) ->
 
     def refill(request: jax.Array, cache: Cache) -> Cache:
         stale = is_stale(request, cache.header)
-        if not stale.ndim or sum(x.size * x.dtype.itemsize for x in cache.arrays) <= _JOINT_BYTES:
+        if _share_callback(stale.size, cache):
             together = stale.all()
             cache = lax.cond(
                 together, lambda: read(stale.size, request, cache.header), lambda: cache
@@ -60,19 +64,33 @@ def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) ->
     return _for_chains(refill)(request, cache)
 
 
-def fresh(read: Read, nbytes: int, request: jax.Array, header: jax.Array) -> Cache:
-    """Reads a new block for every chain. `nbytes` is the size of one block."""
+def overwritten(read: Read, request: jax.Array, cache: Cache) -> Cache:
+    """The cache with a new block for every chain. The block may be shorter than the cache."""
 
-    def read_all(request: jax.Array, header: jax.Array) -> Cache:
-        chains = request.shape[:-1]
-        count = math.prod(chains)
-        if count == 1 or count * nbytes <= _JOINT_BYTES:
-            return read(count, request, header)
-        flat = request.reshape(count, -1), header.reshape(count, -1)
-        blocks = lax.map(lambda chain: read(count, *chain), flat)
-        return jax.tree.map(lambda x: x.reshape(chains + x.shape[1:]), blocks)
+    def overwrite(request: jax.Array, cache: Cache) -> Cache:
+        everyone = jnp.ones(request.shape[:-1], bool)
+        if _share_callback(everyone.size, cache):
+            return _written(cache, read(everyone.size, request, cache.header), [])
+        return _refill_one_by_one(read, everyone, request, cache)
 
-    return _for_chains(read_all)(request, header)
+    return _for_chains(overwrite)(request, cache)
+
+
+def _share_callback(chains: int, cache: Cache) -> bool:
+    nbytes = sum(x.size * x.dtype.itemsize for x in cache.arrays)
+    return chains <= 1 or nbytes <= min(chains * _JOINT_BLOCK_BYTES, _JOINT_BYTES)
+
+
+def _written(cache: Cache, block: Cache, chain: list[Any]) -> Cache:
+    """Writes a block into the cache of one chain, or with `chain=[]` the blocks of all chains."""
+
+    def write(whole: jax.Array, part: jax.Array) -> jax.Array:
+        if part.shape == whole.shape:
+            return part
+        start = [*chain, *[np.int32(0)] * part.ndim]
+        return lax.dynamic_update_slice(whole, part[(None,) * len(chain)], start)
+
+    return jax.tree.map(write, cache, block)
 
 
 def _for_chains(fn: Callable[..., Cache]) -> Callable[..., Cache]:
@@ -115,11 +133,7 @@ def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: 
         first = lax.argmax(left, 0, jnp.int32)
         chain = [first // math.prod(chains[axis + 1 :]) % size for axis, size in enumerate(chains)]
 
-        def write(whole: jax.Array, block: jax.Array) -> jax.Array:
-            start: list[Any] = [*chain, *[np.int32(0)] * block.ndim]
-            return lax.dynamic_update_slice(whole, block[(None,) * len(chains)], start)
-
         block = read(stale.size, request[tuple(chain)], cache.header[tuple(chain)])
-        return left.at[first].set(False), jax.tree.map(write, cache, block)
+        return left.at[first].set(False), _written(cache, block, chain)
 
     return lax.while_loop(lambda carry: carry[0].any(), refill_one, (stale.reshape(-1), cache))[1]

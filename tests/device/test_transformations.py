@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import hybrid_loader as hl
+from hybrid_loader._device import refill
 from tests import reference, views
 from tests.helpers import BATCH, SIZE, Numbers, columns, run_script
 from tests.views import assert_same
@@ -206,6 +207,29 @@ def test_nested_chains_may_have_their_own_keys_and_steps(kind):
     found = jax.vmap(jax.vmap(run, (None, 0)), (0, None))(jnp.array(SEEDS), jnp.array(steps))
     wanted = [[expected(seed, range(step, step + STEPS)) for step in steps] for seed in SEEDS]
     assert_same(np.asarray(found), np.array(wanted))
+
+
+def test_chains_with_large_blocks_get_their_batches_one_callback_each(monkeypatch):
+    monkeypatch.setattr(refill, "_JOINT_BLOCK_BYTES", 0)
+    loader = make("io")
+
+    def run(state):
+        _, (first, _), state = loader.scan(views.emit, None, state, steps=STEPS)
+        return jnp.concatenate([first["x"], by_lax_scan(loader, state)])
+
+    found = jax.jit(jax.vmap(run))(chains(loader))
+    assert_same(np.asarray(found), np.stack([expected(seed, 2 * STEPS) for seed in SEEDS]))
+
+
+def test_a_scan_of_chains_holds_no_blocks_beside_the_caches():
+    loader = hl.Loader(np.zeros((64, 2**17), np.uint8), 8, cache_size=5)
+
+    def epoch(state):
+        return loader.scan(lambda carry, batch, mask: (carry, batch[0, 0]), None, state)[1:]
+
+    program = jax.jit(jax.vmap(epoch), donate_argnums=0).lower(chains(loader, [0, 1, 2, 3]))
+    memory = program.compile({"xla_backend_optimization_level": 2}).memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
 
 
 def test_a_donated_state_keeps_its_form(kind):

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import errors, urls
+from hybrid_loader._storage import errors
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange, File, LocalFile
-from hybrid_loader._storage.folders import Folder, RemoteFolder
+from hybrid_loader._storage.folders import Folder
 from hybrid_loader._storage.index_cache import CacheEntry
+from hybrid_loader._storage.threads import at_once
 
 CHUNK_BYTES = 4 * 2**20
 """A record that starts this far into its section opens a new one. Checkpoints depend on it."""
@@ -117,7 +118,7 @@ class FileIndex:
             records = sum(x.records for x in sections)
             self.chunks = [Chunk(records, sections[0].start, sections[-1].stop)]
         self.digest = digest
-        self.is_remote = isinstance(shared, RemoteFolder)
+        self.is_remote = shared is not None and shared.is_remote
         """Whether each table takes a request to load."""
         self._scanner, self._shared = scanner, shared
         self._entry = CacheEntry(file, scanner.name, shared)
@@ -137,7 +138,7 @@ class FileIndex:
         """Loads the tables of a chunk ahead of their one use, if each takes a request."""
         if self.is_remote and not self._tables:
             numbers = range(len(self.sections)) if self.is_compressed else [chunk]
-            self._fetched.update(zip(numbers, urls.at_once(self._stored, numbers), strict=True))
+            self._fetched.update(zip(numbers, at_once(self._stored, numbers), strict=True))
 
     def check(self, contents: list[bytes], labels: Iterable[bytes], checksums: list[int]) -> None:
         """Raises unless these bytes are the records that were indexed.

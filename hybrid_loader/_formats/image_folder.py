@@ -17,6 +17,7 @@ from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import errors, urls
 from hybrid_loader._storage.files import FolderEntry, LocalFile
 from hybrid_loader._storage.paths import ListFolder, listed, local_entries, may_be_lost_folder
+from hybrid_loader._storage.threads import at_once
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
@@ -71,7 +72,7 @@ class ImageFolder(Source):
             yield from map(self._record, wanted)
             return
         for start in range(0, len(wanted), _FETCHES_AT_ONCE):
-            yield from urls.at_once(self._record, wanted[start : start + _FETCHES_AT_ONCE])
+            yield from at_once(self._record, wanted[start : start + _FETCHES_AT_ONCE])
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -130,7 +131,7 @@ def image_folder(
         raise (NotADirectoryError if os.path.exists(root) else FileNotFoundError)(
             f"{root} is not a folder. Check the path, and unpack an archive first."
         )
-    entries, each = (store.entries, urls.at_once) if store else (local_entries, map)
+    entries, each = (store.entries, at_once) if store else (local_entries, map)
     folders = _class_folders(entries, root, _shown(root, store))
     list_class = functools.partial(_list_class, entries, root, not store)
     counts, packer, packed = {}, zlib.compressobj(1), []

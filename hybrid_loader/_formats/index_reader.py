@@ -12,9 +12,10 @@ from hybrid_loader._formats.file_index import FileIndex, SectionTable
 from hybrid_loader._sources import chunks, results
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
-from hybrid_loader._storage import forward_reads, urls
+from hybrid_loader._storage import forward_reads
 from hybrid_loader._storage.compression import open_contents
 from hybrid_loader._storage.files import ByteRange, FetchedRanges, File
+from hybrid_loader._storage.threads import at_once
 
 _RECORD_OVERHEAD = 128
 """The most bytes that Python's objects add to a record in the chunk cache."""
@@ -109,13 +110,13 @@ class IndexReader:
             by_file[index].append((number, index.sections[within].start, offsets))
             places.append(places_of_section)
         lacks_tables = any(x.is_remote and y[0][0] not in self._tables for x, y in by_file.items())
-        each: Any = urls.at_once if self._has_urls or lacks_tables else map
-        fetched = each(lambda index: self._fetch_from(index, by_file[index]), list(by_file))
+        is_remote = self._has_urls or lacks_tables
+        fetched = at_once(lambda index: self._fetch_from(index, by_file[index]), by_file, is_remote)
         return results.take(list(itertools.chain(*fetched)), np.concatenate(places).argsort())
 
     def _fetch_from(self, index: FileIndex, wanted: list[_Wanted]) -> list[Any]:
         if index.is_remote and not index.is_compressed:
-            urls.at_once(self._table, [x for x, _, _ in wanted if x not in self._tables])
+            at_once(self._table, [x for x, _, _ in wanted if x not in self._tables])
         rows, ranges = [], []
         for number, start, offsets in wanted:
             rows.append((table := self._table(number), offsets))

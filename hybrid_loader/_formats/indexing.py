@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from hybrid_loader._core import daemons
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._formats.file_index import FileIndex, Indexed, Scanner
-from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
-from hybrid_loader._storage.folders import Folder, RemoteFolder
+from hybrid_loader._storage.folders import Folder
 from hybrid_loader._storage.index_cache import CacheEntry, own_folder
 from hybrid_loader._storage.shared_work import share_work
+from hybrid_loader._storage.threads import at_once, in_thread
 
 _THREADS, _PARSING_THREADS = 16, 2
 """How many remote files a process scans at once. Threads do not parse any faster, so if the files
@@ -29,9 +28,8 @@ def index_files(
     progress: Callable[[int], None] = lambda done: None,
 ) -> list[Indexed]:
     """The index of each file: loaded if it is stored, and else built here or by another process."""
-    is_remote = isinstance(shared, RemoteFolder) or any(file.is_remote for file in files)
-    each: Any = urls.at_once if is_remote else map
-    found = list(each(lambda file: FileIndex.load(file, scanner, shared), files))
+    is_remote = any(x.is_remote for x in [*files, shared] if x)
+    found: list[Any] = at_once(lambda x: FileIndex.load(x, scanner, shared), files, is_remote)
     entries = {x: CacheEntry(files[x], scanner.name, shared) for x, y in enumerate(found) if not y}
     places = {entry.name: place for place, entry in entries.items() if entry.can_be_stored}
     failures: list[Exception] = []
@@ -47,7 +45,7 @@ def index_files(
         if executor:
             return executor.submit(_store_index, files[places[name]], scanner, shared)
         if is_remote:
-            return _in_thread(lambda: build(name))
+            return in_thread(lambda: build(name))
         build(name)
         return None
 
@@ -70,25 +68,9 @@ def index_files(
         arguments = files[place], scanner, shared
         found[place] = FileIndex.load(*arguments) or FileIndex.build(*arguments)
 
-    list(each(finish, [place for place in entries if not found[place]]))
+    at_once(finish, [place for place in entries if not found[place]], is_remote)
     return found
 
 
 def _store_index(file: File, scanner: Scanner, shared: Folder | None) -> None:
     FileIndex.build(file, scanner, shared)
-
-
-def _in_thread(call: Callable[[], None]) -> Future[None]:
-    """A `ThreadPoolExecutor` will not do: exit would wait for a server that has stalled."""
-    future = Future[None]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            call()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    daemons.start("index", run, stop=lambda: None)
-    return future

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
 from hybrid_loader._storage.paths import expand_braces, local_entries
+from hybrid_loader._storage.threads import at_once
 
 _LOGS = {
     "_delta_log": "a Delta table",
@@ -30,7 +31,7 @@ def refuse_logged_tables(paths: Sequence[str], files: Sequence[File]) -> None:
     named = {unquote(_name(path)) for path in given if "*" not in path}
     found = [file for file in files if unquote(_name(file.path)) not in named]
     places = list({x: (x, file) for file in found for x in _places_of_logs(file)}.values())
-    listings = dict(zip(dict(places), urls.at_once(_names_in, places), strict=True))
+    listings = dict(zip(dict(places), at_once(_names_in, places), strict=True))
     for folder, file in places:
         kinds = [kind for name, kind in _LOGS.items() if name in listings[folder]]
         if _name(folder) == "metadata" and any(map(_ICEBERG_LOG.fullmatch, listings[folder])):

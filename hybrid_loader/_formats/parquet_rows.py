@@ -17,8 +17,8 @@ from hybrid_loader._formats.parquet_footers import Footers
 from hybrid_loader._schema import arrow_types, arrow_values
 from hybrid_loader._schema.values import default_float, refuse_rounding
 from hybrid_loader._sources.chunked import ChunkedSource
-from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import FetchedRanges, File
+from hybrid_loader._storage.threads import at_once
 
 
 class Parquet(ChunkedSource):
@@ -32,7 +32,7 @@ class Parquet(ChunkedSource):
         self._files, self.fill = files, dict(fill)
         self._keys = hive.partition_keys([file.path for file in files])
         self._footers = Footers(files)
-        found = urls.at_once(functools.partial(self._inspect, columns), range(len(files)))
+        found = at_once(functools.partial(self._inspect, columns), range(len(files)))
         headers, sizes, nbytes, remote_bytes, digests = zip(*found, strict=True)
         self._fingerprint = _fingerprint(digests, self._keys)
 

@@ -107,10 +107,11 @@ class Checker:
         return not isinstance(self.source, IndexedFiles)
 
     @functools.cached_property
-    def _inputs(self) -> Inputs:
+    def inputs(self) -> Inputs:
+        """Units that are done in this process use it too, so the first chunk is decoded once."""
         return Inputs(self.source)
 
     def _read(self, indices: range) -> list[Any]:
         with self._function.running():  # The source may run the user's code too.
-            found = list(self._inputs.read(indices))
+            found = list(self.inputs.read(indices))
         return [x for _, x, _ in found if x is not FILTERED and type(x) is not Raised]

@@ -12,7 +12,7 @@ import itertools
 import json
 import math
 import operator
-import struct
+from array import array as TypedList
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,13 +43,17 @@ class Encoded(NamedTuple):
 
 
 class _Integers:
-    """A list of Python integers, such as a tokeniser returns, as the bytes of int64."""
+    """A list of Python integers, such as a tokeniser returns, in compact form."""
 
     __slots__ = ("data",)
 
     def __init__(self, values: list[int]) -> None:
-        # This checks and converts them several times as fast as NumPy or Arrow does.
-        self.data = struct.pack(f"{len(values)}q", *values)
+        # NumPy and Arrow take several times as long to check and convert them.
+        try:
+            self.data = TypedList("I")  # An unsigned type is twice as fast.
+            self.data.fromlist(values)
+        except OverflowError:
+            self.data = TypedList("q", values)
 
 
 def snapshot(value: Any) -> Any:
@@ -57,7 +61,7 @@ def snapshot(value: Any) -> Any:
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}
     if type(value) is list and value and type(value[0]) is int:
-        with contextlib.suppress(struct.error, TypeError):
+        with contextlib.suppress(OverflowError, TypeError):
             return _Integers(value)
     return copy_record(value)
 
@@ -74,7 +78,7 @@ def size_of(value: Any) -> int:
     if kind is str or kind is bytes:
         return len(value) + 4
     if kind is _Integers:
-        return len(value.data)
+        return 8 * len(value.data)
     if kind is dict or isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
     if isinstance(value, list | tuple):
@@ -177,8 +181,8 @@ def _encode_alike(values: list[Any], path: str, shapes: EmptyShapes) -> tuple[Fo
     if type(first) is np.ndarray:
         return _encode_arrays(values, path, shapes)
     if type(first) is _Integers:
-        item, items = _encode_integers(np.frombuffer(b"".join([x.data for x in values]), np.int64))
-        return {"kind": "list", "item": item}, _nested(items, [len(x.data) // 8 for x in values])
+        item, items = _encode_integers(np.concatenate([x.data for x in values], dtype=np.int64))
+        return {"kind": "list", "item": item}, _nested(items, [len(x.data) for x in values])
     if type(first) is list:
         item, items = _encode(list(itertools.chain.from_iterable(values)), f"{path}[...]", shapes)
         return {"kind": "list", "item": item}, _nested(items, list(map(len, values)))

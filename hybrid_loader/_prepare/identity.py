@@ -28,9 +28,9 @@ from hybrid_loader._prepare.encoding import size_of
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._schema.values import to_array
 from hybrid_loader._sources.source import Source
-from hybrid_loader._storage import urls
 from hybrid_loader._storage.files import File
 from hybrid_loader._storage.index_cache import address_of, portable_version
+from hybrid_loader._storage.threads import at_once
 
 _SMALL = 2**26
 """A source in files is compared whole if it has at most so many bytes."""
@@ -108,8 +108,8 @@ def _bytes_digest(files: Sequence[File]) -> str | None:
     """One corrected value may leave a Parquet footer or the start of a tar member as it was."""
     if sum(file.size for file in files) > _SMALL:
         return None
-    each: Any = urls.at_once if any(file.is_remote for file in files) else map
-    return _content_digest(list(each(lambda x: x.size and bytes(x.read(0, x.size)), files)))
+    is_remote = any(file.is_remote for file in files)
+    return _content_digest(at_once(lambda x: x.size and bytes(x.read(0, x.size)), files, is_remote))
 
 
 def _records_digest(source: Source) -> str:

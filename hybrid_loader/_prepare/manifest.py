@@ -8,7 +8,7 @@ from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._prepare import forms
 from hybrid_loader._prepare.layout import CHECK, MANIFEST, PART, Layout, unit_name
 from hybrid_loader._prepare.samples import Selection
-from hybrid_loader._storage.claims import for_each
+from hybrid_loader._storage.threads import at_once
 
 _AT_ONCE = 32
 
@@ -17,7 +17,9 @@ def summaries(layout: Layout, plan: dict[str, Any], names: Sequence[str]) -> Ite
     """The summaries of these units, a few at a time, since each holds some input records."""
     for start in range(0, len(names), _AT_ONCE):
         some = names[start : start + _AT_ONCE]
-        for summary in for_each(layout.units, lambda x: layout.require(layout.units, x), some):
+        for summary in at_once(
+            lambda x: layout.require(layout.units, x), some, layout.root.is_remote
+        ):
             if summary["plan"] != plan["digest"]:
                 raise layout.refusal("holds the work of a call with another source or function")
             yield summary
@@ -45,7 +47,7 @@ def write_manifest(layout: Layout, plan: dict[str, Any]) -> None:
     # A run that was killed may have left a part that the function has not given since.
     wanted = {part["name"] for part in parts}
     left = [x for x in layout.root.names() if PART.fullmatch(x) and x not in wanted]
-    for_each(layout.root, layout.root.delete, left)
+    at_once(layout.root.delete, left, layout.root.is_remote)
     layout.write(layout.own, CHECK, {"samples": [plan["first"], *selection.samples()]})
     manifest = {
         "call": plan["call"],

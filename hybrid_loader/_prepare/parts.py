@@ -4,6 +4,7 @@ import hashlib
 import io
 import zlib
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from hybrid_loader._prepare.encoding import EmptyShapes, Encoded, digest_of, enc
 from hybrid_loader._prepare.forms import Form
 from hybrid_loader._prepare.layout import NAME_KEY, Layout, lengths_name, part_name, unit_name
 from hybrid_loader._schema.arrow_values import lengths
+from hybrid_loader._storage.threads import in_thread
 
 GROUP_BYTES = 2**22
 """A row group ends at this size. `ChunkShuffle` holds a few dozen of them."""
@@ -55,17 +57,28 @@ class PartWriter:
         self._blames.append(blame)
         self._nbytes += nbytes
         if self._nbytes >= GROUP_BYTES or len(self._records) >= GROUP_RECORDS:
-            self._end_group()
+            self._write_group(self._encode_group())
 
-    def finish(self) -> list[dict[str, Any]]:
-        """Writes what is left, and returns the manifest's entry for each file."""
-        if self._records:
-            self._end_group()
-        self._end_part()
-        return self._entries
+    def finish(self) -> Future[list[dict[str, Any]]]:
+        """Writes what is left on another thread. The future has the manifest's entry for each file.
 
-    def _end_group(self) -> None:
+        The records are encoded in this thread, since that may call the user's objects.
+        """
+        encoded = self._encode_group() if self._records else None
+
+        def write() -> list[dict[str, Any]]:
+            if encoded:
+                self._write_group(encoded)
+            self._end_part()
+            return self._entries
+
+        return in_thread(write)
+
+    def _encode_group(self) -> Encoded:
         encoded, self.form = _encode_within(self._records, self._blames, self.form)
+        return encoded
+
+    def _write_group(self, encoded: Encoded) -> None:
         # A file has one schema. It changes if a column that held only None gets a value.
         if self._part and self._part.type != forms.arrow_type(self.form):
             self._end_part()

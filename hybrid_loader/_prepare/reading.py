@@ -40,10 +40,8 @@ class Inputs:
             records = self._read(some)
             sizes = list(map(size_of, records))
             yield from zip(some, records, sizes, strict=True)
-            start, count = (
-                some.stop,
-                min(_MOST_RECORDS, 8 * count, _MOST_BYTES // max(1, *sizes) or 1),
-            )
+            fitting = max(1, _MOST_BYTES // max(1, *sizes))
+            start, count = some.stop, min(_MOST_RECORDS, 8 * count, fitting)
 
     def error(self, error: BaseException, index: int) -> Exception:
         """The error that names this record and its file."""
@@ -72,11 +70,11 @@ class Inputs:
 
 
 class Supplier:
-    """Gives each unit no more of the source than it needs, since that may have to be pickled."""
+    """Gives an executor no more of the source than each unit needs, since that is pickled."""
 
-    def __init__(self, source: Source, *, is_sent: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
-        self._copies_records = is_sent and (is_in_memory(source) or isinstance(source, ArrowTable))
+        self._copies_records = is_in_memory(source) or isinstance(source, ArrowTable)
         self._files = source.per_file() if isinstance(source, IndexedFiles) else [source]
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
         self._place, self._latest = -1, Sent(Inputs(source), "the source")

@@ -117,17 +117,16 @@ class Run:
         stores_inputs = identity.is_known_by_digest(source)
         settings = self._skips, stores_inputs, plan["digest"], plan["form"], len(numbers)
         job = Sent(Job(self._layout, self._function, *settings), "fn")
-        supplier = Supplier(source, is_sent=executor is not None)
+        supplier = Supplier(source) if executor else None
         theirs = set(numbers)
 
         def start(name: str) -> Future[None] | None:
             theirs.discard(name)
             number = numbers[name]
             indices = range(*edges[number : number + 2])
-            arguments = job, supplier.inputs_for(indices), number, indices
-            if executor:
-                return executor.submit(do_unit, *arguments)
-            do_unit(*arguments)
+            if executor and supplier:
+                return executor.submit(do_unit, job, supplier.inputs_for(indices), number, indices)
+            do_unit(job, Sent(self._checker.inputs, "the source"), number, indices)
             return None
 
         with showing_progress(len(numbers), "units") as show:

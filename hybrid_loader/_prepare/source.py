@@ -15,8 +15,8 @@ from hybrid_loader._prepare.decoding import decode
 from hybrid_loader._prepare.layout import MANIFEST, NAME_KEY, Layout, unit_name
 from hybrid_loader._sources import chunks
 from hybrid_loader._sources.chunked import ChunkedSource
-from hybrid_loader._storage.claims import for_each
 from hybrid_loader._storage.files import FetchedRanges, File
+from hybrid_loader._storage.threads import at_once
 
 _LENGTHS_AT_ONCE = 64
 """`hl.pack` asks for the lengths in order, so those of the next files are fetched side by side."""
@@ -111,7 +111,7 @@ class Prepared(ChunkedSource):
         if place not in known:
             ahead = enumerate(self._parts[place : place + _LENGTHS_AT_ONCE], place)
             names = {x: y["lengths"] for x, y in ahead if isinstance(y["lengths"], str)}
-            contents = for_each(folder, folder.read, names.values())
+            contents = at_once(folder.read, names.values(), folder.is_remote)
             for (number, name), data in zip(names.items(), contents, strict=True):
                 if (lengths := _load_lengths(data or b"", self._parts[number])) is None:
                     finding = f"{folder.path}/{name} is missing or damaged"

@@ -70,13 +70,19 @@ class _Unit:
         else:
             for index, record, size in self._records():
                 self._do_record(index, record, size)
+        parts = self._writer.finish()
+        try:  # A sample is one record, which keeps only one core busy. The write has another.
+            samples = self._chooser.samples(self._function, self._job.stores_inputs)
+        except Exception:
+            parts.result()
+            raise
         summary = {
             "plan": self._job.plan,
-            "parts": self._writer.finish(),
+            "parts": parts.result(),
             "form": self._writer.form,
             "skipped": sorted(self._skipped),
             "error": self._first_error,
-            "samples": self._chooser.samples(self._function, self._job.stores_inputs),
+            "samples": samples,
         }
         self._job.layout.write(self._job.layout.units, unit_name(self._number), summary)
 

@@ -19,13 +19,12 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from hybrid_loader._core import daemons
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import urls
-from hybrid_loader._storage.folders import Folder, RemoteFolder
+from hybrid_loader._storage.folders import Folder
+from hybrid_loader._storage.threads import at_once
 
 CLAIMS = ".claims"
 """The subfolder for claims. It is gone once all processes have ended normally."""
@@ -59,7 +58,7 @@ class Claims:
         new = keys - self._written
         self._written |= keys
         self._contested |= keys
-        for_each(self._folder, self._write, new)
+        at_once(self._write, new, self._folder.is_remote)
         self.look()
         self._contested -= keys - self._rivals.keys()
         return [unit for unit in units if not self.is_taken(unit)]
@@ -83,7 +82,7 @@ class Claims:
                 self._rivals |= dict.fromkeys(keys, owner)
         self._seen = seen
         with contextlib.suppress(StorageError):  # They may be another user's files.
-            for_each(self._folder, self._folder.delete, dead)
+            at_once(self._folder.delete, dead, self._folder.is_remote)
         # Of those who want one unit, the first by name keeps its claim and the others give way.
         first = {key for key, rival in self._rivals.items() if rival < self._owner}
         self._withdraw(self._contested & first)
@@ -101,7 +100,7 @@ class Claims:
             self._folder.delete(f"{self._owner}.{key}")
 
     def _withdraw(self, keys: set[str]) -> None:
-        for_each(self._folder, self._delete, keys)
+        at_once(self._delete, keys, self._folder.is_remote)
         self._written -= keys
         self._contested -= keys
 
@@ -115,12 +114,6 @@ class Claims:
         for key in [*self._written, *([f"beat{count}"] if count else [])]:
             self._delete(key)
         self._folder.remove_if_empty()
-
-
-def for_each(folder: Folder, function: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
-    """Like `map`, with the requests to a remote folder side by side."""
-    each: Any = urls.at_once if isinstance(folder, RemoteFolder) else map
-    return list(each(function, list(names)))
 
 
 def _digest(text: str) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors, url_errors, urls
@@ -46,6 +46,7 @@ class Folder(abc.ABC):
 
     path: str
     """The absolute path, or the URL without its password and query."""
+    is_remote: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -187,6 +188,7 @@ class RemoteFolder(Folder):
     location: str = dataclasses.field(repr=False)
     """The path as the file system spells it."""
     store: urls.Store = dataclasses.field(repr=False, compare=False)
+    is_remote: ClassVar[bool] = True
 
     def __truediv__(self, name: str) -> "RemoteFolder":
         return RemoteFolder(f"{self.path}/{name}", f"{self.location}/{name}", self.store)

@@ -16,6 +16,7 @@ from typing import Any
 
 from hybrid_loader._storage import errors, urls
 from hybrid_loader._storage.files import File, FolderEntry, LocalFile
+from hybrid_loader._storage.threads import at_once
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 ListFolder = Callable[[str], list[FolderEntry]]
@@ -49,7 +50,7 @@ def find(
     patterns = [name for path in listed(paths, what) for name in expand_braces(path)]
     remote = [pattern for pattern in patterns if urls.is_url(pattern)]
     shared: dict[str, Any] = {}
-    found = urls.at_once(
+    found = at_once(
         lambda url: _find_remote(urls.Store(url, storage_options, what, shared), url), remote
     )
     at_url = dict(zip(remote, found, strict=True))
@@ -134,7 +135,7 @@ def _find_remote(store: urls.Store, url: str) -> list[File]:
     except (FileNotFoundError, PermissionError):
         if not parts:
             raise
-    files: list[File] = [*store.files_of(_match(store.entries, folder, parts, urls.at_once))]
+    files: list[File] = [*store.files_of(_match(store.entries, folder, parts, at_once))]
     if not files:
         raise errors.MissingFileError(f"no file matches {urls.shown(url)}. Check the URL.")
     return files

@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from hybrid_loader._storage.claims import Claims, for_each
+from hybrid_loader._storage.claims import Claims
 from hybrid_loader._storage.folders import Folder
+from hybrid_loader._storage.threads import at_once
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _random = random.SystemRandom()  # Hosts often seed the global generator alike.
@@ -101,7 +102,7 @@ class _Unfinished:
         """Those of the units whose files do not exist now."""
         units = [unit for unit in units if unit in self.names]
         # For a missing file, a read is one request and a lookup is two.
-        starts = for_each(self._folder, lambda unit: self._folder.read(unit, 0, 1), units)
+        starts = at_once(lambda x: self._folder.read(x, 0, 1), units, self._folder.is_remote)
         found = [unit for unit, start in zip(units, starts, strict=True) if start is not None]
         self.names.difference_update(found)
         self._found += len(found)

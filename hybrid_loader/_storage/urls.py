@@ -1,6 +1,5 @@
 """Files at a URL, through fsspec."""
 
-import collections
 import dataclasses
 import hashlib
 import importlib.util
@@ -11,11 +10,12 @@ import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from hybrid_loader._core import daemons, extras
+from hybrid_loader._core import extras
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors, file_systems, url_errors
 from hybrid_loader._storage.file_systems import Fetched, FileSystem, stamp_of
 from hybrid_loader._storage.files import ByteRange, File, FolderEntry
+from hybrid_loader._storage.threads import at_once
 from hybrid_loader._storage.url_errors import shown
 
 ATTEMPTS = 6
@@ -26,7 +26,6 @@ PATIENCE = 20
 SILENCE = 60
 """The seconds for which an HTTP server may send nothing. aiohttp's own limit, five minutes for a
 whole request, is long for a server that is stuck and short for a large chunk on a slow line."""
-_AT_ONCE = 16
 _SYSTEMS: dict[str, type[FileSystem]] = {
     **dict.fromkeys(["http", "https"], file_systems.Http),
     **dict.fromkeys(["s3", "s3a"], file_systems.S3),
@@ -40,41 +39,6 @@ T = TypeVar("T")
 
 def is_url(path: str) -> bool:
     return re.match(r"([\w+.-]+::)*[\w+.-]+://", path) is not None
-
-
-def at_once(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Like `map`, for calls that wait on the network.
-
-    A `ThreadPoolExecutor` will not do: Ctrl-C and exit would wait for a server that has stalled.
-    """
-    if len(items) < 2:
-        return [function(item) for item in items]
-    waiting = collections.deque(enumerate(items))
-    results: dict[int, T] = {}
-    failures: dict[int, BaseException] = {}
-
-    def work() -> None:
-        while not failures:
-            try:
-                place, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[place] = function(item)
-            except BaseException as error:
-                failures[place] = error
-
-    try:
-        count = min(_AT_ONCE, len(items))
-        for thread in [daemons.start("url", work, stop=waiting.clear) for _ in range(count)]:
-            thread.join()
-    finally:
-        waiting.clear()
-    if failures:
-        raise failures.pop(min(failures))
-    if len(results) < len(items):
-        raise StorageError("the program is ending, so nothing more is fetched.")
-    return [results[place] for place in range(len(items))]
 
 
 class Store:

@@ -74,6 +74,10 @@ def test_structures_come_back(tmp_path, name):
 def test_values_with_no_dtype_get_the_one_that_numpy_gives(tmp_path):
     pairs = {
         "int": ([1, 2**62], [np.int64(1), np.int64(2**62)]),
+        "signed and wide": (
+            [[1, 2**32 - 1], [1, -100], [1, 2**32]],
+            list(np.int64([[1, 2**32 - 1], [1, -100], [1, 2**32]])),
+        ),
         "bool": ([True, False], [np.True_, np.False_]),
         "mixed": ([1, 0.5], [np.float64(1), np.float64(0.5)]),
         "tokens": ([[], [1, 2]], [np.zeros(0, int), np.array([1, 2])]),

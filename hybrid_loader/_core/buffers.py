@@ -76,13 +76,16 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Allocates an array for a source's `read` to fill and return, which the loader won't copy."""
     if _local.read is None:
         return np.empty(shape, dtype)
-    buffers, made = _local.read
-    array = buffers.empty(shape, np.dtype(dtype))
-    if not array.dtype.hasobject:
-        made[id(array)] = array
+    return mark_new(_local.read[0].empty(shape, np.dtype(dtype)))
+
+
+def mark_new(array: np.ndarray) -> np.ndarray:
+    """Tells the loader that it need not copy this array, since the source keeps no reference."""
+    if _local.read is not None and not array.dtype.hasobject:
+        _local.read[1][id(array)] = array
     return array
 
 
 def is_new(array: np.ndarray) -> bool:
-    """True if `empty` made this numeric array in the current read. Only the first call says so."""
+    """True if this array was marked as new in the current read. Only the first call says so."""
     return _local.read is not None and _local.read[1].pop(id(array), None) is array

@@ -36,10 +36,11 @@ class ArrowColumn:
             ragged = self._take_ragged(numbers, rows)
             return self._take_with_arrow(numbers, rows) if ragged is None else ragged
         first = self._views[int(numbers[0])]
-        if first[0].nbytes <= _MOST_ROW_BYTES and numbers.min() < numbers.max():
-            return self._take_by_address(numbers, rows)
+        is_one_array = (numbers == numbers[0]).all()
+        if first[0].nbytes <= _MOST_ROW_BYTES and not is_one_array:
+            return buffers.mark_new(self._take_by_address(numbers, rows))
         taken = buffers.empty((len(rows), *first.shape[1:]), first.dtype)
-        if numbers.min() == numbers.max():
+        if is_one_array:
             # The rows are in range, and in its default mode `take` would copy them twice.
             return first.take(rows, axis=0, out=taken, mode="clip")
         for place, (number, row) in enumerate(zip(numbers.tolist(), rows.tolist(), strict=True)):
@@ -48,6 +49,8 @@ class ArrowColumn:
 
     def _have_views(self, numbers: np.ndarray) -> bool:
         """True if NumPy can view these arrays, and their rows have one shape."""
+        if len(self._views) == len(self._arrays) and len(self._shape_ids) == 1:
+            return True
         with self._lock:
             for number in set(numbers[self._shapes[numbers] == _UNSEEN].tolist()):
                 self._make_view(number)
@@ -59,8 +62,9 @@ class ArrowColumn:
         if view is None or not view.size:
             self._shapes[number] = _NO_VIEW
             return
-        self._views[number], self._addresses[number] = view, view.ctypes.data
+        self._addresses[number] = view.ctypes.data
         self._shapes[number] = self._shape_ids.setdefault(view.shape[1:], len(self._shape_ids) + 1)
+        self._views[number] = view  # This comes last, since `_have_views` looks without the lock.
 
     def _take_by_address(self, numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Takes from all the views in one call, since Hugging Face writes only 1,000 rows to each.
@@ -69,9 +73,9 @@ class ArrowColumn:
         that are asked for are read, so the memory between the views is never touched.
         """
         starts = self._addresses[numbers]
-        lowest = self._views[int(numbers[starts.argmin()])]
+        lowest = self._views[int(numbers[at := starts.argmin()])]
         first = lowest[:1].reshape(-1).view(f"V{lowest[0].nbytes}")
-        places = starts - starts.min() + rows * first.itemsize
+        places = starts - starts[at] + rows * first.itemsize
         # That array has no name, or a debugger that shows the locals would read between the views.
         taken = as_strided(first, (int(places.max()) + 1,), (1,), writeable=False)[places]
         return taken.view(lowest.dtype).reshape(len(rows), *lowest.shape[1:])

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._core import internals
+from hybrid_loader._core import buffers, internals
 from hybrid_loader._formats import hugging_face
 from hybrid_loader._formats.arrow_tables import ArrowTable
 from hybrid_loader._schema.arrow_values import objects
@@ -130,13 +130,15 @@ class ArrowDataset(Source):
         return indices if self._mapping is None else self._mapping[indices].astype(np.int64)
 
     def _formatted(self, column: np.ndarray) -> np.ndarray:
+        is_new = buffers.is_new(column)
         if 0 in column.shape:  # An empty list does not show how deeply it is nested.
             column = column.reshape(column.shape[: column.shape.index(0) + 1])
         x64 = self._x64 or jax.config.read("jax_enable_x64")
         # Without x64, the batch makes 32 bits of these anyway, and refuses a float that overflows.
         if x64 or column.dtype not in (np.int32, np.float32, np.float64):
             column = self._format.cast(column)
-        return column.view(self._format)
+        column = column.view(self._format)
+        return buffers.mark_new(column) if is_new else column
 
 
 def only_reads_its_table(dataset: Any) -> bool:

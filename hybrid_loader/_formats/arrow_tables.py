@@ -24,6 +24,10 @@ class ArrowTable(Source):
         arrow_types.check_readable(pa.struct(table.schema), "the table")
         batches = table.to_batches(_MOST_ROWS)
         self._edges = np.cumsum([0, *map(len, batches)])
+        sizes = np.diff(self._edges)
+        is_even = len(sizes) and (sizes[:-1] == sizes.max()).all()
+        self._even_rows = int(sizes[0]) if is_even else 0
+        """The rows in each array but the last, if they agree. Dividing is faster than searching."""
         self._columns = {
             name: ArrowColumn([batch.column(number) for batch in batches])
             for number, name in enumerate(table.column_names)
@@ -46,7 +50,10 @@ class ArrowTable(Source):
         # `ArrowColumn` reads by address, so a wrong index would read memory outside the table.
         if not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"an index is outside the {len(self)} records.")
-        numbers = self._edges.searchsorted(indices, side="right") - 1
+        if self._even_rows:
+            numbers = indices // self._even_rows
+        else:
+            numbers = self._edges.searchsorted(indices, side="right") - 1
         rows = indices - self._edges[numbers]
         return {name: column.take(numbers, rows) for name, column in self._columns.items()}
 

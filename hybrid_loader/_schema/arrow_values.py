@@ -87,7 +87,10 @@ def view(array: Any) -> np.ndarray | None:
     is_contiguous = isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
     if not is_contiguous or types.is_map(array.type) or (width := _width(array)) is None:
         return None
-    items = view(array.flatten())
+    # With no nulls this is `flatten`, which takes longer since it goes through `pyarrow.compute`.
+    is_fixed = isinstance(array, pa.FixedSizeListArray)
+    start = array.offset * width if is_fixed or not width else array.offsets[0].as_py()
+    items = view(array.values.slice(start, len(array) * width))
     return None if items is None else items.reshape(len(array), width, *items.shape[1:])
 
 

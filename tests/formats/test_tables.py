@@ -152,6 +152,17 @@ def test_rows_scattered_over_slices_are_pyarrows_whatever_lies_beside_them():
             assert listed(source.__getitems__(order)) == [{"x": values[i]} for i in order]
 
 
+@pytest.mark.parametrize("sizes", [(3, 3, 1), (3, 3, 3), (2, 2, 3), (3, 1, 3), (0, 7), (7, 0)])
+@pytest.mark.parametrize("kind", [pa.list_(pa.int64()), pa.list_(pa.int64(), 2)])
+def test_rows_are_found_in_slices_of_even_or_uneven_sizes(sizes, kind):
+    x = np.arange(2 * sum(sizes) + 2).reshape(-1, 2)
+    whole, starts = pa.array(list(x), kind), np.cumsum([1, *sizes])
+    column = pa.chunked_array(map(whole.slice, starts, sizes))
+    source, order = open_source(pa.table({"x": column})), np.arange(sum(sizes))[::-1]
+    for _ in range(2):  # The first read also looks at each slice's shape.
+        np.testing.assert_array_equal(source.read(order)["x"], x[1:][order], strict=True)
+
+
 def test_large_rows_are_taken_from_several_chunks():
     x = np.arange(4 * 10_000, dtype=np.int32).reshape(4, -1)
     source = open_source(pa.concat_tables(pa.table({"x": list(part)}) for part in (x[:1], x[1:])))

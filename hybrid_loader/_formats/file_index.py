@@ -1,13 +1,15 @@
-"""Where each record of a file lies, in one table for each section of about 4 MiB.
+"""The index of one file, which says where each of its records lies.
 
-A section of a plain file is a chunk. All the sections of a compressed file make one chunk.
+The file is divided into sections of about 4 MiB, and each section has a table with a row for each
+record, followed by the records' labels. A table is loaded when it is first needed, so reading part
+of a large file loads only that part of its index.
 
-A table has a row for each record, and then the records' labels. It is loaded when first needed,
-so that reading a part of a large file takes only that part of its index.
+Each section of a plain file is a chunk. All the sections of a compressed file make one chunk.
 """
 
 import array
 import contextlib
+import itertools
 import threading
 import time
 import zlib
@@ -42,16 +44,20 @@ class Scanner(NamedTuple):
     """How a format finds its records."""
 
     name: str
-    """It goes into the names of stored indexes, so it must change when `scan` or a table does."""
+    """Stored indexes are named after it, so change it whenever `scan` gives other results."""
     scan: Callable[[str, BufferedReader, dict[str, Any]], Iterator[Location]]
-    """`scan(path, contents, notes)` reads to the end, and may put what JSON can hold in `notes`.
+    """`scan(path, contents, notes)` yields each record's location, and fills in the dict `notes`.
 
-    It must put a digest of the content there, as "digest". Checkpoints depend on it.
+    The notes are stored as JSON. They must have a "digest" of the content, for checkpoints.
     """
-    checksums: Callable[[list[bytes], Iterable[bytes]], list[int]]
-    """`checksums(contents, labels)` gives what `scan` gave, if it saw these same records."""
+    unpack: Callable[[list[bytes], Iterable[bytes]], tuple[list[Any], list[int]]]
+    """`unpack(contents, labels)` gives the raw records, and the checksums that `scan` would give.
+
+    Raw records are what the chunk cache keeps, so they should be small. This must not raise for a
+    bad record, since its neighbours would fail with it.
+    """
     parses_everything: bool
-    """Whether the scan of a large file waits for the processor, and not for the storage."""
+    """True if the speed of a scan is limited by the CPU, and false if by the storage."""
 
 
 class Section(NamedTuple):
@@ -90,11 +96,15 @@ class SectionTable:
         return self._rows[offsets, 2].tolist()
 
     def labels(self, offsets: np.ndarray) -> Iterator[bytes]:
-        """It does no work until it is iterated, since only some formats need labels to parse."""
+        """The records' labels. It is lazy, since only some formats need labels to read."""
         data, first = self._data, self._rows.nbytes
         rows = self._rows.take(offsets, 0)
         for start, stop in zip(rows[:, 3].tolist(), rows[:, 4].tolist(), strict=True):
             yield data[first + start : first + stop]
+
+
+TableRows = tuple[SectionTable, np.ndarray]
+"""A section's table, and the offsets of some of its records."""
 
 
 class FileIndex:
@@ -119,7 +129,7 @@ class FileIndex:
             self.chunks = [Chunk(records, sections[0].start, sections[-1].stop)]
         self.digest = digest
         self.is_remote = shared is not None and shared.is_remote
-        """Whether each table takes a request to load."""
+        """True if the index is stored at a URL, so that loading a table takes a request."""
         self._scanner, self._shared = scanner, shared
         self._entry = CacheEntry(file, scanner.name, shared)
         self._tables: list[bytes] = []
@@ -135,17 +145,19 @@ class FileIndex:
         return SectionTable(self._table_bytes(number), self.sections[number].records)
 
     def fetch_tables(self, chunk: int) -> None:
-        """Loads the tables of a chunk ahead of their one use, if each takes a request."""
+        """Fetches a chunk's tables from a remote index, and keeps each until it is first used."""
         if self.is_remote and not self._tables:
             numbers = range(len(self.sections)) if self.is_compressed else [chunk]
             self._fetched.update(zip(numbers, at_once(self._stored, numbers), strict=True))
 
-    def check(self, contents: list[bytes], labels: Iterable[bytes], checksums: list[int]) -> None:
-        """Raises unless these bytes are the records that were indexed.
+    def unpack(self, contents: list[bytes], rows: list[TableRows]) -> list[Any]:
+        """The raw records. Raises unless `contents` are the bytes that were indexed at these rows.
 
         A file may have been replaced by one of the same size and time, which only a read can show.
         """
-        if self._scanner.checksums(contents, labels) != checksums:
+        labels = itertools.chain.from_iterable(table.labels(offsets) for table, offsets in rows)
+        records, checksums = self._scanner.unpack(contents, labels)
+        if checksums != [x for table, offsets in rows for x in table.checksums(offsets)]:
             self._is_stale = True
             with contextlib.suppress(StorageError):
                 self._entry.delete()
@@ -153,13 +165,14 @@ class FileIndex:
                 f"{self.file.path} has changed since it was indexed, though its size and time are "
                 "the same. Make the source again, which will index it anew."
             )
+        return records
 
     def _stored(self, number: int) -> bytes | None:
         section = self.sections[number]
         return self._entry.table(section.table_start, section.table_stop, section.table_checksum)
 
     def _table_bytes(self, number: int) -> bytes:
-        """If the stored table is lost or damaged, the file is scanned again."""
+        """A section's table. If the stored one is lost or damaged, the file is scanned again."""
         if not self._tables and (table := self._fetched.pop(number, None) or self._stored(number)):
             return table
         with self._building:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,23 +21,22 @@ _RECORD_OVERHEAD = 128
 """The most bytes that Python's objects add to a record in the chunk cache."""
 _RANGES_AT_ONCE = 2**14
 _KEPT_TABLES = 4
-"""How many stay loaded while a compressed file is read from front to back."""
+"""How many section tables stay loaded while a compressed file is read from front to back."""
 
-RawRecords = Callable[[list[bytes], Iterable[bytes]], list[Any]]
 _Wanted = tuple[int, int, np.ndarray]
 """A section's number among all sections, its start in its file, and some of its records."""
 
 
 class IndexReader:
-    """The unparsed records of several files in turn, each checked against its index.
+    """The raw records of several files in turn, each checked against its index.
 
-    A record is fetched alone where that is cheap, and else taken from its whole chunk. It is cheap
-    in a large compressed file too, as long as the reads go from front to back.
+    A record of a local, uncompressed file is read alone, unless the order goes chunk by chunk. So
+    is one of a remote file, if the files do not fit the chunk cache, and one of a large compressed
+    file that is being read from front to back. Any other is taken from its whole, cached chunk.
     """
 
-    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
-        self.indexes, self._raw_records = indexes, raw_records
-        self.whole_chunks = _WholeChunks(indexes, raw_records)
+    def __init__(self, indexes: Sequence[FileIndex]) -> None:
+        self.indexes, self.whole_chunks = indexes, _WholeChunks(indexes)
         self._owners = [(x, within) for x in indexes for within in range(len(x.sections))]
         """For each section, the index of its file and its number within that file."""
         every = [section for index in indexes for section in index.sections]
@@ -97,9 +96,8 @@ class IndexReader:
             return np.zeros(len(indices), bool)
         found, places = np.unique(numbers, return_inverse=True)
         owners = [self._owners[number][0] for number in found.tolist()]
-        return np.array([_is_large_compressed(x) and self._forward.suits(x.file) for x in owners])[
-            places
-        ]
+        suited = [_is_large_compressed(x) and self._forward.suits(x.file) for x in owners]
+        return np.array(suited)[places]
 
     def _fetch(self, indices: np.ndarray) -> list[Any]:
         """Reads only these records' bytes, with one call for each file."""
@@ -128,7 +126,7 @@ class IndexReader:
             contents = _read_in_runs(index.file, ranges, indices.tolist())
         else:
             contents = index.file.read_ranges(ranges)
-        return _checked(index, contents, rows, self._raw_records)
+        return index.unpack(contents, rows)
 
     def _table(self, number: int) -> SectionTable:
         if (table := self._tables.get(number)) is None:
@@ -158,20 +156,6 @@ def _read_in_runs(file: File, ranges: list[ByteRange], indices: list[int]) -> li
     return found
 
 
-def _checked(
-    index: FileIndex,
-    contents: list[bytes],
-    rows: list[tuple[SectionTable, np.ndarray]],
-    raw_records: RawRecords,
-) -> list[Any]:
-    """The raw records, if `contents` are the records at these offsets of these tables."""
-    labels = itertools.chain.from_iterable(table.labels(offsets) for table, offsets in rows)
-    for_check, for_records = itertools.tee(labels)
-    checksums = [x for table, offsets in rows for x in table.checksums(offsets)]
-    index.check(contents, for_check, checksums)
-    return raw_records(contents, for_records)
-
-
 def _is_large_compressed(index: FileIndex) -> bool:
     kept = forward_reads.KEPT_BLOCKS * forward_reads.BLOCK_BYTES
     return index.is_compressed and index.chunks[0].stop > kept
@@ -182,11 +166,10 @@ class _WholeChunks(ChunkedSource):
 
     _hl_copies_chunks = False
 
-    def __init__(self, indexes: Sequence[FileIndex], raw_records: RawRecords) -> None:
+    def __init__(self, indexes: Sequence[FileIndex]) -> None:
         self.owners = [(index, within) for index in indexes for within in range(len(index.chunks))]
         """For each chunk, the index of its file and its number within that file."""
         self.chunk_sizes = [chunk.records for index in indexes for chunk in index.chunks]
-        self._raw_records = raw_records
         if any(index.file.is_remote for index in indexes):
             found = map(self._stored_range, range(len(self.owners)))
             self._hl_remote_bytes = np.array([file.is_remote * (y - x) for file, (x, y) in found])
@@ -199,7 +182,7 @@ class _WholeChunks(ChunkedSource):
         offsets = np.arange(chunk.records)
         data = index.file.read(chunk.start, chunk.stop)
         contents = [data[start:stop] for start, stop in table.ranges(offsets)]
-        return _checked(index, contents, [(table, offsets)], self._raw_records)
+        return index.unpack(contents, [(table, offsets)])
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
         index, within = self.owners[number]
@@ -216,7 +199,7 @@ class _WholeChunks(ChunkedSource):
         return index.file, (0, index.file.size) if index.is_compressed else (start, stop)
 
     def _decompress(self, index: FileIndex) -> list[Any]:
-        """It goes section by section, so that the file is not held as well as its records."""
+        """Reads a section at a time, so that the whole file is never held beside its records."""
         records = []
         with open_contents(index.file)[0] as file:
             for number, section in enumerate(index.sections):
@@ -225,6 +208,6 @@ class _WholeChunks(ChunkedSource):
                 data = file.read(section.stop - section.start)
                 for some in np.array_split(offsets, len(offsets) // _RANGES_AT_ONCE + 1):
                     contents = [data[start:stop] for start, stop in table.ranges(some)]
-                    records += _checked(index, contents, [(table, some)], self._raw_records)
-            file.seek(limits.CHUNK_LIMIT)  # The file's checksum comes last.
+                    records += index.unpack(contents, [(table, some)])
+            file.seek(limits.CHUNK_LIMIT)  # Go to the end, which verifies the file's checksum.
         return records

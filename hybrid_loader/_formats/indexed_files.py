@@ -1,4 +1,4 @@
-"""The source on which JSON lines and tar shards are written: files whose records need an index."""
+"""The base class of JSON lines and tar shards, which are files whose records need an index."""
 
 import abc
 import concurrent.futures
@@ -22,16 +22,12 @@ from hybrid_loader._storage.folders import Folder
 class IndexedFiles(Source):
     """The records of several files in turn. A format says what a record's bytes and label mean.
 
-    To make one reads no data. The files are indexed when their records are first counted or read,
-    so a caller such as `hl.prepare` can first share that work out, in either of two ways:
-
-    - `source.with_index_folder(folder)`, and then `build_indexes(executor, in_flight)`. After that
-      the source, and each of its `per_file()`, can be pickled and opened anywhere with no scan.
-    - `source.per_file()` at once. Each part is then indexed by the process that first uses it.
+    Making one reads no data. The files are indexed when their records are first counted or read,
+    so `hl.prepare` can first share that work out, with `with_index_folder` and `build_indexes`.
+    After that, the source can be pickled and opened in any process without another scan.
 
     Attributes:
-        files: The files in order, the empty ones too. Each has a `path` and a `size`, and
-            `index_cache.portable_version(file)` tells its version without reading it.
+        files: The files in order, including the empty ones.
         index_folder: The folder that `index_dir=` gave, or None for the user's own cache.
     """
 
@@ -40,7 +36,6 @@ class IndexedFiles(Source):
     ) -> None:
         self.files, self.index_folder, self._scanner = files, index_folder, scanner
         self._indexes: list[FileIndex] | None = None
-        self._may_be_empty = False
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,26 +46,19 @@ class IndexedFiles(Source):
         self._opened: IndexReader | None = None
         self._opening = threading.RLock()
 
-    @staticmethod
-    @abc.abstractmethod
-    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[Any]:
-        """What `_parse` needs of each record.
-
-        The chunk cache keeps records unparsed, since they are then small and a bad one fails alone.
-        """
-
     @abc.abstractmethod
     def _parse(self, raw_records: list[Any], indices: np.ndarray) -> list[Any]:
-        """New records from raw ones. The indices are for errors."""
+        """Makes new records from the raw ones that `Scanner.unpack` gave. Errors name `indices`."""
 
     @abc.abstractmethod
-    def _place(self, label: bytes) -> str: ...
+    def _place(self, label: bytes) -> str:
+        """Where the record with this label lies in its file, for error messages."""
 
     def _take_notes(self, found: list[Indexed]) -> None:
         """Called once the files are indexed, with what the scan of each has noted."""
 
     def with_index_folder(self, folder: Folder) -> Self:
-        """The same source, which keeps any indexes that it has yet to get in this folder."""
+        """A copy of this source that loads and stores its indexes in this folder."""
         other = copy.copy(self)
         other.index_folder = folder
         return other
@@ -93,7 +81,7 @@ class IndexedFiles(Source):
                 found = index_files(
                     self.files, self._scanner, folder, executor, in_flight, progress
                 )
-                if not self._may_be_empty and not any(index.chunks for index, _ in found):
+                if not any(index.chunks for index, _ in found):
                     others = ", like all the other files" if len(self.files) > 1 else ""
                     raise ValueError(
                         f"{self.files[0].path} is empty{others}: it holds no records. Check the "
@@ -103,16 +91,11 @@ class IndexedFiles(Source):
                 self._indexes = [index for index, _ in found]
 
     def per_file(self) -> list[Self]:
-        """One source for each of `files`, which may have no records. This reads nothing.
-
-        If this source is indexed, they give exactly its records. If not, each knows only its own
-        file. In JSON lines, a field's integers then stay integers and its nulls stay None unless
-        that same file has a float there.
-        """
-        parts = [copy.copy(self) for _ in self.files]
-        for number, part in enumerate(parts):
-            part.files, part._may_be_empty = [self.files[number]], True
-            part._indexes = self._indexes and [self._indexes[number]]
+        """One source for each file that has records. Together they give this source's records."""
+        indexes = self._reader.indexes
+        parts = [copy.copy(self) for _ in indexes]
+        for part, index in zip(parts, indexes, strict=True):
+            part.files, part._indexes = [index.file], [index]
         return parts
 
     def __len__(self) -> int:
@@ -130,7 +113,7 @@ class IndexedFiles(Source):
     def place_of(self, index: int) -> str | None:
         try:
             label = self._reader.label_of(index)
-        except (OSError, ValueError):  # The error that is being described says why.
+        except (OSError, ValueError):  # The caller is already reporting this same failure.
             return None
         return self._place(label)
 
@@ -141,7 +124,10 @@ class IndexedFiles(Source):
         return self._reader.chunk_bytes()
 
     def inner_sources(self) -> Sequence[Source]:
-        """A loader plans for chunks if it finds a `ChunkedSource`. Plain files need no plan."""
+        """Shows the loader a `ChunkedSource` if the files are remote or compressed.
+
+        The loader then checks that the chunks fit in memory, and fetches them ahead.
+        """
         return [self._reader.whole_chunks] if self._reader.has_costly_records else []
 
     def close(self) -> None:
@@ -154,7 +140,7 @@ class IndexedFiles(Source):
             with self._opening:
                 self.build_indexes()
                 indexes = [index for index in self._indexes or () if index.chunks]
-                self._opened = self._opened or IndexReader(indexes, self._raw_records)
+                self._opened = self._opened or IndexReader(indexes)
         return self._opened
 
     @property

@@ -24,7 +24,7 @@ from hybrid_loader._storage.index_cache import files_and_folder
 from hybrid_loader._storage.paths import Paths, listed
 
 _TRIAL = 100
-"""A file is of another kind if its first line and most of its first so many are not JSON."""
+"""A file is refused if its first line, and most of this many first lines, are not JSON."""
 _DESCRIPTION = re.compile(
     r"_?(meta(data)?|manifest|config|info|stat[es]|schema|index|features)\.json"
 )
@@ -55,12 +55,8 @@ class JsonLines(IndexedFiles):
         self._all_valid = not any("has bad lines" in x for x in notes)
         self._mixed_fields = json_numbers.mixed_fields(notes)
 
-    @staticmethod
-    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[bytes]:
-        return contents
-
     def _parse(self, lines: list[bytes], indices: np.ndarray) -> list[Any]:
-        # One call for all lines is faster, but in it two bad lines could make a good one.
+        # Parsing all lines as one array is faster, but two bad lines could join into a valid one.
         if self._all_valid and len(lines) > 1:
             records = _parse_line(b"[%s]" % b",".join(lines))
         else:
@@ -102,7 +98,7 @@ def json_lines(
 
 
 def _possible_descriptions(files: list[File], paths: list[str]) -> set[str]:
-    """The files that are refused if they have one line, since they then describe the others."""
+    """The files, such as `metadata.json`, that are taken for descriptions if they have one line."""
     named = {path.partition("?")[0].rpartition("/")[2] for path in paths}
     names = {file.path: os.path.basename(file.path) for file in files if file.size}
     all_json = all(name.endswith(".json") for name in names.values())
@@ -179,13 +175,13 @@ def _lines(path: str, file: BufferedReader) -> Iterator[tuple[int, int, bytes, b
                 "may take. Write one record on each line."
             )
         offset += len(line)
-        rest = line.removeprefix(codecs.BOM_UTF8).lstrip()  # Joined files have several marks.
+        rest = line.removeprefix(codecs.BOM_UTF8).lstrip()  # `cat` leaves marks inside a file.
         if text := rest.rstrip():
             yield number, offset - len(rest), text, line.endswith(b"\n")
 
 
 def _check_kind(path: str, trial: list[_TrialLine]) -> None:
-    """Refuses a file that its first lines show to be something else."""
+    """Raises if the file's first lines show that it is not JSON lines."""
     number, first, error = trial[0]
     start = b"".join(first.split())
     is_array = start.startswith(b"[{") or (start.startswith(b"[") and path.endswith(".json"))
@@ -201,8 +197,9 @@ def _check_kind(path: str, trial: list[_TrialLine]) -> None:
         )
 
 
-def _checksums(lines: list[bytes], labels: Iterable[bytes]) -> list[int]:
-    return list(map(zlib.crc32, lines))
+def _unpack(lines: list[bytes], labels: Iterable[bytes]) -> tuple[list[bytes], list[int]]:
+    """The lines stay unparsed, since they are then smaller, and a bad one fails alone."""
+    return lines, list(map(zlib.crc32, lines))
 
 
-_SCANNER = Scanner("json lines 6", _scan, _checksums, parses_everything=True)
+_SCANNER = Scanner("json lines 6", _scan, _unpack, parses_everything=True)

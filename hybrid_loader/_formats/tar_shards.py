@@ -1,7 +1,6 @@
 """Tar files whose members make up samples, by WebDataset's conventions."""
 
 import collections
-import dataclasses
 import hashlib
 import json
 import os
@@ -17,25 +16,20 @@ import numpy as np
 from hybrid_loader._core import limits
 from hybrid_loader._formats.file_index import Location, Scanner
 from hybrid_loader._formats.indexed_files import IndexedFiles
+from hybrid_loader._formats.tar_members import Member, archives
 from hybrid_loader._storage.index_cache import files_and_folder
 from hybrid_loader._storage.paths import Paths, listed
 
 _METADATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
-_HEADER_LIMIT = 2**24
-"""The most bytes of one member's long name or extended attributes."""
 _DIGESTED = 2**12
-"""So many bytes of each member go into the fingerprint. They are fetched with its header."""
+"""How many of each member's first bytes go into the fingerprint."""
 _CHECKED = 2**6
-"""A read checks each member's header, which has its name and size, and so many of its bytes."""
+"""A read checks each member's header, which has its name and size, and this many of its bytes."""
 _SUSPECT_FIELDS = 10
-"""So many fields with one ending were probably meant to be samples."""
+"""If a sample has this many fields with one ending, they were probably meant to be samples."""
 _STOPS = 2**31
-"""No field stops this far into its sample."""
+"""This is greater than the offset at which any field ends in its sample."""
 _HEADER = tarfile.BLOCKSIZE
-_END_MARKER = 2 * tarfile.BLOCKSIZE
-
-_Member = tuple[tarfile.TarInfo, bytes]
-"""A member and its header."""
 
 
 class TarShards(IndexedFiles):
@@ -49,17 +43,8 @@ class TarShards(IndexedFiles):
     def __repr__(self) -> str:
         return f"tar_shards({self._paths!r})"
 
-    @staticmethod
-    def _raw_records(contents: list[bytes], labels: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
-        return list(zip(contents, labels, strict=True))
-
-    def _parse(self, raw_records: list[tuple[bytes, bytes]], indices: np.ndarray) -> list[Any]:
-        samples = json.loads(b"[%s]" % b",".join([label for _, label in raw_records]))
-        for (data, _), sample in zip(raw_records, samples, strict=True):
-            for suffix, place in sample.items():
-                if suffix != "__key__":
-                    sample[suffix] = data[place // _STOPS : place % _STOPS]
-        return samples
+    def _parse(self, raw_records: list[dict[str, Any]], indices: np.ndarray) -> list[Any]:
+        return list(map(dict.copy, raw_records))  # The chunk cache may hold the originals.
 
     def _place(self, label: bytes) -> str:
         members = json.loads(label)
@@ -96,23 +81,24 @@ def tar_shards(
     return TarShards(*files_and_folder(paths, index_dir, storage_options, what), _SCANNER)
 
 
-def _checksums(contents: list[bytes], labels: Iterable[bytes]) -> list[int]:
-    checksums, crc32 = [], zlib.crc32
-    for data, sample in zip(contents, json.loads(b"[%s]" % b",".join(labels)), strict=True):
-        del sample["__key__"]
+def _unpack(contents: list[bytes], labels: Iterable[bytes]) -> tuple[list[Any], list[int]]:
+    samples, checksums, crc32 = json.loads(b"[%s]" % b",".join(labels)), [], zlib.crc32
+    for data, sample in zip(contents, samples, strict=True):
         checksum = 0
-        for place in sample.values():
-            start, stop = place // _STOPS, place % _STOPS
-            stop = stop if stop - start < _CHECKED else start + _CHECKED
-            checksum ^= crc32(data[start - _HEADER : stop])
+        for suffix, place in sample.items():
+            if suffix != "__key__":
+                start, stop = place // _STOPS, place % _STOPS
+                sample[suffix] = data[start:stop]
+                stop = stop if stop - start < _CHECKED else start + _CHECKED
+                checksum ^= crc32(data[start - _HEADER : stop])
         checksums.append(checksum)
-    return checksums
+    return samples, checksums
 
 
 def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Location]:
     digest, has_members = hashlib.sha256(), False
 
-    def fields(members: Iterator[_Member]) -> Iterator[tuple[tarfile.TarInfo, int]]:
+    def fields(members: Iterator[Member]) -> Iterator[tuple[tarfile.TarInfo, int]]:
         """Each member that is a field of a sample, with its checksum."""
         nonlocal has_members
         for member, header in members:
@@ -125,7 +111,7 @@ def _scan(path: str, file: BufferedReader, notes: dict[str, Any]) -> Iterator[Lo
                 yield member, zlib.crc32(header + data[:_CHECKED])
 
     count = 0
-    for members in _archives(path, file):
+    for members in archives(path, file):
         for location in _samples(path, fields(members)):
             count += 1
             yield location
@@ -181,74 +167,4 @@ def _samples(path: str, members: Iterator[tuple[tarfile.TarInfo, int]]) -> Itera
         yield sample()
 
 
-def _archives(path: str, file: BufferedReader) -> Iterator[Iterator[_Member]]:
-    """The members of each archive in the file. There are several if they were joined with `cat`."""
-    if not file.peek(1):
-        raise ValueError(f"{path} is empty, which no tar file is. Copy or write it again.")
-    while file.peek(1):
-        yield _members(path, file)
-
-
-def _members(path: str, file: BufferedReader) -> Iterator[_Member]:
-    start, headers = file.tell(), _Headers(file)
-    name = None
-    try:
-        with tarfile.TarFile(fileobj=headers, encoding="utf-8") as tar:  # type: ignore[arg-type]
-            while member := tar.next():
-                if member.size < 0:
-                    raise tarfile.ReadError("a negative size")
-                name = member.name
-                yield member, headers.last_read
-            # tarfile takes a missing or damaged header for the end.
-            file.seek(tar.offset)
-        _pass_end(file, start)
-    except (tarfile.TarError, OverflowError, RecursionError) as error:
-        if name is None and not start:
-            raise ValueError(
-                f"{path} is not a tar file ({error}). Leave it out of the paths, as with a glob "
-                "such as '*.tar'."
-            ) from None
-        where = f"at byte {start:,}" if name is None else f"in or after member {name!r}"
-        raise ValueError(
-            f"{path} is cut short or damaged, {where} ({error}). Copy or write it again, and "
-            "close the writer."
-        ) from None
-
-
-def _pass_end(file: BufferedReader, start: int) -> None:
-    """Reads the zeros that end the archive which began at `start`."""
-    zeros = 0
-    while (ahead := file.peek(1)) and not ahead[0]:
-        zeros += len(file.read(len(ahead) - len(ahead.lstrip(b"\0"))))
-    if not ahead:
-        if zeros < tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("no end marker")
-        return
-    # Zeros of another length than a writer leaves are a hole, in which samples were lost.
-    padding = -(file.tell() - zeros + _END_MARKER - start) % tarfile.RECORDSIZE
-    if zeros not in (_END_MARKER, _END_MARKER + padding):
-        raise tarfile.ReadError("a bad header, or data after the end marker")
-
-
-@dataclasses.dataclass
-class _Headers:
-    """The file as tarfile gets it, since tarfile would allocate whatever size a header claims."""
-
-    file: BufferedReader
-    last_read: bytes = b""
-    """Once tarfile has given a member, this is its header."""
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= _HEADER_LIMIT:
-            raise tarfile.ReadError(f"a header of {size:,} bytes")
-        self.last_read = self.file.read(size)
-        return self.last_read
-
-    def seek(self, position: int) -> int:
-        return self.file.seek(position)
-
-    def tell(self) -> int:
-        return self.file.tell()
-
-
-_SCANNER = Scanner("tar shards 5", _scan, _checksums, parses_everything=False)
+_SCANNER = Scanner("tar shards 5", _scan, _unpack, parses_everything=False)

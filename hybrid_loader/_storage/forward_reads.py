@@ -16,13 +16,13 @@ _MOST_STARTS = 12
 
 
 class ForwardReads:
-    """Ranges of the decompressed contents of files. A decompressor goes on where it stopped."""
+    """Reads ranges of decompressed files, and keeps decompressors open for the next read."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._blocks: dict[tuple[File, int], bytes] = {}
         self._open: list[tuple[File, BufferedReader]] = []
-        """The least recently used comes first."""
+        """The decompressors that are part of the way through a file, least recently used first."""
         self._starts = collections.Counter[File]()
 
     def suits(self, file: File) -> bool:
@@ -59,10 +59,11 @@ class ForwardReads:
             self._open = self._open[-_MOST_STARTS:]
             if contents.peek(1):
                 self._open.append((file, contents))
-        return self._blocks[file, first]
+        # If the file now ends sooner, its records' checksums tell the caller that it has changed.
+        return self._blocks.get((file, first), b"")
 
     def _take(self, file: File, position: int) -> BufferedReader:
-        """The decompressor that is nearest before the position. One that fails is not put back."""
+        """Takes the open decompressor that is nearest before the position, or opens a new one."""
         before = [x for x in self._open if x[0] == file and x[1].tell() <= position]
         if not before:
             self._starts[file] += 1

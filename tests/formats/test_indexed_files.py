@@ -190,6 +190,17 @@ def large(path, monkeypatch):
     return large
 
 
+def test_a_large_compressed_file_that_now_ends_sooner_is_never_skipped(large, tmp_path):
+    before = large.stat()
+    len(hl.json_lines(large, index_dir=tmp_path / "indexes"))
+    start = gzip.compress(gzip.decompress(large.read_bytes())[: 2**13])
+    large.write_bytes(start.ljust(before.st_size, b"\0"))
+    os.utime(large, ns=(before.st_atime_ns, before.st_mtime_ns))
+    source = hl.json_lines(large, index_dir=tmp_path / "indexes")
+    with pytest.raises(hl.StorageError, match=r"large\.gz has changed"):
+        source[1999]
+
+
 def test_a_large_compressed_file_in_order_is_neither_held_nor_fetched_often(path, large, server):
     source, plain = hl.json_lines(large), hl.json_lines(path)
     assert source.chunk_edges().tolist() == [0, 2000]

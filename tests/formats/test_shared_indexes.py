@@ -229,10 +229,9 @@ def test_no_data_is_read_until_the_records_are_counted(data, scans):
     for name, contents in {"a": b"1\n", "b": b"", "c": b"0.5\n2\n", "d": b"a,b\n"}.items():
         (data / name).write_bytes(contents)
     source = hl.json_lines(data)
-    *parts, bad = pickle.loads(pickle.dumps(source.per_file()))
+    sent = pickle.loads(pickle.dumps(source))
     assert repr(source) and [x.size for x in source.files] == [2, 0, 6, 4] and not scans
-    assert repr([list(part) for part in parts]) == "[[1], [], [0.5, 2.0]]" and scans == [*"abc"]
-    for call in (lambda: len(bad)), (lambda: hl.Loader(source, 1)):
+    for call in (lambda: len(sent)), (lambda: hl.Loader(source, 1)):
         with pytest.raises(ValueError, match="d is not a JSON lines file"):
             call()
     with pytest.raises(FileNotFoundError):
@@ -249,7 +248,7 @@ def test_an_executor_builds_the_indexes_and_each_file_then_knows_the_floats_of_a
         source.build_indexes(pool, in_flight=2)
     new_host()
     parts = pickle.loads(pickle.dumps(source.per_file()))
-    assert repr([list(part) for part in parts]) == "[[1.0], [], [0.5]]"
+    assert repr([list(part) for part in parts]) == "[[1.0], [0.5]]"
     assert scans[0] == "-" and sorted(x for x in scans if x != "-") == [*"abc"]
 
 

@@ -72,9 +72,9 @@ class DocumentForm:
         """Which row of the lengths is that of the array under this key."""
         return self._length_keys.index(key) if self._length_keys else 0
 
-    def columns(self, indices: list[int]) -> list[Any]:
+    def columns(self, indices: np.ndarray) -> list[Any]:
         """For each key, the arrays or the scalars of these records."""
-        if not indices:
+        if not len(indices):
             return [()] * len(self.keys)
         records = read_until_failure(self._source, indices)
         found = by_key(records)
@@ -84,7 +84,7 @@ class DocumentForm:
             columns = [self._in_bulk(key, leaf, found[key], lengths) for key, leaf in pairs]
             if all(column is not None for column in columns):
                 return columns
-        return list(zip(*map(self.arrays, indices, records), strict=True))
+        return list(zip(*map(self.arrays, indices.tolist(), records), strict=True))
 
     def arrays(self, index: int, record: Any) -> list[Any]:
         """The record's array or scalar for each key, or an error that names the record."""

@@ -49,7 +49,7 @@ def measure(source: Source, keys: Keys) -> np.ndarray:
             with reading.of(len(indices)):
                 known = None if keys else source.lengths_of(indices)
                 if known is None:
-                    known = np.hstack([*_read_lengths(source, indices.tolist(), keys, advance)])
+                    known = np.hstack([*_read_lengths(source, indices, keys, advance)])
                 else:
                     advance(len(indices))
             lengths[:, start : start + size] = known
@@ -57,10 +57,10 @@ def measure(source: Source, keys: Keys) -> np.ndarray:
 
 
 def _read_lengths(
-    source: Source, indices: list[int], keys: Keys, advance: Any
+    source: Source, indices: np.ndarray, keys: Keys, advance: Any
 ) -> Iterator[np.ndarray]:
     start, size = 0, 1
-    while run := indices[start : (start := start + size)]:
+    while len(run := indices[start : (start := start + size)]):
         records = read_until_failure(source, run)
         lengths = np.array(_in_bulk(records, keys) or _one_by_one(source, run, records, keys))
         size = min(_RECORDS_HELD, 2 * size, max(1, _TOKENS_HELD // int(lengths.max(initial=1))))
@@ -86,9 +86,9 @@ def _in_bulk(records: list[Any], keys: Keys) -> list[list[int]] | None:
     return rows[:1] if rows and rows.count(rows[0]) == len(rows) else None
 
 
-def _one_by_one(source: Source, indices: list[int], records: list[Any], keys: Keys) -> list[Any]:
+def _one_by_one(source: Source, indices: np.ndarray, records: list[Any], keys: Keys) -> list[Any]:
     lengths = []
-    for index, record in zip(indices, records, strict=False):
+    for index, record in zip(indices.tolist(), records, strict=False):
         try:
             lengths.append(lengths_in(record, keys))
         except Exception as error:

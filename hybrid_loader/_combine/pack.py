@@ -13,9 +13,9 @@ from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, is_list
 from hybrid_loader._combine.documents import DocumentForm
 from hybrid_loader._combine.integers import compact, digest, search
 from hybrid_loader._combine.lengths import given_lengths, measure
-from hybrid_loader._combine.pack_layout import RowLayout
 from hybrid_loader._combine.pack_options import PackOptions, apply_too_long
 from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Plan, Segments
+from hybrid_loader._combine.pack_rows import RowLayout
 from hybrid_loader._core import buffers
 from hybrid_loader._core.copies import is_mapped
 from hybrid_loader._formats.datasets import RecordList
@@ -100,7 +100,8 @@ class Packed(Combined):
 
     def padding_row(self) -> dict[str, np.ndarray]:
         """A row that holds no record, as the masked rows of a loader do."""
-        return self._layout.padding_row()
+        none = self._plan.segments(np.zeros(0, np.int64))
+        return {key: x[0] for key, x in self._layout.rows(1, none, self._columns(none)).items()}
 
     def place_of(self, index: int) -> str:
         return f"a row packed from the records {reprlib.repr(self.records(index).tolist())}"
@@ -133,9 +134,8 @@ class Packed(Combined):
     def _columns(self, segments: Segments) -> list[Any]:
         """For each key, a list of the segments' arrays, or an array of their scalars."""
         form, columns = self._form, []
-        records, values = self._read_documents(np.unique(segments.record))
-        order = records.argsort()
-        places = order[records.searchsorted(segments.record, sorter=order)].tolist()
+        records, places = np.unique(segments.record, return_inverse=True)
+        values, places = self._read_documents(records), places.tolist()
         is_cut = segments.size < self._lengths[:, segments.record]
         for key, leaf, by_record in zip(form.keys, form.schema.leaves, values, strict=True):
             column: Any = list(map(by_record.__getitem__, places))
@@ -143,29 +143,28 @@ class Packed(Combined):
                 column = np.array(column, leaf.dtype)
             else:
                 cut = np.flatnonzero(is_cut[row := form.length_row(key)])
-                pieces = np.stack([cut, segments.start[row, cut], segments.size[row, cut]], 1)
-                for number, start, size in pieces.tolist():
+                starts, sizes = segments.start[row, cut].tolist(), segments.size[row, cut].tolist()
+                for number, start, size in zip(cut.tolist(), starts, sizes, strict=True):
                     column[number] = column[number][start : start + size]
             columns.append(column)
         return columns
 
-    def _read_documents(self, records: np.ndarray) -> tuple[np.ndarray, list[list[Any]]]:
-        """Reads these ascending records. Returns those that it read, and each key's values."""
+    def _read_documents(self, records: np.ndarray) -> list[list[Any]]:
+        """For each key, the values of these ascending records, and then of any left-out ones."""
         longest = _LONG * np.array(self._options.capacities)[:, None]
         is_long = (self._lengths[:, records] > longest).any(0) & (not len(self.truncated))
-        # The long ones come first and are copied, since the next read may fill the same buffer.
-        long = list(self._long_records.visit(records[is_long], self._read_long))
-        wanted = records[~is_long].tolist()
+        # The long ones are read first and copied, since the next read may fill the same buffer.
+        visits = self._long_records.visit(records[is_long], self._read_long)
+        long = {visit.number: visit.chunk for visit in visits}
+        wanted = [records[~is_long]]
         if len(self._left_out):
             bounds = (search(self._checked_with, records, x).tolist() for x in ("left", "right"))
-            for start, stop in zip(*bounds, strict=True):
-                wanted += self._left_out[start:stop].tolist()
-        columns = list(map(list, self._form.columns(wanted)))
-        for index, values, _, _ in long:
-            wanted.append(index)
-            for column, value in zip(columns, values, strict=True):
-                column.append(value)
-        return np.array(wanted), columns
+            wanted += (self._left_out[a:b] for a, b in zip(*bounds, strict=True) if a < b)
+        columns = list(map(list, self._form.columns(np.concatenate(wanted))))
+        for place in np.flatnonzero(is_long).tolist():
+            for column, value in zip(columns, long[records[place]], strict=True):
+                column.insert(place, value)
+        return columns
 
     def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
         listed = is_listed(self._source)

@@ -96,10 +96,10 @@ def by_key(records: list[Any]) -> dict[Any, list[Any]]:
         return {}
 
 
-def read_until_failure(source: Source, indices: list[int]) -> list[Any]:
-    """The records, up to and with the first `Raised`. After an outage, each read may be slow."""
+def read_until_failure(source: Source, indices: np.ndarray) -> list[Any]:
+    """The records up to and including the first `Raised`, since in an outage each read is slow."""
     records = []
-    for record in read_records(source, np.array(indices, np.int64)):
+    for record in read_records(source, indices):
         records.append(record)
         if type(record) is Raised:
             break

@@ -133,6 +133,16 @@ def test_a_bad_record_is_named_by_its_own_index_and_file(tmp_path):
         assert sum(len(x["tokens"]) for x in hl.Loader(packed, 2, on_error="skip")) == 3
 
 
+@pytest.mark.parametrize("length", [255, 256, 257, 2**16 - 1, 2**16, 2**16 + 1])
+def test_ids_and_positions_do_not_overflow_at_the_width_of_a_narrow_integer(length):
+    packed = hl.pack([np.ones(length, np.int8), np.ones(length - 1, np.int8)], length)
+    assert packed[0]["positions"].tolist() == [*range(length)]
+    assert packed[1]["positions"].tolist() == [*range(length - 1), 0]
+    count = min(length, 300)
+    ids = hl.pack(np.ones((count, 1), np.int8), count + 1)[0]["segment_ids"]
+    assert ids.tolist() == [*range(1, count + 1), 0]
+
+
 def test_a_fault_that_is_found_after_packing_names_the_records_of_its_row():
     packed = hl.pack([[1, 2, 3, 4], [5], [2**40]], 4)
     with pytest.raises(hl.RecordError, match=r"packed from the records \[1, 2\].*not fit int32"):

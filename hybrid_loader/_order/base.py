@@ -112,9 +112,11 @@ class Order(abc.ABC):
         return None
 
     def with_tables(self, tables: Any) -> Self:
+        """The same order with other arrays as its `tables`, such as tracers."""
         return self
 
     def _live(self, steps: Array) -> Array:
+        """True for each step that is before the end of the order."""
         return steps < U32(min(self.end, MAX_STEPS))
 
 

@@ -55,21 +55,21 @@ def build_alias_table(weights: np.ndarray) -> AliasTable:
     size = len(weights)
     scaled = weights / weights.max()
     # `cumsum` adds in a fixed order, while the order of `sum` depends on the NumPy build.
-    shares = np.rint(scaled * (size * _FULL / np.cumsum(scaled)[-1])).astype(np.uint64)
-    largest = shares.argmax()
-    shares[largest] = int(shares[largest]) + size * _FULL - int(shares.sum())
+    masses = np.rint(scaled * (size * _FULL / np.cumsum(scaled)[-1])).astype(np.uint64)
+    largest = masses.argmax()
+    masses[largest] = int(masses[largest]) + size * _FULL - int(masses.sum())
 
-    light, heavy = np.flatnonzero(shares < _FULL), np.flatnonzero(shares >= _FULL)
+    light, heavy = np.flatnonzero(masses < _FULL), np.flatnonzero(masses >= _FULL)
     # Lay the light records' deficits and the heavy ones' surpluses along two lines.
     # A deficit is filled by the surplus in which it starts, and a heavy record that
     # gives too much that way is filled by the next heavy one.
-    deficit_edges = np.cumsum(np.r_[np.uint64(0), _FULL - shares[light]])
-    surplus_ends = np.cumsum(shares[heavy] - _FULL)
+    deficit_edges = np.cumsum(np.r_[np.uint64(0), _FULL - masses[light]])
+    surplus_ends = np.cumsum(masses[heavy] - _FULL)
     donors = np.searchsorted(surplus_ends, deficit_edges[:-1], side="right")
     overdrawn = deficit_edges[np.searchsorted(deficit_edges, surplus_ends)] - surplus_ends
 
     keep, alias = np.empty(size, U32), np.empty(size, U32)
-    keep[light], alias[light] = shares[light], heavy[donors]
+    keep[light], alias[light] = masses[light], heavy[donors]
     keep[heavy] = np.where(overdrawn > 0, _FULL - overdrawn, 0)
     alias[heavy] = np.where(overdrawn > 0, np.roll(heavy, -1), heavy)
     return AliasTable(keep, alias)
@@ -87,8 +87,8 @@ def _draw(key: Key, rows: Array, size: int, table: AliasTable | None) -> Array:
         return (high.astype(np.uint64) << 32 | low) % size
     # The top word of a 96-bit product: floor(size * a 64-bit fraction).
     middle = high * U32(size)
-    carry = middle + multiply_high(low, size) < middle
-    indices = multiply_high(high, size) + carry.astype(U32)
+    carry = middle + multiply_high(low, U32(size)) < middle
+    indices = multiply_high(high, U32(size)) + carry.astype(U32)
     if table is None:
         return indices
     kept = (word(2) < table.keep[indices]).astype(U32)

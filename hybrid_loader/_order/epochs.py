@@ -84,7 +84,7 @@ class EpochOrder(Order):
     def arrange(
         self, seed: Array, epoch: Array, position: Array, rows: Array, walk: Walk = walk_in_numpy
     ) -> Located:
-        """The records at these positions of these uint32 epochs, which `rows` have asked for."""
+        """The records at these positions of these uint32 epochs, for these `rows` of a batch."""
         if self.shuffle:
             size = self.num_records
             keys = (_keys_on_host if isinstance(epoch, np.ndarray) else _keys)(seed, epoch, size)

@@ -27,7 +27,7 @@ _U64 = np.uint64
 
 class Stage(NamedTuple):
     row: int
-    shares: tuple[Fraction, ...]
+    proportions: tuple[Fraction, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class MixOrder(Order):
         return sum(part.open_records for part in self.parts)
 
     def describe(self) -> dict[str, Any]:
-        first, *later = ([row, list(map(str, shares))] for row, shares in self.stages)
+        first, *later = ([x.row, list(map(str, x.proportions))] for x in self.stages)
         found = {"sizes": [x.num_records for x in self.parts], "weights": first[1], "stages": later}
         parts = [part.describe() for part in self.parts]
         if chunked := next(filter(None, parts), None):
@@ -93,7 +93,7 @@ class MixOrder(Order):
         firsts = [stage.row for stage in self.stages]
         rights, before = [], [[0] * leaves]
         for stage, stop in zip(self.stages, [*firsts[1:], firsts[-1]], strict=True):
-            sums = [Fraction()] * leaves + [*stage.shares, *[Fraction()] * leaves][:leaves]
+            sums = [Fraction()] * leaves + [*stage.proportions, *[Fraction()] * leaves][:leaves]
             right, counts = [0] * leaves, [0, stop - stage.row]
             for node in range(leaves - 1, 0, -1):
                 sums[node] = sums[2 * node] + sums[2 * node + 1]
@@ -112,20 +112,11 @@ class MixOrder(Order):
         leaves = rights.shape[1]
         node, counts = np.ones(len(numbers), np.intp), numbers - firsts[stage]
         for _ in range(leaves.bit_length() - 1):
-            share = rights.take(stage * leaves + node)
-            whole, rest = _multiply(counts, share)
+            right = rights.take(stage * leaves + node)
+            whole, rest = words.multiply_high(counts, right), counts * right
             gone_right = whole + (rest >> _U64(63))
-            goes_right = rest + _U64(_ONE // 2) > ~share
+            goes_right = rest + _U64(_ONE // 2) > ~right
             counts = np.where(goes_right, gone_right, counts - gone_right)
             node = 2 * node + goes_right
         sources = node - leaves
         return sources, before.take(stage * leaves + sources) + counts
-
-
-def _multiply(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The high and the low word of the product of two uint64s."""
-    bits, low_half = _U64(32), _U64(2**32 - 1)
-    x1, x0, y1, y0 = x >> bits, x & low_half, y >> bits, y & low_half
-    first = x1 * y0 + (x0 * y0 >> bits)
-    second = x0 * y1 + (first & low_half)
-    return x1 * y1 + (first >> bits) + (second >> bits), x * y

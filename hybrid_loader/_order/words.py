@@ -73,11 +73,11 @@ def device_map_key(seed: Array, step: Array, position: int) -> Key:
     return fold(derive(seed, Use.DEVICE_MAP, step), U32(position))
 
 
-def multiply_high(x: Array, factor: int) -> Array:
-    """The high word of the 64-bit product of two uint32s."""
-    bits, low_half = U32(16), U32(0xFFFF)
-    x1, x0 = x >> bits, x & low_half
-    y1, y0 = map(U32, divmod(factor, 2**16))
+def multiply_high(x: Array, y: Array) -> Array:
+    """The high word of the full product of two uint32s, or of two uint64s."""
+    word, half = x.dtype.type, 4 * x.dtype.itemsize
+    bits, low_half = word(half), word(2**half - 1)
+    x1, x0, y1, y0 = x >> bits, x & low_half, y >> bits, y & low_half
     first = x1 * y0 + ((x0 * y0) >> bits)
     second = x0 * y1 + (first & low_half)
     return x1 * y1 + (first >> bits) + (second >> bits)
@@ -90,7 +90,7 @@ def divide_product(x: Array, factor: int, divisor: int) -> tuple[Array, Array]:
     """
     whole, rest = divmod(factor, divisor)
     # Shoup's estimate is the true quotient or one less.
-    quotient = multiply_high(x, (rest << 32) // divisor)
+    quotient = multiply_high(x, U32((rest << 32) // divisor))
     remainder = x * U32(rest) - quotient * U32(divisor)
     carry = (remainder >= U32(divisor)).astype(U32)
     return x * U32(whole) + quotient + carry, remainder - carry * U32(divisor)

@@ -45,14 +45,6 @@ class Provenance:
     source: Source = dataclasses.field(repr=False, compare=False)
 
 
-class MadeOf(NamedTuple):
-    """The records that go into one record of a combined source."""
-
-    source: Source
-    indices: list[int]
-    parts: tuple[Any, ...] = ()
-
-
 class Drawn(NamedTuple):
     """The records of one source that go into some records of a combined one."""
 
@@ -73,14 +65,14 @@ class Combined(Source):
 
     @functools.cached_property
     def digest(self) -> str:
-        """A digest of everything besides its sources that decides which records it has."""
+        """A digest of the options that decide which records this source makes from its sources."""
         return ""
 
     def inner_sources(self) -> Sequence[Source]:
         return self.sources
 
     def fingerprint(self) -> str | None:
-        """Its one source's fingerprint, combined with its own digest."""
+        """The fingerprint of the only inner source, combined with `digest`."""
         (source,) = self.sources
         inner = source.fingerprint()
         return inner if inner is None or not self.digest else fingerprint_of([self.digest, inner])
@@ -96,13 +88,13 @@ class Combined(Source):
             source.close()
 
     def parts(self) -> list[tuple[str, range]]:
-        """The name and the records of each source that was joined to make it."""
+        """The name and the index range of each part of a `concat` that this source is made of."""
         return []
 
     def provenance(self, indices: Any) -> list[Provenance]:
         """Where the records at these indices come from, one entry for each segment if packed.
 
-        It takes what `Loader.indices` gives, passes over -1, and reads no record.
+        It accepts the result of `Loader.indices`, and ignores -1. It reads no record.
         """
         found: list[Provenance] = []
         for row, index in enumerate(np.ravel(indices).tolist()):
@@ -114,16 +106,18 @@ class Combined(Source):
     def drawn_from(self, indices: np.ndarray) -> Iterator[Drawn]:
         """The records of its sources from which the records at these indices are made."""
 
-    @abc.abstractmethod
-    def _made_of(self, index: int) -> MadeOf: ...
+    def _part_keys(self, index: int) -> tuple[Any, ...]:
+        """What this source adds to `Provenance.parts` for one of its records."""
+        return ()
 
     def _provenance(self, row: int, index: int, outer: tuple[Any, ...]) -> Iterator[Provenance]:
-        source, indices, parts = self._made_of(index)
-        for own in indices:
-            if isinstance(source, Combined):
-                yield from source._provenance(row, own, outer + parts)
-            else:
-                yield Provenance(row, outer + parts, own, source.file_of(own), source)
+        parts = outer + self._part_keys(index)
+        for source, _, indices in self.drawn_from(np.array([index])):
+            for own in indices.tolist():
+                if isinstance(source, Combined):
+                    yield from source._provenance(row, own, parts)
+                else:
+                    yield Provenance(row, parts, own, source.file_of(own), source)
 
 
 class Selection(Combined):
@@ -159,12 +153,12 @@ def is_in_memory(source: Source) -> bool:
 
 
 def one_pass(source: Source) -> Reading:
-    """For reads in order outside a loader, so that they hold only a few chunks."""
+    """The context for reading a source in order outside a loader. It caches only a few chunks."""
     return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
 
 
 def finite(given: Any, name: str) -> Source:
-    """The user's object as a source with a length. Error messages call it `name`."""
+    """Opens the user's object as a source that has a length. Error messages call it `name`."""
     try:
         source = None if isinstance(given, Endless) else open_source(given)
     except TypeError as error:
@@ -178,5 +172,5 @@ def finite(given: Any, name: str) -> Source:
 
 
 def is_ordered(values: Any) -> bool:
-    """True if it can be iterated, in the order in which the user wrote it."""
+    """True for any iterable but a set, which loses the order in which the user wrote it."""
     return isinstance(values, Iterable) and not isinstance(values, set | frozenset)

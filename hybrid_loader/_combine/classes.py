@@ -10,7 +10,7 @@ from hybrid_loader._sources.source import Source
 
 
 def check_same_classes(parts: Mapping[Any, Source], caller: str) -> None:
-    """One list of classes may go on past the end of another, since no label is then in doubt."""
+    """Raises if two lists of classes disagree on a label. One list may be a prefix of another."""
     found = [(key, classes) for key, source in parts.items() for classes in _classes(source)]
     found.sort(key=lambda entry: len(entry[1]))
     for (key, classes), (other_key, others) in itertools.pairwise(found):
@@ -26,7 +26,7 @@ def check_same_classes(parts: Mapping[Any, Source], caller: str) -> None:
 
 
 def _classes(source: Source) -> Iterator[list[Any]]:
-    """Those of each image folder, unless the user has set others on a source around it."""
+    """The classes of each image folder in a source, or those that the user set on a wrapper."""
     if isinstance(source, ImageFolder | Combined) and hasattr(source, "classes"):
         if source.classes is not None:
             yield list(source.classes)

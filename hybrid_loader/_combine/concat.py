@@ -9,7 +9,6 @@ import numpy as np
 
 from hybrid_loader._combine.base import (
     Drawn,
-    MadeOf,
     Selection,
     TooManyChunksError,
     finite,
@@ -46,7 +45,7 @@ class Concat(Selection):
         return join(self._read_parts(wanted), len(indices))
 
     def fingerprint(self) -> str:
-        """It always has one, since parts in another order give other records."""
+        """Never None, even if no part has one, since the names and sizes of the parts count."""
         parts = zip(self._keys, self.sources, strict=True)
         return fingerprint_of([[stable_name(key), len(x), x.fingerprint()] for key, x in parts])
 
@@ -98,11 +97,11 @@ class Concat(Selection):
     def longest_chunk(self) -> int:
         return max(source.longest_chunk() for source in self.sources)
 
-    def _made_of(self, index: int) -> MadeOf:
-        number, own = self._find(index)
-        return MadeOf(self.sources[number], [own], (self._keys[number],))
+    def _part_keys(self, index: int) -> tuple[Any, ...]:
+        return (self._keys[self._find(index)[0]],)
 
     def _find(self, index: int) -> tuple[int, int]:
+        """The number of the part that holds a record, and the record's index in that part."""
         number = int(self.starts.searchsorted(index, side="right")) - 1
         return number, index - int(self.starts[number])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, parts_of
+from hybrid_loader._combine.base import Combined, Drawn, finite, parts_of
 from hybrid_loader._core.errors import FILTERED
 from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
@@ -45,12 +45,9 @@ class Mapped(Combined):
     def longest_chunk(self) -> int:
         return self._source.longest_chunk()
 
-    def _made_of(self, index: int) -> MadeOf:
-        return MadeOf(self._source, [index])
-
 
 def mapped(source: Any, fn: Callable[[Any], Any]) -> Mapped:
-    """`fn(record)` for each record of a finite source, worked out on each read.
+    """`fn(record)` for each record of a finite source, computed each time that it is read.
 
     Use it to tokenise before `pack`, or to give the parts of a mixture the same keys and shapes.
 

@@ -45,14 +45,15 @@ def mix(
     source = Concat(parts, keys, mixed=True)
     if stages is not None and not isinstance(stages, Mapping):
         raise TypeError(f"stages must be a dict, as in {{1000: weights}}, but is {stages!r}.")
-    by_row = {0: _shares("weights", weights, keys, source)}
+    by_row = {0: _proportions("weights", weights, keys, source)}
     for row, given in (stages or {}).items():
         row = integer("the row of a stage", row, 0, MAX_ROWS)
-        by_row[row] = _shares(f"stages[{row}]", given, keys, source)
+        by_row[row] = _proportions(f"stages[{row}]", given, keys, source)
     return Mixture(source, tuple(Stage(*item) for item in sorted(by_row.items())))
 
 
-def _shares(name: str, weights: Any, keys: list[Any], source: Concat) -> tuple[Fraction, ...]:
+def _proportions(name: str, weights: Any, keys: list[Any], source: Concat) -> tuple[Fraction, ...]:
+    """Checks the weights, and scales them to sum to 1, in the order of `keys`."""
     if not is_ordered(weights):
         raise TypeError(f"{name} must be a list or a dict of numbers, but is {weights!r}.")
     given = dict(weights if isinstance(weights, Mapping) else enumerate(weights))

@@ -9,11 +9,11 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from hybrid_loader._combine import empty_packs
-from hybrid_loader._combine.base import Combined, Drawn, MadeOf, finite, is_listed
-from hybrid_loader._combine.documents import DocumentForm
+from hybrid_loader._combine.base import Combined, Drawn, finite, is_listed
 from hybrid_loader._combine.integers import compact, digest, search
-from hybrid_loader._combine.lengths import given_lengths, measure
-from hybrid_loader._combine.pack_options import PackOptions, apply_too_long
+from hybrid_loader._combine.pack_form import DocumentForm
+from hybrid_loader._combine.pack_lengths import apply_too_long, given_lengths, measure
+from hybrid_loader._combine.pack_options import PackOptions
 from hybrid_loader._combine.pack_plans import ConcatPlan, FitPlan, Plan, Segments
 from hybrid_loader._combine.pack_rows import RowLayout
 from hybrid_loader._core import buffers
@@ -27,8 +27,8 @@ _LONG = 4
 """A record that fills more rows than this is cached like a chunk, and not read again for each."""
 _CHUNKS_TOGETHER = 4
 _CHUNK_TOKENS = 2**23
-"""The rows at a chunk's border need its neighbour too. So one chunk of a packing covers several of
-its source's, as long as they stay within so many tokens."""
+"""A row at the border of a chunk needs records from the next chunk too. So a chunk of packed rows
+covers up to `_CHUNKS_TOGETHER` chunks of the source, if they have at most this many tokens."""
 
 
 class Packed(Combined):
@@ -47,7 +47,8 @@ class Packed(Combined):
         self._lengths = compact(measure(source, options.keys) if lengths is None else lengths)
         self._form = DocumentForm(source, self._lengths, options.keys)
         self._layout = RowLayout(self._form, options.keys, capacities, pad_value)
-        kept = apply_too_long(source, self._lengths, self._form, options)
+        has_one_array = len(self._form.keys) - len(self._form.scalars) == 1
+        kept = apply_too_long(source, self._lengths, options, has_one_array)
         self.truncated, self.dropped = kept.truncated, kept.dropped
         self._plan: Plan
         if options.method == "fit":
@@ -56,8 +57,9 @@ class Packed(Combined):
             self._plan = ConcatPlan(kept.lengths[0], capacities[0], options.max_records)
         self.fill = int(kept.lengths.sum(dtype=np.int64)) / (self._plan.rows * sum(capacities))
         self._long_records = Chunks(1)
-        # A wrong length would silently lose a record that is said to be empty or too long. So such
-        # a record is read and checked together with a neighbour that is in a row.
+        # A record is in no row if the user's `lengths` say that it is empty or must be dropped. If
+        # they are wrong, it would be lost silently. So each record in `_left_out` is read and
+        # checked whenever its packed neighbour in `_checked_with` is read.
         self._left_out = self._checked_with = np.zeros(0, np.int32)
         if lengths is not None and not (is_packed := kept.lengths.any(0)).all():
             self._left_out, packed = compact(np.flatnonzero(~is_packed)), np.flatnonzero(is_packed)
@@ -119,7 +121,7 @@ class Packed(Combined):
 
     @functools.cached_property
     def digest(self) -> str:
-        """`too_long` counts only where it has truncated or dropped a record."""
+        """`too_long` is part of the digest only if it has truncated or dropped a record."""
         options = self._options
         effect = [options.too_long] if len(self.truncated) or len(self.dropped) else []
         return digest(options.length, options.method, options.max_records, *self._lengths, *effect)
@@ -127,9 +129,6 @@ class Packed(Combined):
     @functools.cached_property
     def _tokens(self) -> int:
         return int(self._lengths.sum(dtype=np.int64))
-
-    def _made_of(self, index: int) -> MadeOf:
-        return MadeOf(self._source, self.records(index).tolist())
 
     def _columns(self, segments: Segments) -> list[Any]:
         """For each key, a list of the segments' arrays, or an array of their scalars."""
@@ -167,6 +166,7 @@ class Packed(Combined):
         return columns
 
     def _read_long(self, index: int) -> tuple[list[np.ndarray], int]:
+        """The arrays of a long record, and the memory that it takes to cache them."""
         listed = is_listed(self._source)
         arrays = self._form.arrays(index, read_record(self._source, index, copy=not listed))
         return arrays, 0 if listed else sum(x.nbytes for x in arrays if not is_mapped(x))

@@ -33,7 +33,7 @@ def _best_fit(sizes: np.ndarray, length: int, max_records: int) -> tuple[np.ndar
     Returns the records in the order in which they were placed, and the bin of each.
     """
     order, count = (-sizes).argsort(kind="stable"), len(sizes)
-    rooms: list[int] = []  # Each open bin's room times `count`, plus its number, ascending.
+    rooms: list[int] = []  # Sorted. For each open bin, its free room * count + its number.
     filled: list[int] = []
     chosen = []
     for needed in (sizes[order] * count).tolist():
@@ -88,7 +88,7 @@ def _balanced_fit(
 
 
 def _fitting(sizes: np.ndarray) -> tuple[list[int], list[int]]:
-    """The distinct sizes, ascending. And the set of the records that have the first n of them."""
+    """The distinct sizes in ascending order, and for each n the records of the n smallest sizes."""
     steps, step_of = np.unique(sizes, return_inverse=True)
     sets = [0] * len(steps)
     for record, step in enumerate(step_of.tolist()):

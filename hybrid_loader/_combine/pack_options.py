@@ -1,17 +1,10 @@
-"""The options of `hl.pack`, checked, and what `too_long` makes of the records' lengths."""
+"""The options of `hl.pack`, and their checks."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hybrid_loader._combine import empty_packs
-from hybrid_loader._combine.documents import DocumentForm
-from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.pack_records import Keys
 from hybrid_loader._core.arguments import integer
-from hybrid_loader._core.errors import Failure, MismatchError
-from hybrid_loader._sources.source import Source
 
 _MAX_LENGTH = 2**24
 _TOO_LONG = "split", "truncate", "drop", "error"
@@ -20,7 +13,7 @@ _TOO_LONG = "split", "truncate", "drop", "error"
 class PackOptions(NamedTuple):
     keys: Keys
     capacities: list[int]
-    """The length of a row, for each of the keys or for all."""
+    """The length of a row for each of `keys`. If `keys` is None, it has one entry."""
     method: str
     too_long: str | None
     max_records: int
@@ -54,46 +47,6 @@ class PackOptions(NamedTuple):
 
     @property
     def length(self) -> int | dict[str, int]:
-        """As the user would write it."""
+        """The option in the form in which the user passes it."""
         keys, capacities = self.keys, self.capacities
         return dict(zip(keys, capacities, strict=True)) if keys else capacities[0]
-
-
-class Kept(NamedTuple):
-    lengths: np.ndarray
-    """How many tokens of each record go into the rows."""
-    truncated: np.ndarray
-    dropped: np.ndarray
-
-
-def apply_too_long(
-    source: Source, lengths: np.ndarray, form: DocumentForm, options: PackOptions
-) -> Kept:
-    capacities, none = np.array(options.capacities)[:, None], compact(np.zeros(0))
-    has_one_array = len(form.keys) - len(form.scalars) == 1
-    choice = options.too_long or ("split" if has_one_array else "error")
-    if choice == "split" or not len(long := compact(np.flatnonzero((lengths > capacities).any(0)))):
-        return Kept(lengths, none, none)
-    if choice == "truncate":
-        return Kept(compact(np.minimum(lengths, capacities)), long, none)
-    if choice == "drop":
-        kept = lengths.copy()
-        kept[:, long] = 0
-        if kept.any():
-            return Kept(compact(kept), none, long)
-        if empty_packs.is_allowed.get():
-            raise empty_packs.NothingToPackError
-    row = int((lengths[:, long[0]] > capacities[:, 0]).argmax())
-    finding = (
-        f"{f'its {options.keys[row]!r}' if options.keys else 'it'} has {lengths[row, long[0]]} "
-        f"tokens, but a row has room for {capacities[row, 0]}. Of the {len(source):,} records, "
-        f"{len(long):,} {'is' if len(long) == 1 else 'are'} too long"
-    )
-    remedy = (
-        ", so too_long='drop' leaves nothing to pack. Raise length."
-        if choice == "drop"
-        else ". Raise length, or pass too_long='truncate' or 'drop'. With too_long='split', each "
-        "piece of such a record is a segment of its own, which may be an answer with no prompt."
-    )
-    error = MismatchError(finding + remedy)
-    raise MismatchError(Failure.of_record(error, int(long[0]), source).message)

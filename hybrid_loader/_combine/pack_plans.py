@@ -13,11 +13,11 @@ from hybrid_loader._combine.integers import compact, search
 from hybrid_loader._combine.pack_bins import assign_bins
 
 _NEIGHBOURHOOD_ROWS = 512
-"""A record shares a row only with its neighbours in storage, taken in groups of so many rows'
-worth. Each group wastes about half a row, and a larger one reaches into more chunks."""
+"""The records are cut into neighbourhoods of about this many rows, and only records of one
+neighbourhood share a row. Each wastes about half a row, but a larger one spans more chunks."""
 _WHOLE_ROW, _LEAST_SIZE = 1024, 32
-"""With a length for each key, a record counts as at least 32/1024 of a row. That bounds the records
-of a neighbourhood, with whose number the time to place each one grows."""
+"""With a length for each key, a record counts as at least 32/1024 of a row. That limits the number
+of records in a neighbourhood, since the time to place each record grows with their number."""
 
 
 class Segments(NamedTuple):
@@ -27,7 +27,7 @@ class Segments(NamedTuple):
     """Which of those rows the segment lies in."""
     record: np.ndarray
     start: np.ndarray
-    """Its first token in the record. This and `size` have a row for each length of the packing."""
+    """Where it starts in its record. This and `size` have a row for each length of the packing."""
     size: np.ndarray
 
 
@@ -39,14 +39,15 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def borders(self, records: np.ndarray) -> np.ndarray:
-        """For each record a row, such that earlier rows hold about the earlier records."""
+        """For each record, about the first row that holds it or a later record."""
 
 
 class FitPlan(Plan):
     """Whole records, put together by bin packing within each neighbourhood.
 
     A record that is longer than a row is cut into full rows and a last piece. Only last pieces go
-    into bins. Before each bin's row come the full rows of its records, which so need no table.
+    into bins, and each bin is one row. The full rows of a bin's records come just before that row,
+    so they need no table of their own. A member is a record that is in some bin.
     """
 
     def __init__(self, lengths: np.ndarray, capacities: list[int], max_records: int) -> None:
@@ -70,7 +71,7 @@ class FitPlan(Plan):
         self._first_members = compact(np.concatenate([[0], *sizes]).cumsum())
         self._first_rows = compact(np.concatenate([[0], *rows]).cumsum())
         self._neighbourhoods = kept[firsts], np.cumsum([0, *(x.sum() for x in rows)])
-        """The first record and the first row of each."""
+        """The first record and the first row of each neighbourhood."""
         self.rows = int(self._first_rows[-1])
 
     def segments(self, rows: np.ndarray) -> Segments:
@@ -80,7 +81,7 @@ class FitPlan(Plan):
         lengths = self._lengths[:, record]
         full = self._full_rows(lengths)
         is_bin = (rows + 1 == self._first_rows[bins + 1])[place]
-        # Which of this member's full rows the row is, if any.
+        # The row's number among this member's full rows. It is out of range if it is not one.
         before = full.cumsum() - full
         number = (rows - self._first_rows[bins])[place] - before + before[place.searchsorted(place)]
         own = is_bin | ((number >= 0) & (number < full))
@@ -98,7 +99,7 @@ class FitPlan(Plan):
 
 
 def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
-    """The first record that starts in each stretch of so many tokens."""
+    """Lays the records end to end, and returns the first that starts in each run of `tokens`."""
     starts = np.zeros(len(lengths), np.int64)
     starts[1:] = lengths[:-1]
     starts.cumsum(out=starts)
@@ -107,7 +108,11 @@ def _neighbourhoods(lengths: np.ndarray, tokens: int) -> np.ndarray:
 
 
 class ConcatPlan(Plan):
-    """The records end to end, cut where a row is full or has `max_records` segments."""
+    """The records end to end, cut where a row is full or has `max_records` segments.
+
+    A member is a record that is not empty. A run is a sequence of rows that starts at the start of
+    a member, and in which only the last row may be short. Without `max_records` there is one run.
+    """
 
     def __init__(self, lengths: np.ndarray, length: int, max_records: int) -> None:
         self._length, self._max_records = length, max_records
@@ -115,7 +120,6 @@ class ConcatPlan(Plan):
         self._starts = np.zeros(len(self._members) + 1, np.int64)
         self._starts[1:] = lengths[self._members]
         self._starts.cumsum(out=self._starts)
-        # After a row that ends early, rows are full again from the start of a member.
         rows, members = [0], [0]
         starts, row, token = self._starts.data, 0, 0
         while max_records < length and token < starts[-1]:
@@ -150,7 +154,7 @@ class ConcatPlan(Plan):
 
 
 def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each number of each range, with the range's place."""
+    """Concatenates the ranges. Returns which range each number is from, and the numbers."""
     counts = stops.astype(np.int64) - starts
     place = np.repeat(np.arange(len(counts)), counts)
     return place, np.arange(len(place)) + (starts - (counts.cumsum() - counts))[place]

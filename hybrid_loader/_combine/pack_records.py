@@ -84,7 +84,7 @@ def _not_an_array(key: Any, value: Any) -> MismatchError:
 
 
 def by_key(records: list[Any]) -> dict[Any, list[Any]]:
-    """Each key's values, if the records are all arrays, or dicts with the same keys. Else empty."""
+    """Each key's values. It is empty unless all records are arrays, or dicts of the same keys."""
     kinds = set(map(type, records))
     if kinds <= {np.ndarray, list}:
         return {"tokens": records}

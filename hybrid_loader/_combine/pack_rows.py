@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._combine.documents import DocumentForm
+from hybrid_loader._combine.pack_form import DocumentForm
 from hybrid_loader._combine.pack_plans import Segments
 from hybrid_loader._combine.pack_records import Keys
 from hybrid_loader._core import buffers

@@ -63,19 +63,29 @@ def split(source: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Subset]
 
 
 def _has_overlapping_windows(source: Source) -> bool:
-    """Looks at the windows that are really there, since a subset may keep only distant ones."""
+    """True if a window in the source shares more than one row with the windows after it.
+
+    One shared row is allowed, since in windows of n + 1 tokens with a stride of n, the last target
+    of one window is the first input of the next. Only the windows that the source really holds
+    count, since a subset may keep only distant ones.
+    """
     if not any(isinstance(x, Windows) for x in walk(source)):
         return False
     for start in range(0, len(source), _TRACED_AT_ONCE):
         indices = np.arange(max(0, start - 1), min(len(source), start + _TRACED_AT_ONCE))
+        # Several parts of a concat may draw from the same windows, so collect all of their indices.
+        found: dict[Windows, list[np.ndarray]] = {}
         for inner, _, own in trace(source, indices):
-            columns = inner.inner_sources() if isinstance(inner, Columns) else [inner]
-            if any(isinstance(x, Windows) and x.overlap(np.sort(own)) for x in columns):
-                return True
+            for column in inner.inner_sources() if isinstance(inner, Columns) else [inner]:
+                if isinstance(column, Windows):
+                    found.setdefault(column, []).append(own)
+        if any(windows.overlap(np.sort(np.hstack(own))) for windows, own in found.items()):
+            return True
     return False
 
 
 def _counts(sizes: Any, count: int) -> list[int]:
+    """The number of records in each part. Fractions are rounded by the largest remainder."""
     if isinstance(sizes, Mapping) or not is_ordered(sizes):
         raise TypeError(f"sizes must be a list, such as [0.9, 0.1], but is {sizes!r}.")
     given = list(sizes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import Drawn, MadeOf, Selection, finite, parts_of
+from hybrid_loader._combine.base import Drawn, Selection, finite, parts_of
 from hybrid_loader._combine.integers import compact, digest, search
 from hybrid_loader._sources.source import Source
 
@@ -28,7 +28,7 @@ class Subset(Selection):
 
     @property
     def slice_start(self) -> int | None:
-        """Its first record's index in the source, if the others follow it without a gap."""
+        """Where the subset starts in its source, if it is a slice with a step of 1. Else None."""
         which = self._which
         return which.start if isinstance(which, range) and which.step == 1 else None
 
@@ -86,16 +86,14 @@ class Subset(Selection):
             return digest(len(self._source), which.start, len(which), which.step)
         return digest(len(self._source), which)
 
-    def _made_of(self, index: int) -> MadeOf:
-        return MadeOf(self._source, [int(self._which[index])])
-
     def _own(self, indices: np.ndarray) -> np.ndarray:
+        """Converts indices into the subset to indices into its source."""
         if isinstance(which := self._which, range):
             return which.start + which.step * indices
         return which[indices].astype(np.int64, copy=False)
 
     def _before(self, bounds: np.ndarray) -> np.ndarray:
-        """How many of its ascending records lie before each bound."""
+        """How many of the subset's indices, which must be ascending, are below each bound."""
         if isinstance(which := self._which, range):
             return (-((which.start - bounds) // which.step)).clip(0, len(which))
         return search(which, bounds)

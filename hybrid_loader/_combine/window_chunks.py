@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._combine.base import trace
-from hybrid_loader._combine.episodes import Anchors
+from hybrid_loader._combine.window_episodes import Anchors
 from hybrid_loader._formats.array_columns import Columns
 from hybrid_loader._formats.chunked_arrays import ChunkedArray
 from hybrid_loader._sources.source import Source, walk
 
 _MOST_LISTED = 2**22
 _SMALL_CHUNK = 2**22
+"""In bytes. An array's chunks that are larger are not grouped by `_TOGETHER`, to save memory."""
 _TOGETHER = 4
-"""So many chunks go together, for each further one that a window may reach."""
+"""How many chunks go together, for each further chunk that a window may reach."""
 
 
 class WindowChunks(NamedTuple):
@@ -29,7 +30,7 @@ class WindowChunks(NamedTuple):
 
 
 def over_one_array(array: Any, length: int, stride: int) -> tuple[int, int]:
-    """For plain sliding windows: how many a chunk has, and the bytes that each adds to it.
+    """For sliding windows over one array: the windows in a chunk, and the bytes for each window.
 
     Both are 0 unless the array has chunks of one size.
     """
@@ -48,14 +49,21 @@ def are_too_many(source: Source) -> bool:
 
 
 def together(source: Source, reach: tuple[int, int]) -> int:
-    """How many of the source's chunks make one, for windows that reach so far before and after."""
+    """How many of the source's chunks make one chunk of windows.
+
+    `reach` is how many rows a window reaches before its anchor, and how many after it.
+    """
     rows = source.longest_chunk()
     is_large = isinstance(source, Columns) and rows * source.row_bytes > _SMALL_CHUNK
     return max(1, sum(-(-x // rows) for x in reach) * (1 if is_large else _TOGETHER))
 
 
 def over_a_source(source: Source, anchors: Anchors, reach: tuple[int, int]) -> WindowChunks | None:
-    """It keeps every edge that no window crosses, and some of the others."""
+    """The chunks of windows over any source, or None if the source has no chunks.
+
+    An edge of the source's chunks is kept if no window crosses it. In a run of edges that are
+    crossed, every n-th is kept, where n comes from `together`.
+    """
     if (edges := source.chunk_edges()) is None:
         return None
     rows = np.unique(edges)[:-1]

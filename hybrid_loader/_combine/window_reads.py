@@ -1,6 +1,5 @@
 """Reading the rows of many windows at once, from any source."""
 
-import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,26 +9,26 @@ import numpy as np
 
 from hybrid_loader._combine.concat import Concat
 from hybrid_loader._combine.subset import Subset
+from hybrid_loader._combine.window_values import as_column, cut_windows, restack
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._core.errors import FILTERED, MismatchError
 from hybrid_loader._formats.array_columns import Columns
-from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._schema.schema import plain
-from hybrid_loader._schema.values import NUMBERS, holds_only_text, is_leaf, to_array
+from hybrid_loader._schema.values import is_leaf
 from hybrid_loader._sources import chunks, results
-from hybrid_loader._sources.arrays import take_rows
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 
 _LONG = 64
-"""From this length on, it pays to work out where each window lies, and not each of its rows."""
+"""A window of at least this many rows is faster to locate as a whole than row by row."""
 
 
 def only_key(source: Source, key: Any, *, from_chunks: bool = False) -> Source | None:
     """A source of the same rows that reads only this key, or None if it cannot be read alone.
 
-    A chunk is decoded with all its columns at once, unless `from_chunks` is true.
+    A chunked source gives None unless `from_chunks` is true, since to decode a chunk once for all
+    the keys is cheaper than to decode it for each.
     """
     if isinstance(source, Concat | Subset):
         parts = [only_key(x, key, from_chunks=from_chunks) for x in source.sources]
@@ -46,7 +45,7 @@ def only_key(source: Source, key: Any, *, from_chunks: bool = False) -> Source |
 
 
 def row_bytes(source: Source, row: np.ndarray) -> int:
-    """About how much memory a row takes. Unless the source is arrays, it reads this one."""
+    """About how much memory a row takes. Unless the source is arrays, it reads `row` to see."""
     if isinstance(source, Columns):
         return source.row_bytes
     leaves = jax.tree.leaves(results.settled(source.read(row.copy()), 1))
@@ -65,10 +64,11 @@ def read_slices(source: Source, starts: np.ndarray, length: int) -> Any:
     if length < _LONG or (np.diff(np.sort(starts)) < length // 2).sum() > len(starts) // 2:
         return read_rows(source, rows)
     # Most of these windows hardly overlap, so it would not pay to look for repeated rows.
-    return _cut(read_columns(source, rows.ravel()), np.arange(rows.size).reshape(rows.shape))
+    return cut_windows(read_columns(source, rows.ravel()), np.arange(rows.size).reshape(rows.shape))
 
 
 def _slices_by_part(source: Concat, starts: np.ndarray, length: int) -> list[Any]:
+    """Reads windows as slices of each part, except those that cross from one part to the next."""
     found = []
     ends = source.starts[source.starts.searchsorted(starts, side="right")]
     crosses = starts + length > ends
@@ -87,7 +87,7 @@ def read_rows(source: Source, rows: np.ndarray) -> Any:
     if isinstance(source, Columns) and source.holds_no_objects:
         return source.take(rows)
     distinct, places = np.unique(rows, return_inverse=True)
-    return _cut(read_columns(source, distinct), places.reshape(rows.shape))
+    return cut_windows(read_columns(source, distinct), places.reshape(rows.shape))
 
 
 def read_rows_by_key(source: Source, rows: Mapping[Any, np.ndarray]) -> dict[Any, Any]:
@@ -96,7 +96,7 @@ def read_rows_by_key(source: Source, rows: Mapping[Any, np.ndarray]) -> dict[Any
     columns = read_columns(source, distinct, list(rows))
     ends = np.cumsum([x.shape[1] for x in rows.values()])
     by_key = np.hsplit(places.reshape(-1, ends[-1]), ends[:-1])
-    return {key: _cut(columns[key], own) for key, own in zip(rows, by_key, strict=True)}
+    return {key: cut_windows(columns[key], own) for key, own in zip(rows, by_key, strict=True)}
 
 
 def read_columns(
@@ -108,7 +108,7 @@ def read_columns(
     """
     result = results.settled(source.read(rows.copy()), len(rows))
     if not isinstance(result, list):
-        return jax.tree.map(_plain_column, _pick(result, keys, option))
+        return jax.tree.map(restack, _pick(result, keys, option))
     for row, record in zip(rows.tolist(), result, strict=True):
         if record is FILTERED:
             raise MismatchError(
@@ -121,7 +121,7 @@ def read_columns(
         leaves = list(map(treedef.flatten_up_to, records))
     except (ValueError, TypeError):
         leaves = [_flatten_like(treedef, x, row) for x, row in zip(records, rows, strict=True)]
-    return treedef.unflatten(map(_as_column, zip(*leaves, strict=True)))
+    return treedef.unflatten(map(as_column, zip(*leaves, strict=True)))
 
 
 def _pick(value: Any, keys: Sequence[Any] | None, option: str) -> Any:
@@ -148,7 +148,7 @@ def check_keys(value: Any, keys: Sequence[Any], option: str) -> None:
 
 
 def _flatten_like(treedef: Any, record: Any, row: int) -> list[Any]:
-    """For mappings other than dicts, which JAX takes for leaves."""
+    """Flattens a record that holds mappings other than dicts, which JAX takes for leaves."""
     leaves, own = jax.tree.flatten(plain(record), is_leaf)
     if own != treedef:
         raise MismatchError(
@@ -156,65 +156,3 @@ def _flatten_like(treedef: Any, record: Any, row: int) -> list[Any]:
             "the same keys, with hl.mapped."
         )
     return leaves
-
-
-def _plain_column(column: np.ndarray) -> np.ndarray:
-    if column.dtype == object and not holds_only_text(column):
-        return _as_column(list(column))
-    return column if np.ma.isMaskedArray(column) else np.asarray(column)
-
-
-def _as_column(values: Sequence[Any]) -> np.ndarray:
-    """One array if all the values have one shape and dtype, and else an array of them as objects.
-
-    So a window's dtype never depends on the other windows that are read with it.
-    """
-    kinds = set(map(type, values))
-    with contextlib.suppress(ValueError):
-        if len(kinds) == 1 and kinds <= NUMBERS:
-            return to_array(list(values), "a row")
-        arrays = [x if np.ma.isMaskedArray(x) else _as_array(x) for x in values]
-        if len({(x.shape, x.dtype) for x in arrays}) == 1:
-            if any(map(np.ma.isMaskedArray, arrays)):
-                return np.ma.stack(arrays)
-            return np.stack(arrays) if arrays[0].dtype == object else np.array(arrays)
-    return np.fromiter(values, object, len(values))
-
-
-def _as_array(value: Any) -> np.ndarray:
-    is_numpy = isinstance(value, np.ndarray | np.generic)
-    return np.asarray(value) if is_numpy else to_array(value, "a row")
-
-
-def _cut(columns: Any, places: np.ndarray) -> Any:
-    def cut(column: np.ndarray) -> np.ndarray:
-        if column.dtype != object or holds_only_text(column):
-            return take_rows(column, places)
-        return np.fromiter((_one_window(column[x].tolist()) for x in places), object, len(places))
-
-    return jax.tree.map(cut, columns)
-
-
-def _one_window(values: list[Any]) -> np.ndarray:
-    """It stays an array of objects if a row is ragged or null, for a transform to mend."""
-    kinds = set(map(type, values))
-    if kinds <= NUMBERS:
-        return to_array(values, "the window")  # Python's integers become floats among floats.
-    if kinds == {list}:
-        with contextlib.suppress(ValueError):
-            return to_array(values, "the window")
-    if kinds & {list, *NUMBERS} and any(isinstance(x, np.ndarray | np.generic) for x in values):
-        # One part of a concat may give Python's values, and the next NumPy's.
-        with contextlib.suppress(ValueError):
-            values = [_as_array(x) if type(x) in {list, *NUMBERS} else x for x in values]
-    if all(isinstance(x, np.ndarray | np.generic) for x in values):
-        # The parts of a concat may differ in width. A masked scalar has lost its dtype.
-        dtypes = {x.dtype for x in values if x is not np.ma.masked}
-        if len({jax_dtype(x, x64=False) for x in dtypes}) == 1:
-            values = [x.astype(np.result_type(*dtypes)) for x in values]
-        elif len(dtypes) > 1 and all(x.kind in "biufc" for x in dtypes):
-            raise MismatchError(
-                f"the window's rows have the dtypes {sorted(map(str, dtypes))}. Give them one "
-                "dtype before hl.windows, for example with hl.mapped."
-            )
-    return _as_column(values)

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._combine import offsets, window_chunks
+from hybrid_loader._combine import window_chunks, window_offsets
 from hybrid_loader._combine.base import Combined, Drawn, is_in_memory, trace
-from hybrid_loader._combine.episodes import Anchors, Placed
 from hybrid_loader._combine.fingerprints import fingerprint_of
 from hybrid_loader._combine.integers import digest
-from hybrid_loader._combine.offsets import Offsets
+from hybrid_loader._combine.window_episodes import Anchors, Placed
+from hybrid_loader._combine.window_offsets import Offsets
 from hybrid_loader._combine.window_reads import (
     only_key,
     read_rows,
@@ -32,7 +32,7 @@ _MOST_BYTES, _BYTES_AT_ONCE = 2**28, 2**24
 
 
 class Windows(Source, LazyArray):
-    """See `hl.windows`. If a window is one array, all of them are an array too, and so a column."""
+    """See `hl.windows`. If each window is one array, this is a lazy array, and can be a column."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Windows(Source, LazyArray):
     ) -> None:
         """`edges` are the first row of each episode, and then the number of rows."""
         self._source, self._length, self._stride, self._pad = source, length, stride, pad
-        self._offsets = offsets.union(length)
+        self._offsets = window_offsets.union(length)
         self._reach = before, after = max(0, -int(self._offsets[0])), max(0, int(self._offsets[-1]))
         self._anchors = Anchors(edges, stride, *((0, 0) if pad else (before, after)))
         self._nbytes: int | None = None
@@ -117,7 +117,7 @@ class Windows(Source, LazyArray):
         self._source.close()
 
     def fingerprint(self) -> str:
-        """It always has one, since other offsets or episodes give other records."""
+        """Never None, even if the series has none, since the offsets and the episodes count."""
         inner = [x.digest for x in walk(self._source) if isinstance(x, Combined)]
         return fingerprint_of([self._digest, self._source.fingerprint(), inner])
 
@@ -168,7 +168,8 @@ class Windows(Source, LazyArray):
         return rows.clip(firsts[:, None], lasts[:, None]).ravel()
 
     def _share_rows(self, distance: int) -> bool:
-        return offsets.shared_rows(self._offsets, self._stride, distance) > 1
+        """True if windows whose anchors are at least this far apart may share over one row."""
+        return window_offsets.shared_rows(self._offsets, self._stride, distance) > 1
 
     def _read(self, indices: np.ndarray) -> Any:
         placed, length = self._anchors.place(indices), self._length
@@ -193,7 +194,7 @@ class Windows(Source, LazyArray):
 
     def _rows(self, placed: Placed, own: Offsets) -> tuple[np.ndarray, np.ndarray | None]:
         """The rows of each window, and with `pad`, which of them lie in its episode."""
-        own = offsets.as_array(own)
+        own = window_offsets.as_array(own)
         anchors, firsts, lasts = np.broadcast_arrays(*placed)
         rows = anchors[:, None] + own
         if not self._pad:
@@ -207,7 +208,7 @@ class Windows(Source, LazyArray):
         return rows, valid
 
     def _window_bytes(self, indices: np.ndarray) -> int:
-        """About how much is read for one window, which may be far more than it keeps."""
+        """About how many bytes are read for one window, including keys that it leaves out."""
         if self._nbytes is None:
             row = self._anchors.place(indices[:1]).anchors + (0 if self._pad else self._offsets[0])
             reads = self._by_key or {None: (self._source, self._offsets)}
@@ -229,7 +230,7 @@ class Windows(Source, LazyArray):
 
     @functools.cached_property
     def _form(self) -> tuple[tuple[int, ...], np.dtype]:
-        """The shape and the dtype of a window. It reads one, unless the source is an array."""
+        """The shape and the dtype of a window. Unless the source is an array, this reads one."""
         if not self._pad and not isinstance(self._length, dict):
             if (array := self._array) is not None:
                 return (len(self._length), *array.shape[1:]), array.dtype
@@ -251,7 +252,7 @@ class Windows(Source, LazyArray):
 
     @functools.cached_property
     def _digest(self) -> str:
-        length = offsets.digest_of(self._length)
+        length = window_offsets.digest_of(self._length)
         return digest(length, self._stride, self._pad, self._anchors.edges)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine import offsets
+from hybrid_loader._combine import window_offsets
 from hybrid_loader._combine.base import Selection, finite
-from hybrid_loader._combine.episodes import episode_edges, is_key
 from hybrid_loader._combine.mapped import Mapped
 from hybrid_loader._combine.subset import Subset
+from hybrid_loader._combine.window_episodes import episode_edges, is_key
 from hybrid_loader._combine.window_reads import check_keys
 from hybrid_loader._combine.windowed import Windows
 from hybrid_loader._core.arguments import integer
@@ -50,7 +50,7 @@ def windows(
         raise TypeError(
             f"pad must be True or False, but is {pad!r}. Padding repeats the row at the edge."
         )
-    length, stride = offsets.parse(length, pad), integer("stride", stride, 1, MAX_RECORDS)
+    length, stride = window_offsets.parse(length, pad), integer("stride", stride, 1, MAX_RECORDS)
     if xarrays.is_xarray(array):
         array, episodes = _narrow_xarray(array, length, episodes)
     source = _open(array, by_key=isinstance(length, dict) or is_key(episodes))
@@ -58,7 +58,7 @@ def windows(
         raise ValueError("the source of hl.windows is empty. A window needs at least one row.")
     if isinstance(length, dict) and isinstance(source, Columns):
         check_keys(source.tree, list(length), "length")
-    every = offsets.union(length)
+    every = window_offsets.union(length)
     if len(every) > 1 and _has_random_gaps(source):
         raise ValueError(
             "hl.windows got a part of hl.split, whose rows are drawn at random, so a window would "
@@ -94,6 +94,7 @@ def _narrow_xarray(data: Any, length: Any, episodes: Any) -> tuple[Any, Any]:
 
 
 def _has_random_gaps(source: Source) -> bool:
+    """True if its rows are those of a part of `hl.split`, and so are no longer neighbours."""
     if isinstance(source, Subset) and source.is_random:
         return True
     return isinstance(source, Selection | Mapped) and any(map(_has_random_gaps, source.sources))

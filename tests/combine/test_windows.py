@@ -457,6 +457,14 @@ def test_split_refuses_just_the_windows_that_share_rows():
     assert not is_refused(8, episodes=np.arange(ROWS) // 8)  # One window for each episode.
 
 
+def test_split_refuses_overlapping_windows_that_come_through_different_parts():
+    windows = hl.windows(np.arange(20), 3)
+    even, odd = (hl.subset(windows, slice(start, None, 2)) for start in (0, 1))
+    assert [len(part) for part in hl.split(even, [5, 4])] == [5, 4]
+    with pytest.raises(ValueError, match="windows that overlap"):
+        hl.split(hl.concat([even, odd]), [0.5, 0.5])
+
+
 def test_windows_of_a_random_split_are_refused_since_they_would_skip_rows():
     part = hl.split(DATA, [0.5, 0.5])[0]
     for source in part, hl.mapped(hl.concat([DATA, hl.subset(part, slice(9))]), dict):

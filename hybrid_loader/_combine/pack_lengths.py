@@ -1,24 +1,28 @@
-"""The lengths of records, for a packing's plan.
+"""The lengths of the records that are to be packed, and what `too_long` does to them.
 
-They have a column for each record. They have one row if the arrays of a record share their length,
-and otherwise a row for each of the `keys` that have a length of their own.
+An array of lengths has a column for each record. It has one row if the arrays of a record share
+their length, and a row for each key if `length` is a dict.
 """
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_loader._combine.base import one_pass
+from hybrid_loader._combine.empty_packs import NothingToPackError
+from hybrid_loader._combine.integers import compact
+from hybrid_loader._combine.pack_options import PackOptions
 from hybrid_loader._combine.pack_records import Keys, by_key, lengths_in, read_until_failure
 from hybrid_loader._core.arguments import checked_lengths
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.errors import Failure, MismatchError
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
 _AT_ONCE = 2**14
 _RECORDS_HELD, _TOKENS_HELD = 256, 2**20
+"""About the most records and tokens that are in memory at once while they are measured."""
 _NUMBERS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
@@ -56,9 +60,47 @@ def measure(source: Source, keys: Keys) -> np.ndarray:
     return lengths
 
 
+class Kept(NamedTuple):
+    lengths: np.ndarray
+    """How many tokens of each record go into the rows."""
+    truncated: np.ndarray
+    dropped: np.ndarray
+
+
+def apply_too_long(
+    source: Source, lengths: np.ndarray, options: PackOptions, has_one_array: bool
+) -> Kept:
+    capacities, none = np.array(options.capacities)[:, None], compact(np.zeros(0))
+    choice = options.too_long or ("split" if has_one_array else "error")
+    if choice == "split" or not len(long := compact(np.flatnonzero((lengths > capacities).any(0)))):
+        return Kept(lengths, none, none)
+    if choice == "truncate":
+        return Kept(compact(np.minimum(lengths, capacities)), long, none)
+    if choice == "drop":
+        kept = lengths.copy()
+        kept[:, long] = 0
+        if kept.any():
+            return Kept(compact(kept), none, long)
+    row = int((lengths[:, long[0]] > capacities[:, 0]).argmax())
+    finding = (
+        f"{f'its {options.keys[row]!r}' if options.keys else 'it'} has {lengths[row, long[0]]} "
+        f"tokens, but a row has room for {capacities[row, 0]}. Of the {len(source):,} records, "
+        f"{len(long):,} {'is' if len(long) == 1 else 'are'} too long"
+    )
+    remedy = (
+        ", so too_long='drop' leaves nothing to pack. Raise length."
+        if choice == "drop"
+        else ". Raise length, or pass too_long='truncate' or 'drop'. With too_long='split', each "
+        "piece of such a record is a segment of its own, which may be an answer with no prompt."
+    )
+    message = Failure.of_record(MismatchError(finding + remedy), int(long[0]), source).message
+    raise NothingToPackError(message) if choice == "drop" else MismatchError(message)
+
+
 def _read_lengths(
     source: Source, indices: np.ndarray, keys: Keys, advance: Any
 ) -> Iterator[np.ndarray]:
+    """Yields the lengths of runs of records. The first runs are short, in case they are huge."""
     start, size = 0, 1
     while len(run := indices[start : (start := start + size)]):
         records = read_until_failure(source, run)
@@ -99,6 +141,7 @@ def _one_by_one(source: Source, indices: np.ndarray, records: list[Any], keys: K
 
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Any]:
+    """Yields a function that advances a progress bar, if tqdm is installed."""
     try:
         from tqdm.auto import tqdm
     except ImportError:

@@ -18,6 +18,7 @@ _MOST_OFFSETS = 2**24
 
 
 def parse(length: Any, pad: bool) -> Offsets | dict[Any, Offsets]:
+    """Checks the user's `length`, and converts each count or list in it to `Offsets`."""
     if not isinstance(length, Mapping):
         return _parse_one("length", length, _MOST_OFFSETS if pad else MAX_RECORDS)
     if not length:
@@ -59,7 +60,7 @@ def union(length: Offsets | dict[Any, Offsets]) -> Offsets:
 
 
 def digest_of(length: Offsets | dict[Any, Offsets]) -> str:
-    """Checkpoints hold it, so it must never change. The order of a dict's keys has no part."""
+    """A digest that ignores the order of keys. Checkpoints hold it, so it must never change."""
     if isinstance(length, dict):
         return digest(*sorted(digest(key, digest_of(x)) for key, x in length.items()))
     return digest(length.start, length.stop) if isinstance(length, range) else digest(length)

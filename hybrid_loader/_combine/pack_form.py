@@ -1,4 +1,4 @@
-"""The form that the records of a packing share, and their arrays in that form."""
+"""Learning the keys and dtypes of the records to pack, and checking each record against them."""
 
 import itertools
 import operator
@@ -40,10 +40,10 @@ _dtype, _ndim = operator.attrgetter("dtype"), operator.attrgetter("ndim")
 
 
 class DocumentForm:
-    """The keys, dtypes and later axes that all the records share.
+    """The keys, dtypes and shapes after the first axis that all the records share.
 
     Attributes:
-        keys: Those of a record, in the order of `schema.leaves`.
+        keys: The keys of a record, in the order of `schema.leaves`.
         scalars: The keys under which a record has a scalar, and no array.
     """
 
@@ -62,14 +62,14 @@ class DocumentForm:
                 try:
                     index, record = self._first(indices, has_tokens)
                 except (RecordError, ValueError):
-                    continue  # Its own rows report that.
+                    continue  # The error is raised when a row that holds such a record is read.
                 try:
                     self.arrays(index, record)
                 except MismatchError as error:
                     raise ValueError(f"{name} differs in form from the first: {error}") from None
 
     def length_row(self, key: str) -> int:
-        """Which row of the lengths is that of the array under this key."""
+        """The row of the array of lengths that applies to this key."""
         return self._length_keys.index(key) if self._length_keys else 0
 
     def columns(self, indices: np.ndarray) -> list[Any]:
@@ -96,7 +96,7 @@ class DocumentForm:
             raise found from found.__cause__
 
     def _in_bulk(self, key: str, leaf: Leaf, values: list[Any], lengths: list[list[int]]) -> Any:
-        """One key of many records. None if each record needs converting, or one is bad."""
+        """Checks one key's values in many records. None if any is bad or has to be converted."""
         if key in self.scalars:
             if key in (self._length_keys or ()) and set(lengths[self.length_row(key)]) != {1}:
                 return None
@@ -168,6 +168,7 @@ class DocumentForm:
             self.schema = self.schema.promoted(records)
 
     def _first(self, indices: range, has_tokens: np.ndarray) -> tuple[int, Any]:
+        """The first of these records that has tokens and can be read, after its index."""
         failure = None
         for index in itertools.islice((x for x in indices if has_tokens[x]), _TRIES):
             if type(record := read_record(self._source, index)) is not Raised:
@@ -181,7 +182,7 @@ class DocumentForm:
 
 
 def _reworded(error: MismatchError) -> MismatchError:
-    """A transform would come too late, after the packing."""
+    """Makes an error advise `hl.mapped`, since a transform would run only after the packing."""
     return MismatchError(re.sub("in a (record )?transform", "with hl.mapped", str(error)))
 
 

@@ -46,7 +46,7 @@ def episode_edges(source: Source, episodes: Any) -> np.ndarray:
 
 
 def _edges_of_runs(source: Source, key: Any, size: int) -> np.ndarray:
-    """It reads `size` ids at a time, so memory grows with the episodes and not with the rows."""
+    """Finds the edges from `size` ids at a time, so that memory does not grow with the rows."""
     reading, last = one_pass(source), None
     found: list[Any] = [[0]]
     for start in range(0, len(source), size):
@@ -87,7 +87,7 @@ class Placed(NamedTuple):
 
 
 class Anchors:
-    """Numbers the windows. It keeps two integers for each episode, and none for each window."""
+    """Maps a window to its anchor. It keeps two integers an episode, and none for a window."""
 
     def __init__(self, edges: np.ndarray, stride: int, before: int, after: int) -> None:
         """An anchor needs `before` rows of its episode before it, and `after` rows after it."""

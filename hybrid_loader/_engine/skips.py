@@ -14,8 +14,9 @@ _DRAWS = 1000
 
 
 def skip_warning(failure: Failure) -> str:
+    masked = "a record" if failure.inner_index is None else "a packed row, with all its records"
     return (
-        "on_error='skip' has masked a record. It will not warn again: see "
+        f"on_error='skip' has masked {masked}. It will not warn again: see "
         f"stats().records_skipped. {failure.message}"
     )
 

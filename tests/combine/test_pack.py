@@ -129,7 +129,7 @@ def test_a_bad_record_is_named_by_its_own_index_and_file(tmp_path):
     with pytest.raises(hl.RecordError, match=r"packed row 3, record 6 \(in .*line 2") as caught:
         list(hl.Loader(packed, 2))
     assert (caught.value.index, caught.value.file) == (6, str(tmp_path / "b.jsonl"))
-    with pytest.warns(UserWarning, match="record 6"):
+    with pytest.warns(UserWarning, match="a packed row, with all its records.*record 6"):
         assert sum(len(x["tokens"]) for x in hl.Loader(packed, 2, on_error="skip")) == 3
 
 

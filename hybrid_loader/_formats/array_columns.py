@@ -9,6 +9,7 @@ import numpy as np
 
 from hybrid_loader._core.copies import is_mapped
 from hybrid_loader._formats import xarrays
+from hybrid_loader._formats.bounded_reads import read_bounded
 from hybrid_loader._formats.chunked_arrays import (
     common_chunk_edges,
     common_chunk_rows,
@@ -18,13 +19,13 @@ from hybrid_loader._formats.chunked_arrays import (
 from hybrid_loader._formats.listed_images import decode_images, holds_images
 from hybrid_loader._schema.tables import without_tables
 from hybrid_loader._schema.values import is_leaf, leaf_name, to_array
-from hybrid_loader._sources.arrays import LazyArray, is_array, is_sequence, rows_at_once, take_rows
+from hybrid_loader._sources.arrays import LazyArray, is_array, is_sequence, take_rows
 from hybrid_loader._sources.pickling import by_path
 from hybrid_loader._sources.results import as_records
 from hybrid_loader._sources.source import Source
 
 _MOST_BYTES = 2**28
-"""A larger read from files yields a few records at a time, for transforms to shrink."""
+"""A larger read from files yields a few records at a time, so that transforms can shrink them."""
 
 
 class Columns(Source):
@@ -33,8 +34,8 @@ class Columns(Source):
     def __init__(self, tree: Any) -> None:
         self._treedef: Any
         given = jax.tree.leaves(tree, _is_column)
-        self._xarray_marks = [xarrays.fingerprint(x) for x in given if xarrays.is_xarray(x)]
-        if self._xarray_marks:
+        self._xarray_digests = [xarrays.fingerprint(x) for x in given if xarrays.is_xarray(x)]
+        if self._xarray_digests:
             tree = jax.tree.map(_without_xarray, tree, is_leaf=_is_column)
         pairs, self._treedef = jax.tree.flatten_with_path(without_tables(tree), _is_column)
         if not pairs:
@@ -75,8 +76,8 @@ class Columns(Source):
             source.close()
 
     def fingerprint(self) -> str | None:
-        marks = [*self._xarray_marks, *(x.fingerprint() or "" for x in self.inner_sources())]
-        return " ".join(marks) or None
+        digests = [*self._xarray_digests, *(x.fingerprint() or "" for x in self.inner_sources())]
+        return " ".join(digests) or None
 
     def read(self, indices: np.ndarray) -> Any:
         for number in self._with_images:
@@ -87,7 +88,7 @@ class Columns(Source):
             return self._treedef.unflatten(x[index : index + 1] for x in self._columns)
         is_large = len(indices) > 1 and len(indices) * self.row_bytes > _MOST_BYTES
         if is_large and not self.is_in_memory:
-            return self._take_few_at_a_time(indices)
+            return read_bounded(lambda x: as_records(self.read(x), len(x)), indices, self.row_bytes)
         return self.take(indices)
 
     def take(self, indices: np.ndarray) -> Any:
@@ -121,12 +122,6 @@ class Columns(Source):
             tree if isinstance(tree, dict) else isinstance(tree, np.ndarray) and tree.dtype.names
         )
         return Columns({key: tree[key]}) if names and key in names else None
-
-    def _take_few_at_a_time(self, indices: np.ndarray) -> Iterator[Any]:
-        size = rows_at_once(self.row_bytes)
-        for start in range(0, len(indices), size):
-            some = indices[start : start + size]
-            yield from as_records(self.read(some), len(some))
 
 
 def _without_xarray(node: Any) -> Any:

@@ -80,7 +80,7 @@ class _JaxColumn(_PythonColumn):
     def _numbers(cls, value: Any) -> Any:
         value = cls.cast(value)
         narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
-        # JAX would wrap an integer that does not fit. From NumPy, the batch refuses it by name.
+        # JAX would wrap an integer that does not fit. Keep it in NumPy, so that batching raises.
         wraps = value.dtype.kind in "iu" and (narrow != value).any()
         return value if wraps else jax.numpy.asarray(narrow)
 
@@ -134,7 +134,7 @@ class ArrowDataset(Source):
         if 0 in column.shape:  # An empty list does not show how deeply it is nested.
             column = column.reshape(column.shape[: column.shape.index(0) + 1])
         x64 = self._x64 or jax.config.read("jax_enable_x64")
-        # Without x64, the batch makes 32 bits of these anyway, and refuses a float that overflows.
+        # Without x64, batching narrows these to 32 bits anyway, and refuses one that overflows.
         if x64 or column.dtype not in (np.int32, np.float32, np.float64):
             column = self._format.cast(column)
         column = column.view(self._format)

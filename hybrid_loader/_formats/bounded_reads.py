@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-_MOST_BYTES = 2**23
+from hybrid_loader._sources.arrays import rows_at_once
 
 
 def read_bounded(
-    read: Callable[[np.ndarray], list[Any]], indices: np.ndarray, record_bytes: int
+    read: Callable[[np.ndarray], Iterable[Any]], indices: np.ndarray, record_bytes: int
 ) -> Iterable[Any]:
-    """The list that `read` gives, or an iterator over several if the records are large."""
-    count = max(1, _MOST_BYTES // max(1, record_bytes))
+    """The result of one `read`, or if the records are large, an iterator over several reads."""
+    count = rows_at_once(record_bytes)
     if len(indices) <= count:
         return read(indices)
     groups = np.split(indices, range(count, len(indices), count))

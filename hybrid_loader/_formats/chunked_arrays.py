@@ -25,7 +25,7 @@ _GROUP_BYTES, _GROUP_CHUNKS = 2**22, 16
 
 
 def open_array(array: Any, name: str) -> Any:
-    """The array in a form that gives rows: behind the chunk cache, if it has chunks."""
+    """Makes an array ready for reading rows. If it has chunks, they go through the chunk cache."""
     if isinstance(array, np.ndarray):
         return array
     array = by_rows(array)
@@ -187,13 +187,13 @@ def take_slices(array: Any, starts: np.ndarray, length: int) -> np.ndarray:
 
 
 def _slice(array: Any, start: int, stop: int) -> np.ndarray:
-    """zarr's, HDF5's and xarray's arrays, which have `attrs`, never fill a buffer again."""
+    """Copies the rows, unless `attrs` shows that zarr, HDF5 or xarray has allocated them anew."""
     rows = as_array(array[start:stop])
     return rows if hasattr(array, "attrs") else rows.copy()
 
 
 def common_chunk_edges(columns: list[Any], rows: int) -> np.ndarray:
-    """The edges of chunks of `common_chunk_rows`, moved to the widest column's if those vary."""
+    """Edges every `rows` rows. If the widest column's chunks vary in size, they follow those."""
     chunked = [x for x in columns if isinstance(x, ChunkedArray)]
     widest = max(chunked, key=lambda x: (x.stored_row_bytes, x.chunk_rows), default=None)
     count = columns[0].shape[0]

@@ -72,7 +72,7 @@ class Records(Source):
         return self._read_each(wanted) if records is None else records
 
     def _hl_only_key(self, key: Any) -> Source | None:
-        """So that a Hugging Face dataset decodes no image for a row whose action is needed."""
+        """Selects one column of a Hugging Face dataset, so that the others are not decoded."""
         if (narrowed := hugging_face.only_column(self._dataset, key)) is None:
             return None
         return open_arrow(narrowed) or Records(narrowed)
@@ -83,7 +83,7 @@ class Records(Source):
             yield FILTERED if record is None and self._is_grain else record
 
     def _read_together(self, indices: list[int]) -> list[Any] | None:
-        """None if `__getitems__` gives a collated batch, or what may be one."""
+        """The records from `__getitems__`, or None if its result may be a collated batch."""
         records = self._dataset.__getitems__(list(indices))
         is_sequence = isinstance(records, list) or type(records) is tuple
         if not is_sequence or len(records) != len(indices):

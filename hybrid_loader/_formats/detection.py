@@ -79,7 +79,7 @@ def _is_list(node: Any) -> bool:
 
 
 def _as_dicts(group: Any) -> Any:
-    """JAX takes other mappings for leaves. A `Dataset` stays whole, for its checks."""
+    """Converts mappings, which JAX treats as leaves, to dicts. xarray's are checked later."""
 
     def convert(node: Any) -> Any:
         node = by_rows(node)
@@ -93,7 +93,7 @@ def _zarr_members(group: Any) -> dict[str, Any]:
 
 
 def _has_getitem(source: Any) -> bool:
-    """PyTorch's `IterableDataset` inherits one that only raises."""
+    """False for PyTorch's `IterableDataset`, which inherits a `__getitem__` that only raises."""
     inherited = getattr(
         getattr(sys.modules.get("torch.utils.data"), "Dataset", None), "__getitem__", ()
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def refuse_encoded(array: Any, name: str) -> None:
-    """xarray and netCDF write such arrays, and only they decode them."""
+    """Raises if the array is scaled or has a fill value, which only xarray and netCDF decode."""
     attributes = getattr(array, "attrs", None)
     if not isinstance(attributes, Mapping) or array.dtype.kind not in "iuf":
         return
@@ -20,7 +20,7 @@ def refuse_encoded(array: Any, name: str) -> None:
     ]
     missing = {key: attributes.get(key) for key in ("_FillValue", "missing_value")}
     if "_ARRAY_DIMENSIONS" in attributes and missing["_FillValue"] is None:
-        # In zarr's format 2, xarray keeps it as the array's own.
+        # In zarr's format 2, xarray stores it as the array's `fill_value`, not as an attribute.
         missing["_FillValue"] = getattr(array, "fill_value", None)
     used += [key for key, value in missing.items() if _is_a_number(value)]
     if used:

@@ -1,4 +1,4 @@
-"""What a Hugging Face dataset does to records that it formats together."""
+"""Recognising a Hugging Face dataset, and telling whether its records can be read together."""
 
 import sys
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ _CHANGED_BY_NULLS = "int", "uint", "bool", "list", "large_list", "fixed_size_lis
 
 
 def dataset_class() -> Any:
-    """None unless the user has imported it."""
+    """`datasets.Dataset`, or None if the user has not imported that library."""
     return getattr(sys.modules.get("datasets"), "Dataset", None)
 
 
@@ -22,16 +22,17 @@ def only_column(dataset: Any, name: Any) -> Any:
 def mixes_records(dataset: Any) -> bool:
     """True if what it gives for a record may depend on the others in the same call.
 
-    A `with_transform` sees them all, and in an array format one null makes floats of all.
+    A `with_transform` function sees them all. In an array format, one null turns the integers of
+    all the records into floats.
     """
     if dataset_class() not in type(dataset).__mro__:
         return False
     if (form := dataset.format["type"]) in (None, "custom"):
         return form == "custom"
-    return any(kind.startswith(_CHANGED_BY_NULLS) for kind in types_with_nulls(dataset))
+    return any(kind.startswith(_CHANGED_BY_NULLS) for kind in _types_with_nulls(dataset))
 
 
-def types_with_nulls(dataset: Any) -> Iterator[str]:
+def _types_with_nulls(dataset: Any) -> Iterator[str]:
     """The name of each Arrow type, at any depth of the formatted columns, that holds a null."""
     waiting = [x for name in dataset.format["columns"] for x in dataset.data.column(name).chunks]
     while waiting:

@@ -5,28 +5,28 @@ import functools
 import hashlib
 import os
 import reprlib
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hybrid_loader._core.limits import RECORD_LIMIT
+from hybrid_loader._formats.image_listing import (
+    SUFFIXES,
+    UNKNOWN_VERSION,
+    class_folders,
+    list_class,
+    refuse_repeats,
+    short_version,
+)
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import errors, urls
-from hybrid_loader._storage.files import FolderEntry, LocalFile
-from hybrid_loader._storage.paths import ListFolder, listed, local_entries, may_be_lost_folder
+from hybrid_loader._storage.files import LocalFile
+from hybrid_loader._storage.paths import listed, local_entries
 from hybrid_loader._storage.threads import at_once
 
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", ".heic", ".heif", ".jxl"),
-)
-_NOT_DATA = frozenset({"__MACOSX", "__pycache__", "@eaDir", "lost+found"})
 _FETCHES_AT_ONCE = 32
-_UNKNOWN = 0
-"""An image's version if the listing gives none. The first read then sets it."""
 
 
 class ImageFolder(Source):
@@ -90,9 +90,10 @@ class ImageFolder(Source):
     def _bytes(self, index: int) -> bytes:
         path, store = self._path(index), self._store
         file = store.lookup(path, fresh=False) if store else LocalFile.at(path)
-        if file is not None and self._versions[index] == _UNKNOWN:
-            self._versions[index] = _version_of(file)
-        if file is None or self._versions[index] != _version_of(file):
+        version = file and short_version(file.version or str(file.size))
+        if version and self._versions[index] == UNKNOWN_VERSION:
+            self._versions[index] = version
+        if file is None or self._versions[index] != version:
             raise errors.changed(self.file_of(index))
         if not file.size:
             raise OSError(f"{self.file_of(index)} is empty. Restore or remove it.")
@@ -132,18 +133,18 @@ def image_folder(
             f"{root} is not a folder. Check the path, and unpack an archive first."
         )
     entries, each = (store.entries, at_once) if store else (local_entries, map)
-    folders = _class_folders(entries, root, _shown(root, store))
-    list_class = functools.partial(_list_class, entries, root, not store)
+    folders = class_folders(entries, root, _shown(root, store))
+    list_one = functools.partial(list_class, entries, root, not store)
     counts, packer, packed = {}, zlib.compressobj(1), []
     digest, versions, real_paths = hashlib.sha256(), [], []
     all_names = list(dict.fromkeys([*(classes or ()), *folders]))
-    listings = each(list_class, list(map(folders.get, all_names)))
+    listings = each(list_one, list(map(folders.get, all_names)))
     for label, (name, listing) in enumerate(zip(all_names, listings, strict=True)):
         names = listing.paths
         if classes is None and not names:
             raise FileNotFoundError(
                 f"the class folder {_shown(folders[name], store)} holds no image "
-                f"({' '.join(_SUFFIXES)}). Add its images, or pass classes= to keep its label. To "
+                f"({' '.join(SUFFIXES)}). Add its images, or pass classes= to keep its label. To "
                 "move it away would lower the labels of the later classes."
             )
         if classes is not None and label >= len(classes):
@@ -160,9 +161,9 @@ def image_folder(
         real_paths += listing.real_paths
     if not any(counts.values()):
         raise FileNotFoundError(
-            f"no subfolder of {_shown(root, store)} holds an image ({' '.join(_SUFFIXES)})."
+            f"no subfolder of {_shown(root, store)} holds an image ({' '.join(SUFFIXES)})."
         )
-    _refuse_repeats(real_paths)
+    refuse_repeats(real_paths)
     all_packed = b"".join([*packed, packer.flush()])
     return ImageFolder(
         root, store, counts, all_packed, np.concatenate(versions), digest.hexdigest()
@@ -171,14 +172,6 @@ def image_folder(
 
 def _shown(path: str, store: urls.Store | None) -> str:
     return store.url_of(path) if store else path
-
-
-def _is_data(name: str) -> bool:
-    return not name.startswith(".") and name not in _NOT_DATA
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
 
 
 def _checked_classes(classes: Any) -> list[str]:
@@ -193,106 +186,3 @@ def _checked_classes(classes: Any) -> list[str]:
     if count > 1:
         raise ValueError(f"classes has {name!r} {count} times, but a class has only one label.")
     return list(map(str, names))
-
-
-def _class_folders(entries: ListFolder, root: str, shown: str) -> dict[str, str]:
-    """The path of each class, by name."""
-    found = sorted(entry for entry in entries(root) if _is_data(entry.name))
-    classes = {name: path for name, path, is_folder, *_ in found if is_folder}
-    for entry in found:
-        if entry.is_link and not os.path.exists(entry.path):
-            raise errors.link_to_nothing(entry.path)
-    if not classes:
-        raise FileNotFoundError(
-            f"{shown} has no subfolders. hl.image_folder needs one for each class, as in "
-            "folder/cat/1.jpg. Images with no labels can all go in one."
-        )
-    if loose := [x.name for x in found if not x.is_folder and _is_image(x.name)]:
-        warnings.warn(
-            f"{shown} has images in no class folder, which are left out: {len(loose):,}, such as "
-            f"{loose[0]}. Move them into a subfolder.",
-            stacklevel=3,
-        )
-    return classes
-
-
-class _RealPath(NamedTuple):
-    """Where a folder, or an image that is a link, really lies."""
-
-    path: str
-    real: str
-    is_folder: bool
-
-
-class _Listing(NamedTuple):
-    """The images of one class, sorted by folder and then by name."""
-
-    paths: bytes
-    """After the root, each ended by a NUL."""
-    versions: np.ndarray
-    digest: bytes
-    """Of the names, which unlike the paths are the same at a URL. Checkpoints rest on it."""
-    real_paths: list[_RealPath]
-
-
-def _list_class(entries: ListFolder, root: str, is_local: bool, top: str | None) -> _Listing:
-    """`top` is the class's folder, or None if it has none."""
-    waiting, real_paths = [("", top)] if top else [], []
-    by_folder: dict[str, list[FolderEntry]] = {}
-    while waiting:
-        place, folder = waiting.pop()
-        by_folder[place] = []
-        if is_local:
-            real_paths.append(_RealPath(folder, os.path.realpath(folder), True))
-        for entry in sorted(x for x in entries(folder) if _is_data(x.name)):
-            if entry.is_folder:
-                waiting.append((f"{place}/{entry.name}", entry.path))
-            elif _is_image(entry.name):
-                by_folder[place].append(entry)
-                if entry.is_link:
-                    real_paths.append(_RealPath(entry.path, os.path.realpath(entry.path), False))
-            elif may_be_lost_folder(entry):
-                raise errors.link_to_nothing(entry.path)
-    images = [(place, entry) for place in sorted(by_folder) for entry in by_folder[place]]
-    names = "".join([f"{place}/{entry.name}\0" for place, entry in images])
-    paths = "".join([entry.path.removeprefix(root) + "\0" for _, entry in images])
-    stamps = [_local_stamp(entry.path) if is_local else entry.stamp for _, entry in images]
-    versions = np.array([_version(x) if x else _UNKNOWN for x in stamps], np.uint32)
-    digest = hashlib.sha256(names.encode(errors="surrogateescape")).digest()
-    return _Listing(os.fsencode(paths), versions, digest, real_paths)
-
-
-def _refuse_repeats(real_paths: list[_RealPath]) -> None:
-    """Links to one file elsewhere pass, since Hugging Face's cache stores equal images so."""
-    folders: dict[str, str] = {}
-    for path, real, is_folder in sorted(real_paths, key=lambda x: not x.is_folder):
-        parent, name = os.path.split(real)
-        if is_folder:
-            first = folders.setdefault(real, path)
-        elif parent in folders and _is_data(name) and _is_image(name):
-            first = os.path.join(folders[parent], name)
-        else:
-            continue
-        if first != path:
-            raise ValueError(
-                f"a link makes {first} and {path} the same, so images would be read twice. Remove "
-                "the link, or if that is meant, put a copy in its place."
-            )
-
-
-def _local_stamp(path: str) -> str | None:
-    try:
-        found = os.stat(path)
-    except OSError:  # Its read reports it.
-        return None
-    return f"{found.st_size} {found.st_mtime_ns}"
-
-
-def _version_of(file: LocalFile | urls.RemoteFile) -> int:
-    stamp = file.modified_ns if isinstance(file, LocalFile) else file.stamp
-    return _version(f"{file.size} {stamp}")
-
-
-def _version(stamp: str) -> int:
-    """Four bytes for each image, which change with its size, and its time or ETag."""
-    return zlib.crc32(stamp.encode()) or 1

@@ -55,8 +55,8 @@ class IndexReader:
         return self._owners[self._section_of(index)][0].file
 
     def label_of(self, index: int) -> bytes:
-        number = self._section_of(index)
-        return next(self._table(number).labels(np.array([index - self._edges[number]])))
+        number, offset = chunks.locate(self._edges, index)
+        return next(self._table(number).labels(np.array([offset])))
 
     def chunk_bytes(self) -> np.ndarray:
         every = [chunk for index in self.indexes for chunk in index.chunks]

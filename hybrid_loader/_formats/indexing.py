@@ -14,8 +14,8 @@ from hybrid_loader._storage.shared_work import share_work
 from hybrid_loader._storage.threads import at_once, in_thread
 
 _THREADS, _PARSING_THREADS = 16, 2
-"""How many remote files a process scans at once. Threads do not parse any faster, so if the files
-are large and must be parsed, it takes only a few and leaves the rest to other processes."""
+"""How many remote files a process scans at once. More threads do not parse any faster, so for
+large files that must be parsed it uses the smaller number, and leaves the rest to other hosts."""
 _LARGE = 2**22
 
 
@@ -27,7 +27,7 @@ def index_files(
     in_flight: int = 1,
     progress: Callable[[int], None] = lambda done: None,
 ) -> list[Indexed]:
-    """The index of each file: loaded if it is stored, and else built here or by another process."""
+    """Loads each file's index. Any that is missing is built here or by another process."""
     is_remote = any(x.is_remote for x in [*files, shared] if x)
     found: list[Any] = at_once(lambda x: FileIndex.load(x, scanner, shared), files, is_remote)
     entries = {x: CacheEntry(files[x], scanner.name, shared) for x, y in enumerate(found) if not y}
@@ -61,7 +61,7 @@ def index_files(
             progress=lambda done: progress(len(files) - len(places) + done),
         )
     except StorageError as error:
-        if shared or error in failures:  # If the user's own cache fails, it is done without.
+        if shared or error in failures:  # A failure of the user's own cache is ignored.
             raise
 
     def finish(place: int) -> None:

@@ -103,7 +103,7 @@ def mixed_fields(notes: list[dict[str, Any]]) -> list[MixedField]:
 def make_floats(value: Any, field: Field, kind: type, bits: int) -> Any:
     """Turns the field's values of type `kind` into floats, in place where that is possible.
 
-    An integer that a float of `bits` would round stays an integer, so that no batch takes it.
+    An integer that a float of `bits` would round stays an integer, so that batching refuses it.
     """
     if not field:
         if kind is _NULL:

@@ -1,4 +1,4 @@
-"""Pillow's images that the user keeps in a list, and that outlive a read."""
+"""Decoding the Pillow images that the user keeps in a list, so that they can be copied."""
 
 import dataclasses
 import sys
@@ -15,7 +15,7 @@ def holds_images(record: Any) -> bool:
 
 
 def decode_images(records: Any) -> None:
-    """`copy_record` leaves an undecoded image as it is, so a transform could change it for good."""
+    """`copy_record` does not copy an undecoded image, so a transform could change the user's."""
     with _decoding:  # Two threads must not read one image's file at once.
         for image in _images(records):
             if not getattr(image, "is_animated", False):

@@ -49,7 +49,7 @@ class Megatron(Source):
             with self._mapped(2 * number + 1) as data:
                 tokens = np.frombuffer(data, self._pairs[number].dtype)
                 for place, start, stop in zip(places.tolist(), *ranges, strict=True):
-                    # A view would keep the file open. Only a very long document stays one.
+                    # Copy, since a view would keep the file open. A very long one stays a view.
                     documents[place] = copy_record(tokens[start:stop])
         return documents
 
@@ -64,10 +64,10 @@ class Megatron(Source):
         return self._fingerprint
 
     def file_of(self, index: int) -> str:
-        return self._pairs[self._pair_of(index)].tokens.path
+        return self._pairs[chunks.locate(self._starts, index)[0]].tokens.path
 
     def place_of(self, index: int) -> str:
-        return f"document {index - self._starts[self._pair_of(index)]}"
+        return f"document {chunks.locate(self._starts, index)[1]}"
 
     def chunk_edges(self) -> np.ndarray:
         firsts = []
@@ -81,9 +81,9 @@ class Megatron(Source):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Checkpoints hold it, so it must never change.
+        """A digest of each index and its first and last tokens. Checkpoints depend on it.
 
-        The first and last tokens tell files apart whose documents all have one length.
+        The tokens distinguish files whose documents all have the same length.
         """
         digest = hashlib.sha256()
         for pair in (x for x in self._pairs if x.documents):
@@ -92,16 +92,13 @@ class Megatron(Source):
             digest.update(b"".join([pair.digest, *ends]))
         return digest.hexdigest()
 
-    def _pair_of(self, index: int) -> int:
-        return int(self._starts.searchsorted(index, side="right")) - 1
-
     def _token_ranges(self, number: int, documents: np.ndarray) -> np.ndarray:
         with self._mapped(2 * number) as data:
             return self._pairs[number].token_ranges(data, documents)
 
     @contextlib.contextmanager
     def _mapped(self, number: int) -> Iterator[Any]:
-        # To touch a mapping past the end of a file that has been cut would kill the process.
+        # Reading a mapping past the end of a truncated file would kill the process.
         self._files[number].check_unchanged()
         mapping = self._mappings.take(number)
         yield mapping.data

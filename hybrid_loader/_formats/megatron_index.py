@@ -42,7 +42,7 @@ class Pair:
     sequences: int
     documents: int
     digest: bytes
-    """Of the index's content. Checkpoints rest on it."""
+    """A digest of the index's content. Checkpoints depend on it."""
 
     def token_ranges(self, index: Any, documents: np.ndarray) -> np.ndarray:
         """Two rows: where each document's tokens start, and end. `index` is the `.idx`'s bytes."""

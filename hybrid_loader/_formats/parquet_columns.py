@@ -13,6 +13,8 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class Header(NamedTuple):
+    """What the footer and the folders of one file say of its columns."""
+
     path: str
     schema: Any
     keys: Keys
@@ -49,7 +51,7 @@ def column_types(headers: Sequence[Header], columns: Sequence[str] | None) -> di
 
 
 def _distinct(headers: Sequence[Header]) -> list[Header]:
-    """Drops each header that is like the one before it, as most are."""
+    """Drops each header that differs from the one before it only in its path, as most do."""
     kept = [headers[0]]
     for header in headers[1:]:
         if header[1:] != kept[-1][1:]:

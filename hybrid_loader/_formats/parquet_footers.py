@@ -4,8 +4,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from hybrid_loader._core.limits import RECORD_LIMIT
 from hybrid_loader._formats import parquet_thrift
-from hybrid_loader._formats.parquet_files import Footer, read_footer
+from hybrid_loader._formats.parquet_files import MAGIC, Footer
+from hybrid_loader._formats.parquet_metadata import GAP
 from hybrid_loader._storage.files import File
 
 _PARSED_BYTES = 2**25
@@ -14,11 +16,26 @@ _STORED_BYTES = 2**27
 """How much of the other footers to keep as they are stored."""
 
 
-class Footers:
-    """The footers of the first files stay parsed, as far as the memory for that goes.
+def _read_footer(file: File) -> bytes:
+    """The footer as it is stored."""
+    guess = min(file.size, GAP if file.is_remote else 8)  # A small footer takes one request.
+    end = file.read(file.size - guess, file.size) if file.size >= 12 else b""
+    size = int.from_bytes(end[-8:-4], "little")
+    if end[-4:] != MAGIC or not 0 < size <= min(file.size - 12, RECORD_LIMIT):
+        raise ValueError(
+            f"{file.path} is not a whole Parquet file: it is empty, cut short, encrypted or "
+            "in another format. Copy or write it again, or leave it out of the paths."
+        )
+    if size + 8 > guess:
+        end = file.read(file.size - 8 - size, file.size - guess) + end
+    return end[-8 - size : -8]
 
-    Of the others, only the part for one row group is parsed, each time that is read. So a read
-    costs the same however many row groups and files there are.
+
+class Footers:
+    """Keeps the footers of the first files parsed, up to `_PARSED_BYTES`.
+
+    For the later files, each read of a row group parses only that row group's part of the footer.
+    So a read costs the same however many row groups and files there are.
     """
 
     def __init__(self, files: Sequence[File]) -> None:
@@ -35,7 +52,7 @@ class Footers:
 
     def whole(self, place: int) -> tuple[Footer, bytes]:
         """The footer of the file at this place, parsed and as it is stored."""
-        stored = read_footer(self._files[place])
+        stored = _read_footer(self._files[place])
         footer = Footer(self._files[place], stored)
         if self._stays_parsed(place, stored):
             self._parsed[place] = footer
@@ -52,7 +69,7 @@ class Footers:
 
     def _load(self, place: int, group: int) -> Footer:
         file = self._files[place]
-        stored = self._stored.get(place) or read_footer(file)
+        stored = self._stored.get(place) or _read_footer(file)
         if self._stays_parsed(place, stored):
             return self._parsed.setdefault(place, Footer(file, stored))
         self._keep(place, stored)

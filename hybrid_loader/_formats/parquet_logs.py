@@ -54,7 +54,7 @@ def refuse_logged_tables(paths: Sequence[str], files: Sequence[File]) -> None:
 
 
 def _places_of_logs(file: File) -> tuple[str, ...]:
-    """Only these are listed, since each takes a request, and a bucket's top may be huge."""
+    """The folders that may hold this file's log. Listing every parent could take too long."""
     own = (_folder(file),) if _TRANSACTION.search(_name(file.path)) else ()
     root = re.sub(r"(/[^/=]+=[^/]*)+$", "", _folder(file))
     # Delta may spread its files over folders with random names of two characters.

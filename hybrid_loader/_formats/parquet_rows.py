@@ -17,6 +17,7 @@ from hybrid_loader._formats.parquet_footers import Footers
 from hybrid_loader._schema import arrow_types, arrow_values
 from hybrid_loader._schema.values import default_float, refuse_rounding
 from hybrid_loader._sources.chunked import ChunkedSource
+from hybrid_loader._sources.chunks import locate
 from hybrid_loader._storage.files import FetchedRanges, File
 from hybrid_loader._storage.threads import at_once
 
@@ -29,7 +30,7 @@ class Parquet(ChunkedSource):
     def __init__(
         self, files: list[File], columns: Sequence[str] | None, fill: Mapping[str, Any]
     ) -> None:
-        self._files, self.fill = files, dict(fill)
+        self.files, self.fill = files, dict(fill)
         self._keys = hive.partition_keys([file.path for file in files])
         self._footers = Footers(files)
         found = at_once(functools.partial(self._inspect, columns), range(len(files)))
@@ -43,19 +44,15 @@ class Parquet(ChunkedSource):
         self._first_groups = np.cumsum([0, *map(len, sizes)])
         self._first_rows = np.cumsum([0, *map(sum, sizes)])
 
-        # Writers give a file with no rows any types, or no columns.
+        # Ignore files with no rows, since writers give them arbitrary types or no columns.
         full = [header for header, of_file in zip(headers, sizes, strict=True) if any(of_file)]
         self._kinds = column_types(full or headers[:1], columns)
         self._floats = default_float()
         arrow_fill.check(fill, self._kinds)
 
     def __repr__(self) -> str:
-        paths = [file.path for file in self._files]
+        paths = [file.path for file in self.files]
         return f"parquet({paths!r}, columns={list(self._kinds)!r}, fill={self.fill or None!r})"
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self._files
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -64,8 +61,8 @@ class Parquet(ChunkedSource):
         return self._chunk_bytes
 
     def read_chunk(self, number: int) -> Any:
-        place, group = self._find_group(number)
-        file, footer = self._files[place], self._footers.of_group(place, group)
+        place, group = locate(self._first_groups, number)
+        file, footer = self.files[place], self._footers.of_group(place, group)
         stored = footer.read(group, set(self._kinds))
         arrays = {}
         for name, kind in self._kinds.items():
@@ -95,34 +92,29 @@ class Parquet(ChunkedSource):
         return np.array(found[0], np.int64) if found.count(found[0]) == len(found) else None
 
     def file_of(self, index: int) -> str:
-        return self._files[_run_of(self._first_rows, index)].path
+        return self.files[locate(self._first_rows, index)[0]].path
 
     def place_of(self, index: int) -> str:
-        return f"row {index - self._first_rows[_run_of(self._first_rows, index)]}"
+        return f"row {locate(self._first_rows, index)[1]}"
 
     def _hl_only_key(self, key: Any) -> "Parquet | None":
         """The same files with only this column, in which `hl.windows` looks for episodes."""
         if key not in self._kinds:
             return None
         narrowed = copy.copy(self)
-        vars(narrowed).pop("_hl_chunks", None)  # Its chunks must not be taken for the whole ones.
+        vars(narrowed).pop("_hl_chunks", None)  # It must not share the original's cached chunks.
         narrowed._kinds = {key: self._kinds[key]}
         return narrowed
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
-        place, group = self._find_group(number)
+        place, group = locate(self._first_groups, number)
         return self._footers.of_group(place, group).fetch(group, set(self._kinds))
-
-    def _find_group(self, number: int) -> tuple[int, int]:
-        """The place of a chunk's file, and the number of its row group in that file."""
-        place = _run_of(self._first_groups, number)
-        return place, number - int(self._first_groups[place])
 
     def _inspect(
         self, columns: Sequence[str] | None, place: int
     ) -> tuple[Header, list[int], list[int], list[int], str]:
         """A file's header, each row group's rows, decoded bytes and remote bytes, and a digest."""
-        file, (footer, stored) = self._files[place], self._footers.whole(place)
+        file, (footer, stored) = self.files[place], self._footers.whole(place)
         names, sizes = set(columns or footer.schema.names), footer.group_sizes()
         remote_bytes = footer.stored_bytes(names) if file.is_remote else [0] * len(sizes)
         header = Header(file.path, footer.schema, self._keys[place], footer.all_null())
@@ -131,16 +123,16 @@ class Parquet(ChunkedSource):
 
 
 def _fingerprint(digests: Sequence[str], keys: Sequence[hive.Keys]) -> str:
-    """Checkpoints hold it, so it must never change.
+    """A digest of the footers and partition keys. Checkpoints store it, so it must never change.
 
-    `columns` and `fill` have no part in it, since they do not change which record is which.
+    It ignores `columns` and `fill`, since they do not change which record is which.
     """
     files = [[digest, sorted(x.items())] for digest, x in zip(digests, keys, strict=True)]
     return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
 
 
 def _cast(array: Any, kind: Any, name: str, floats: np.dtype) -> Any:
-    """`floats` is the dtype that JAX gives float64."""
+    """Casts to the type that all the files share. `floats` is the dtype that JAX gives float64."""
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     for integers in _integers_among_floats(array, kind):
@@ -168,8 +160,3 @@ def _integers_among_floats(array: Any, kind: Any) -> Iterator[Any]:
         yield from _integers_among_floats(array.items, kind.item_type)
     elif arrow_types.is_list(array.type):
         yield from _integers_among_floats(array.flatten(), kind.value_type)
-
-
-def _run_of(starts: np.ndarray, index: int) -> int:
-    """The number of the last start that is not past the index."""
-    return int(starts.searchsorted(index, side="right")) - 1

@@ -15,7 +15,7 @@ from hybrid_loader._core import internals
 from hybrid_loader._schema.tables import as_one_array
 
 _LABELS = 2**12
-"""So many stand for all the labels of a coordinate that holds Python's objects."""
+"""The fingerprint samples at least this many labels of a coordinate of strings or objects."""
 
 
 def is_xarray(value: Any) -> bool:
@@ -61,9 +61,9 @@ def first_dimension(value: Any) -> Any:
 
 
 def fingerprint(value: Any) -> str:
-    """Of the variables' names and shapes and of the coordinates, which opening has read anyway.
+    """A digest of the variables' names and shapes, and of the coordinates that opening has read.
 
-    Checkpoints hold it, so it must never change.
+    Checkpoints store it, so it must never change.
     """
     variables = value.data_vars.values() if is_dataset(value) else [value]
     shapes = [(str(x.name), x.shape) for x in variables]
@@ -116,7 +116,7 @@ def _chunk_sizes(variable: Any) -> Any:
 
 
 def _label_bytes(labels: Any) -> bytes:
-    """The same whatever width of numbers or unit of time xarray has chosen."""
+    """The labels as bytes that do not depend on the width of their dtype or on its time unit."""
     kind = labels.dtype.kind if isinstance(labels.dtype, np.dtype) else "O"
     if kind in "mM":
         return labels.to_numpy().astype(f"<{kind}8[us]").tobytes()

@@ -24,7 +24,7 @@ _JAX_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "jax_default_prng_impl": jax.default_prng_impl,
     "jax_threefry_partitionable": jax.threefry_partitionable,
 }
-"""These change a function's results, and the caller's script may have set them."""
+"""Options that change a function's results, so workers must use the caller's values."""
 
 
 class ReturnError(TypeError):
@@ -32,7 +32,7 @@ class ReturnError(TypeError):
 
 
 NOT_THE_RECORD = StorageError, MemoryError, ReturnError
-"""These errors are raised as they are."""
+"""These errors are never blamed on a record, and never skipped."""
 
 
 def _jax_options() -> dict[str, Any]:
@@ -49,14 +49,14 @@ class Function:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Calls must be made inside this."""
+        """The context in which the function must be called, with the caller's JAX options."""
         with contextlib.ExitStack() as stack, jax_on_cpu(), may_pack_nothing():
             for name, value in self.jax_options.items():
                 stack.enter_context(_JAX_OPTIONS[name](value))
             yield
 
     def __call__(self, records: list[Any]) -> list[Any]:
-        """The results, with None for a dropped record. The function may change or reuse arrays."""
+        """The results, with None for a dropped record. It copies both inputs and results."""
         if not self.batched:
             return [snapshot(self.fn(copy_record(record))) for record in records]
         return _listed(self._call_batched(records)) if records else []
@@ -96,7 +96,7 @@ class Function:
 
 
 def _listed(result: Any) -> list[Any]:
-    """What a batched function has returned, as a list of records of their own."""
+    """Converts what a batched function has returned to a list of copies of its records."""
     if isinstance(result, Mapping):  # To iterate over it would give its keys.
         return _rows(result)
     if is_table(result):

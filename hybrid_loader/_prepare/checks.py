@@ -15,18 +15,18 @@ from hybrid_loader._prepare.samples import RAISED, Sample, stored_inputs, try_fu
 from hybrid_loader._sources.source import Source
 
 _FIRST_RECORDS = 12
-"""So many go through the function together, which shows how a batched one combines records."""
+"""How many first records are checked in one call, which shows how a batched `fn` combines them."""
 
 
 class Checker:
-    """Compares one call's source and function with what a folder says of its own."""
+    """Compares this call's source and function with those that a folder was prepared from."""
 
     def __init__(self, layout: Layout, source: Source, function: Function) -> None:
         self.source = source
         self._layout, self._function = layout, function
 
     def describe_call(self) -> dict[str, Any]:
-        """What the plan and the manifest say of the call."""
+        """The description of this call that the plan and the manifest store."""
         return {
             "source": self._digest,
             "files": identity.file_versions(self.source),
@@ -39,7 +39,7 @@ class Checker:
             self.source = self.source.with_index_folder(self._layout.indexes)
 
     def check_call(self, stored: dict[str, Any]) -> None:
-        """`stored` is an earlier call's `describe_call()`."""
+        """Raises unless this call matches `stored`, an earlier call's `describe_call()`."""
         if stored["batched"] != self._function.batched:
             raise self._layout.refusal(f"was prepared with batched={stored['batched']}")
         if stored["files"] and stored["files"] == identity.file_versions(self.source):
@@ -54,10 +54,11 @@ class Checker:
         for sample in samples:
             indices, stored = sample["indices"], sample["inputs"]
             if len(indices) > 1 and sample["outcome"] == RAISED:
-                continue  # It tells nothing, and the user may have mended what raised.
+                continue  # Nothing was stored for them, and the user may have fixed the error.
             # The first records are read again, since options such as `columns` change them.
-            is_read = stored is None or (indices[0] == 0 and self._is_cheap_to_start)
-            if is_read or not self._is_known_by_digest:
+            # Indexed files have no such options, and to read one record they load every index.
+            is_first = indices[0] == 0 and not isinstance(self.source, IndexedFiles)
+            if stored is None or is_first or not self._is_known_by_digest:
                 inputs = self._read(range(indices[0], indices[-1] + 1))
             else:
                 inputs = from_json(stored)
@@ -100,11 +101,6 @@ class Checker:
     @functools.cached_property
     def _is_known_by_digest(self) -> bool:
         return identity.is_known_by_digest(self.source)
-
-    @property
-    def _is_cheap_to_start(self) -> bool:
-        """Files that need an index have no such options, and would first load all the indexes."""
-        return not isinstance(self.source, IndexedFiles)
 
     @functools.cached_property
     def inputs(self) -> Inputs:

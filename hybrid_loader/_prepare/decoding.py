@@ -1,4 +1,4 @@
-"""From a stored row group back to the records that `encoding` made it of."""
+"""Converting a stored row group back to records. It is the inverse of `encoding.py`."""
 
 import itertools
 from typing import Any
@@ -23,7 +23,7 @@ def decode(columns: dict[str, Any], form: Form, shapes: EmptyShapes) -> Any:
 def _column(array: Any, form: Form, path: str, shapes: EmptyShapes) -> Any:
     if form in (forms.NONE, forms.UNKNOWN):
         return np.full(len(array), None)
-    if array.null_count and not pa.types.is_temporal(array.type):  # There a null is NaT.
+    if array.null_count and not pa.types.is_temporal(array.type):  # Among times, a null is NaT.
         column = np.full(len(array), None)
         rows = _rows(_column(array.drop_null(), form, path, shapes))
         column[np.asarray(array.is_valid())] = objects(rows)
@@ -101,7 +101,7 @@ def _scalar_dtype(form: Form) -> np.dtype | None:
     if form["kind"] == "list":
         return _scalar_dtype(form["item"])
     if form == forms.UNKNOWN:
-        return np.dtype(float)  # As NumPy takes an empty list.
+        return np.dtype(float)  # NumPy's dtype for an empty list.
     return forms.numpy_dtype(form["dtype"]) if form.get("ndim") == 0 else None
 
 

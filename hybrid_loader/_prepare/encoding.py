@@ -1,15 +1,13 @@
-"""From records to Arrow arrays.
+"""Converting records to Arrow arrays.
 
-Arrow's own inference will not do. It knows no arrays of several axes, gives a missing key a null,
-and rounds integers that lie among floats.
+We do not use Arrow's own inference, since it refuses arrays of several axes, fills a missing key
+with a null, and rounds integers that lie among floats.
 """
 
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import itertools
-import json
 import math
 import operator
 from array import array as TypedList
@@ -23,7 +21,6 @@ from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._prepare import forms
 from hybrid_loader._prepare.forms import Form
-from hybrid_loader._schema import arrow_values
 from hybrid_loader._schema.values import to_array
 
 EmptyShapes = dict[str, list[list[int]]]
@@ -88,33 +85,6 @@ def size_of(value: Any) -> int:
         return size_of(value.tolist())
     nbytes = getattr(value, "nbytes", 8)
     return nbytes + 4 if isinstance(nbytes, int) else 8
-
-
-def digest_of(encoded: Encoded) -> str:
-    """A digest of the records that no version of Arrow or of Parquet changes."""
-    digest = hashlib.sha256(json.dumps([encoded.form, encoded.empty_shapes]).encode())
-    _add_values(digest, encoded.array)
-    return digest.hexdigest()[:32]
-
-
-def _add_values(digest: Any, array: Any) -> None:
-    digest.update(np.flatnonzero(array.is_null()).astype("<i8") if array.null_count else b"-")
-    if array.null_count == len(array):
-        return
-    array = array.drop_null() if array.null_count else array
-    if pa.types.is_struct(array.type):
-        for field in array.flatten():
-            _add_values(digest, field)
-    elif pa.types.is_list(array.type):
-        digest.update(arrow_values.lengths(array).astype("<i8"))
-        _add_values(digest, array.flatten())
-    elif array.type in forms.TEXT.values():
-        _, offsets, data = array.buffers()
-        edges = np.frombuffer(offsets, np.int32)[array.offset :][: len(array) + 1]
-        digest.update(np.diff(edges).astype("<i8"))
-        digest.update(memoryview(data or b"")[edges[0] : edges[-1]])
-    else:
-        digest.update(array.to_numpy(zero_copy_only=False).view(np.uint8))
 
 
 def _encode(values: Sequence[Any], path: str, shapes: EmptyShapes) -> tuple[Form, Any]:

@@ -29,25 +29,26 @@ from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._schema.values import to_array
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage.files import File
-from hybrid_loader._storage.index_cache import address_of, portable_version
 from hybrid_loader._storage.threads import at_once
 
 _SMALL = 2**26
-"""A source in files is compared whole if it has at most so many bytes."""
+"""Every value of a source in files is compared if it has at most this many bytes."""
 _BYTES_AT_ONCE, _RECORDS_AT_ONCE = 2**23, 2**14
 _TIMES = datetime.date, datetime.time, datetime.timedelta
 _PRINTED = os.PathLike, decimal.Decimal, complex, range, enum.Enum, uuid.UUID, *_TIMES
 
 
 def source_digest(source: Source) -> str:
-    """Folders hold it, so it must never change. Nor may `size_of` or the limits above."""
-    return fingerprint_of([len(source), source.fingerprint(), *map(_more_of, _origins(source))])
+    """Folders store it, so it must never change. It depends on `size_of` and the limits above."""
+    return fingerprint_of(
+        [len(source), source.fingerprint(), *map(_values_digest, _base_sources(source))]
+    )
 
 
 def file_versions(source: Source) -> str | None:
-    """For files that need an index, a digest of what the storage says of them. It reads none.
+    """A digest of the paths and versions of files that need an index. None for other sources.
 
-    If it has not changed, nor has `source_digest`, for which a new host would scan every file.
+    If it is unchanged, we need not compute `source_digest`, for which a new host scans every file.
     """
     if not isinstance(source, IndexedFiles):
         return None
@@ -66,33 +67,33 @@ def is_known_by_digest(source: Source) -> bool:
 
 
 def _version(file: File) -> str | None:
-    if (version := portable_version(file)) is None:
+    if file.version is None:
         return None
     if file.is_remote:  # Many servers make an ETag of only the size and the time.
-        return f"{address_of(file)} {version}"
+        return f"{file.address} {file.version}"
     # A copy can keep the size and the modification time of another file, but not its change time.
-    return f"{file.path} {version} {os.stat(file.path).st_ctime_ns}"
+    return f"{file.path} {file.version} {os.stat(file.path).st_ctime_ns}"
 
 
-def _origins(source: Source) -> Iterator[Source]:
+def _base_sources(source: Source) -> Iterator[Source]:
     """The sources that the user began with, and any dict of columns that holds windows of them."""
     if not isinstance(source, Combined | Windows):
         yield source
     if isinstance(source, Combined | Windows | Columns):
         for inner in source.inner_sources():
-            yield from _origins(inner)
+            yield from _base_sources(inner)
 
 
-def _more_of(source: Source) -> str | None:
-    """What decides a source's records, and is not in its fingerprint."""
+def _values_digest(source: Source) -> str | None:
+    """A digest of the values that the fingerprint leaves out. None if that would take too long."""
     if isinstance(source, Parquet):
         return _content_digest([source.fill, _bytes_digest(source.files)])
     if isinstance(source, TarShards):
         return _bytes_digest(source.files)
     if isinstance(source, Columns) and source.inner_sources():
-        # Overlapping windows would repeat each row many times, and `_origins` has their rows.
+        # Skip the windows: they repeat each row many times, and `_base_sources` has those rows.
         others = [x for x in jax.tree.leaves(source.tree) if not isinstance(x, Source)]
-        return _more_of(Columns(tuple(others))) if others else None
+        return _values_digest(Columns(tuple(others))) if others else None
     return _records_digest(source) if _is_compared_whole(source) else None
 
 
@@ -128,12 +129,21 @@ def _records_digest(source: Source) -> str:
 
 
 def _content_digest(value: Any) -> str:
-    text = json.dumps(value, skipkeys=True, default=_as_json)
+    try:
+        text = json.dumps(value, default=_as_json)
+    except TypeError:  # A dict has keys that JSON lacks, such as bytes.
+        text = json.dumps(_without_dicts(value))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _without_dicts(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_without_dicts, value))
+    return value if isinstance(value, str | int | float | None) else _without_dicts(_as_json(value))
+
+
 def _as_json(value: Any) -> Any:
-    """Of an object that is not data, or not yet read, only the name of the class counts."""
+    """For an unknown object, such as an image that is not read yet, it gives the class's name."""
     if isinstance(value, jax.Array) or hasattr(value, "detach"):
         value = to_array(value, "a value")
     if isinstance(value, bytes | bytearray):

@@ -11,10 +11,10 @@ from hybrid_loader._storage.folders import Folder
 VERSION = 1
 PLAN, CHECK, MANIFEST = "plan.json", "check.json", "manifest.json"
 OWN_FOLDER = "_prepare"
-"""Readers of Parquet folders pass over a name that starts with an underscore."""
+"""Readers of Parquet folders ignore a name that starts with an underscore."""
 PART = re.compile(r"(\d{7})-\d{4,}-[0-9a-f]{16}\.parquet")
 NAME_KEY = b"hybrid_loader.name"
-"""A part's footer holds its own name under this key, so no other part can pass for it."""
+"""A part's footer holds its own name under this key, so that a swapped file is noticed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Layout:
         )
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
-        """Hidden files, such as those that a file browser leaves, are nobody's data."""
+        """Raises if there are any names, other than hidden ones such as a file browser leaves."""
         if found := [x for x in names if not x.startswith(".") and x != "lost+found"]:
             others = f" and {len(found) - 1} more" if len(found) > 1 else ""
             raise ValueError(

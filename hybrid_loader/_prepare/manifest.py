@@ -7,7 +7,7 @@ from hybrid_loader._combine.fingerprints import fingerprint_of
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._prepare import forms
 from hybrid_loader._prepare.layout import CHECK, MANIFEST, PART, Layout, unit_name
-from hybrid_loader._prepare.samples import Selection
+from hybrid_loader._prepare.samples import SampleMerger
 from hybrid_loader._storage.threads import at_once
 
 _AT_ONCE = 32
@@ -28,7 +28,7 @@ def summaries(layout: Layout, plan: dict[str, Any], names: Sequence[str]) -> Ite
 def write_manifest(layout: Layout, plan: dict[str, Any]) -> None:
     edges, form, error = plan["edges"], forms.UNKNOWN, None
     names = list(map(unit_name, range(len(edges) - 1)))
-    parts, skipped, selection = [], [], Selection(len(names))
+    parts, skipped, merger = [], [], SampleMerger(len(names))
     for unit, summary in enumerate(summaries(layout, plan, names)):
         try:
             form = forms.merged(form, summary["form"])
@@ -40,15 +40,15 @@ def write_manifest(layout: Layout, plan: dict[str, Any]) -> None:
         parts += summary["parts"]
         skipped += summary["skipped"]
         error = error or summary["error"]
-        selection.add(summary["samples"])
+        merger.add(summary["samples"])
     if not parts:
         why = f"It skipped {len(skipped):,} of them: {error}" if skipped else "It dropped them all"
         raise layout.refusal(f"has nothing to hold, since fn gave no result for any record. {why}")
-    # A run that was killed may have left a part that the function has not given since.
+    # A killed run with another function may have left parts that no unit lists.
     wanted = {part["name"] for part in parts}
     left = [x for x in layout.root.names() if PART.fullmatch(x) and x not in wanted]
     at_once(layout.root.delete, left, layout.root.is_remote)
-    layout.write(layout.own, CHECK, {"samples": [plan["first"], *selection.samples()]})
+    layout.write(layout.own, CHECK, {"samples": [plan["first"], *merger.samples()]})
     manifest = {
         "call": plan["call"],
         "fingerprint": fingerprint_of([part["name"] for part in parts]),

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._core.limits import RECORD_LIMIT
 from hybrid_loader._prepare import forms
-from hybrid_loader._prepare.encoding import EmptyShapes, Encoded, digest_of, encode
+from hybrid_loader._prepare.digests import digest_of
+from hybrid_loader._prepare.encoding import EmptyShapes, Encoded, encode
 from hybrid_loader._prepare.forms import Form
 from hybrid_loader._prepare.layout import NAME_KEY, Layout, lengths_name, part_name, unit_name
 from hybrid_loader._schema.arrow_values import lengths
@@ -23,11 +24,11 @@ from hybrid_loader._storage.threads import in_thread
 GROUP_BYTES = 2**22
 """A row group ends at this size. `ChunkShuffle` holds a few dozen of them."""
 GROUP_RECORDS = 2**14
-"""Until they are encoded, small records take many times their size."""
+"""It also ends at this many records, since small ones take much memory until they are encoded."""
 PART_BYTES = 2**26
 """A file ends at this size, since it is built in memory."""
 _MOST_BYTES = RECORD_LIMIT // 2
-"""Parquet widens a byte to four, and the row group must still be within the limit of a chunk."""
+"""The largest record. Parquet widens each byte to four, and that must still fit in a chunk."""
 
 Blame = Callable[[MismatchError], Exception]
 """Makes the error that names the input from which a record came."""
@@ -139,8 +140,8 @@ class _Part:
         self._writer.add_key_value_metadata({NAME_KEY: name})
         self._writer.close()
         data, existing = self._data.getbuffer(), layout.root.file(name)
-        # If another process has stored these records too, a loader may be reading its file. Other
-        # bytes in an unfinished unit are not trusted, since a broken copy may have left them.
+        # Keep a file that another process has written, since a loader may be reading it. But if
+        # the unit is unfinished and the bytes differ, a broken copy may have left it.
         is_unfinished = existing and not layout.units.file(unit_name(unit))
         if is_unfinished and layout.root.read(name) != data:
             existing = None
@@ -156,7 +157,7 @@ class _Part:
         }
 
     def _store_lengths(self, layout: Layout, name: str) -> dict[str, Any]:
-        """Its "lengths" is that of every record, the name of a file that lists them, or None."""
+        """The manifest's "lengths": one number for all records, a file's name, or None."""
         known = [x for x in self._lengths if x is not None]
         if len(known) < len(self._lengths):
             return {"lengths": None}

@@ -25,7 +25,7 @@ _MOST_RECORDS, _MOST_BYTES = 256, 2**23
 
 
 class Inputs:
-    """Some of a source's records, by their indices in the whole. `source` starts at `first`."""
+    """Reads records by their indices in the whole source. `source` is its part from `first` on."""
 
     def __init__(self, source: Source, first: int = 0) -> None:
         self._source, self._first = source, first
@@ -55,7 +55,7 @@ class Inputs:
 
     @functools.cached_property
     def _reading(self) -> Reading:
-        """It holds only the chunk that is being read, which the next unit may go on with."""
+        """It caches only the current chunk, which the next unit may also need."""
         return Reading.in_order(ChunkCache(), self._source.longest_chunk() or None)
 
     def _read(self, indices: range) -> list[Any]:
@@ -64,7 +64,7 @@ class Inputs:
             found = read_records(self._source, own, copy=True)
             for index, record in zip(indices, found, strict=True):
                 if type(record) is Raised and not is_skippable(record.error):
-                    raise self.error(record.error, index)  # In an outage, each read is slow.
+                    raise self.error(record.error, index)  # In an outage, more reads only wait.
                 records.append(record)
         return records
 

@@ -18,7 +18,7 @@ from hybrid_loader._prepare.progress import showing_progress
 from hybrid_loader._prepare.reading import Supplier
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._prepare.units import unit_edges
-from hybrid_loader._prepare.work import Job, do_unit
+from hybrid_loader._prepare.work import UnitSettings, do_unit
 from hybrid_loader._prepare.workers import LocalWorkers, Sent
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage.shared_work import share_work
@@ -29,6 +29,8 @@ _UNITS_CHECKED = 64
 
 
 class Run:
+    """`skips` is true for `on_error="skip"`."""
+
     def __init__(self, layout: Layout, source: Source, function: Function, skips: bool) -> None:
         self._layout, self._function, self._skips = layout, function, skips
         self._checker = Checker(layout, source, function)
@@ -67,7 +69,7 @@ class Run:
         )
         size = executor and internals.executor_size(executor)
         in_flight = 1 if executor is None else size + 1 if size else _MOST_IN_FLIGHT
-        # With no unit stored there is nothing to lose, so a mended function may start afresh.
+        # If no unit is stored yet, make a new plan, so that the user may have corrected `fn`.
         done = [x for x in layout.units.names() if x.endswith(".json")] if plan else []
         if plan and done:
             self._checker.check_call(plan["call"])
@@ -77,7 +79,7 @@ class Run:
             self._checker.keep_indexes_in_folder()
             self._index(executor, in_flight)
             plan = self._write_plan()
-        # A call at the same time may have had a function that differs only on later records.
+        # Another process may have done some units with a function that differs on later records.
         if theirs := sorted(self._do_units(plan, executor, in_flight).difference(done)):
             self._check_units(plan, theirs)
         share_work(layout.own, [MANIFEST], lambda _: write_manifest(layout, plan))
@@ -115,8 +117,9 @@ class Run:
         source, edges = self._checker.source, plan["edges"]
         numbers = {unit_name(number): number for number in range(len(edges) - 1)}
         stores_inputs = identity.is_known_by_digest(source)
-        settings = self._skips, stores_inputs, plan["digest"], plan["form"], len(numbers)
-        job = Sent(Job(self._layout, self._function, *settings), "fn")
+        planned = plan["digest"], plan["form"], len(numbers)
+        settings = UnitSettings(self._layout, self._function, self._skips, stores_inputs, *planned)
+        sent = Sent(settings, "fn")
         supplier = Supplier(source) if executor else None
         theirs = set(numbers)
 
@@ -125,8 +128,8 @@ class Run:
             number = numbers[name]
             indices = range(*edges[number : number + 2])
             if executor and supplier:
-                return executor.submit(do_unit, job, supplier.inputs_for(indices), number, indices)
-            do_unit(job, Sent(self._checker.inputs, "the source"), number, indices)
+                return executor.submit(do_unit, sent, supplier.inputs_for(indices), number, indices)
+            do_unit(sent, Sent(self._checker.inputs, "the source"), number, indices)
             return None
 
         with showing_progress(len(numbers), "units") as show:

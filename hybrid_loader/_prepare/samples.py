@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hybrid_loader._prepare.calls import NOT_THE_RECORD, Function
-from hybrid_loader._prepare.encoding import digest_of, encode
+from hybrid_loader._prepare.digests import digest_of
+from hybrid_loader._prepare.encoding import encode
 from hybrid_loader._prepare.forms import UNKNOWN, Form
 from hybrid_loader._prepare.json_values import to_json
 
@@ -61,7 +62,7 @@ class _Candidate(NamedTuple):
     """None if the function has not been called on this record alone."""
 
 
-class Chooser:
+class SampleChooser:
     """Picks the samples of one unit as its records go by.
 
     A changed limit, filter or padding shows at the extremes, so beside the records at `spread` it
@@ -106,7 +107,7 @@ class Chooser:
         return list(made.values())
 
 
-class Selection:
+class SampleMerger:
     """Picks the samples of the whole source from those of `count` units, which come in order."""
 
     def __init__(self, count: int) -> None:

@@ -60,7 +60,7 @@ class Prepared(ChunkedSource):
         return self._for_each_group("decoded")
 
     def read_chunk(self, number: int) -> Any:
-        place, group = self._find(self._first_groups, number)
+        place, group = chunks.locate(self._first_groups, number)
         columns = self._footer(place, group).read(group, self._columns)
         shapes = self._parts[place].get("empty_shapes", {}).get(str(group), {})
         return decode(columns, self._form, shapes)
@@ -74,17 +74,17 @@ class Prepared(ChunkedSource):
         return found
 
     def file_of(self, index: int) -> str:
-        return self._files[self._find(self._first_rows, index)[0]].path
+        return self._files[chunks.locate(self._first_rows, index)[0]].path
 
     def place_of(self, index: int) -> str:
-        return f"row {self._find(self._first_rows, index)[1]}"
+        return f"row {chunks.locate(self._first_rows, index)[1]}"
 
     def close(self) -> None:
         super().close()
         self._lengths = {}
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
-        place, group = self._find(self._first_groups, number)
+        place, group = chunks.locate(self._first_groups, number)
         return self._footer(place, group).fetch(group, self._columns)
 
     def _footer(self, place: int, group: int) -> Footer:
@@ -93,12 +93,6 @@ class Prepared(ChunkedSource):
             finding = f"{self._files[place].path} has been replaced by another Parquet file"
             raise StorageError(_lost(self._layout, name, finding))
         return footer
-
-    @staticmethod
-    def _find(firsts: np.ndarray, number: int) -> tuple[int, int]:
-        """The place of the file that holds a row or a row group, and its number in that file."""
-        place = int(firsts.searchsorted(number, side="right")) - 1
-        return place, number - int(firsts[place])
 
     def _for_each_group(self, key: str) -> np.ndarray:
         """A size that the manifest gives for each file, divided among its row groups."""

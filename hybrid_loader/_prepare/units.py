@@ -19,7 +19,7 @@ _WANTED_UNITS, _MOST_UNITS = 64, 2**20
 _LEAST_RECORDS, _MOST_RECORDS = 100, 100_000
 _MOST_BYTES = 2**26
 _MOST_CUTS = 16
-"""Each unit in a chunk may have to decode that chunk, so it is cut into at most so many."""
+"""The most units that one chunk is cut into, since each may have to decode the whole chunk."""
 
 
 def unit_edges(source: Source, batched: bool) -> list[int]:
@@ -36,7 +36,7 @@ def unit_edges(source: Source, batched: bool) -> list[int]:
     size = max(size, total // _MOST_UNITS, 1)
     edges = _even(0, total, size) if chunks is None else _along_chunks(np.unique(chunks), size)
     if any(isinstance(x, Subset) and x.is_scattered for x in walk(source)):
-        return edges  # Its records go back and forth among the files.
+        return edges  # Its records alternate among the files, so units cannot follow them.
     pairs = itertools.pairwise(edges)
     return [*(x for start, stop in pairs for x in _file_starts(source, start, stop)), total]
 
@@ -47,7 +47,7 @@ def _even(start: int, stop: int, size: int) -> list[int]:
 
 
 def _along_chunks(chunks: np.ndarray, size: int) -> list[int]:
-    """Small chunks go several to a unit, and a large one is cut into several."""
+    """Groups small chunks into one unit, and cuts a large chunk into several."""
     edges = [0]
     while (start := edges[-1]) < chunks[-1]:
         if (stop := int(chunks[chunks.searchsorted(start + size, side="right") - 1])) > start:

@@ -13,7 +13,7 @@ from hybrid_loader._prepare.forms import Form
 from hybrid_loader._prepare.layout import Layout, unit_name
 from hybrid_loader._prepare.parts import PartWriter
 from hybrid_loader._prepare.reading import Inputs
-from hybrid_loader._prepare.samples import SPREAD, Chooser
+from hybrid_loader._prepare.samples import SPREAD, SampleChooser
 from hybrid_loader._prepare.units import BATCH_RECORDS
 from hybrid_loader._prepare.workers import Sent
 from hybrid_loader._storage.url_errors import shown
@@ -21,11 +21,11 @@ from hybrid_loader._storage.url_errors import shown
 _BATCH_BYTES = 2**26
 
 Batch = list[tuple[int, Any, int]]
-"""For each record its index, the record, and its size."""
+"""For each record, its index, the record itself and its size."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class UnitSettings:
     """What all the units of one call have in common."""
 
     layout: Layout
@@ -35,14 +35,14 @@ class Job:
     plan: str
     """The digest of the folder's plan."""
     form: Form
-    """That of the first results. Each unit starts from it, so that a mismatch shows early."""
+    """The form of the first results. Each unit starts from it, so that a mismatch shows early."""
     num_units: int
 
 
-def do_unit(job: Sent, inputs: Sent, number: int, indices: range) -> None:
+def do_unit(settings: Sent, inputs: Sent, number: int, indices: range) -> None:
     """Stores a unit's results, and then the summary that marks it as done."""
-    with job.value.function.running():
-        _Unit(job.value, inputs.value, number, indices).run()
+    with settings.value.function.running():
+        _Unit(settings.value, inputs.value, number, indices).run()
 
 
 def _unstorable(inputs: Inputs, first: int, last: int, error: MismatchError) -> Exception:
@@ -52,13 +52,13 @@ def _unstorable(inputs: Inputs, first: int, last: int, error: MismatchError) -> 
 
 
 class _Unit:
-    def __init__(self, job: Job, inputs: Inputs, number: int, indices: range) -> None:
-        self._job, self._function = job, job.function
+    def __init__(self, settings: UnitSettings, inputs: Inputs, number: int, indices: range) -> None:
+        self._settings, self._function = settings, settings.function
         self._inputs, self._number, self._indices = inputs, number, indices
-        self._writer = PartWriter(job.layout, number, job.form)
-        count = -(-SPREAD // job.num_units)
+        self._writer = PartWriter(settings.layout, number, settings.form)
+        count = -(-SPREAD // settings.num_units)
         middles = (len(indices) * (2 * x + 1) // (2 * count) for x in range(count))
-        self._chooser = Chooser(indices[x] for x in middles)
+        self._chooser = SampleChooser(indices[x] for x in middles)
         self._seeks_dropped = number == 0
         self._skipped: list[int] = []
         self._first_error: str | None = None
@@ -72,19 +72,19 @@ class _Unit:
                 self._do_record(index, record, size)
         parts = self._writer.finish()
         try:  # A sample is one record, which keeps only one core busy. The write has another.
-            samples = self._chooser.samples(self._function, self._job.stores_inputs)
+            samples = self._chooser.samples(self._function, self._settings.stores_inputs)
         except Exception:
             parts.result()
             raise
         summary = {
-            "plan": self._job.plan,
+            "plan": self._settings.plan,
             "parts": parts.result(),
             "form": self._writer.form,
             "skipped": sorted(self._skipped),
             "error": self._first_error,
             "samples": samples,
         }
-        self._job.layout.write(self._job.layout.units, unit_name(self._number), summary)
+        self._settings.layout.write(self._settings.layout.units, unit_name(self._number), summary)
 
     def _records(self) -> Iterator[tuple[int, Any, int]]:
         for index, record, size in self._inputs.read(self._indices):
@@ -94,7 +94,7 @@ class _Unit:
                 yield index, record, size
 
     def _batches(self) -> Iterator[Batch]:
-        """Batches of about one size, so that none is a small remainder."""
+        """Divides the records into batches of about equal size, so that the last is not tiny."""
         count = -(-len(self._indices) // BATCH_RECORDS)
         most, batch, nbytes = -(-len(self._indices) // count), [], 0
         for item in self._records():
@@ -129,7 +129,7 @@ class _Unit:
             return
         sizes = self._store(results, batch[0][0], batch[-1][0])
         if len(sizes) != len(batch):
-            sizes = [0] * len(batch)  # Nothing says which result is whose.
+            sizes = [0] * len(batch)  # The results cannot be matched to their records.
             if len(results) < len(batch) and self._seeks_dropped:
                 self._seeks_dropped = False
                 self._find_dropped(batch, sizes)
@@ -137,7 +137,7 @@ class _Unit:
             self._chooser.offer(index, record, (nbytes, size), None)
 
     def _find_dropped(self, batch: Batch, sizes: list[int]) -> None:
-        """Marks one record that has no result, if it finds one. It costs about one more batch."""
+        """Bisects for a record that is dropped, and sets its size to -1. It costs about a batch."""
         places = range(len(batch))
         while len(places) > 1:
             half = places[: len(places) // 2]
@@ -150,7 +150,7 @@ class _Unit:
             return self._function.count_kept(records) < len(records)
         except NOT_THE_RECORD:
             raise
-        except Exception:  # As `np.stack` does when nothing is left.
+        except Exception:  # For example, `np.stack` raises if every record was dropped.
             return True
 
     def _without_culprits(self, batch: Batch, error: Exception) -> Batch:
@@ -168,7 +168,7 @@ class _Unit:
         return [item for place, item in enumerate(batch) if place not in bad]
 
     def _store(self, results: list[Any], first: int, last: int) -> list[int]:
-        """Returns the size of each result, and -1 for None."""
+        """Gives the results to the writer. Returns the size of each, or -1 if it is None."""
         blame = functools.partial(_unstorable, self._inputs, first, last)
         sizes = [-1 if result is None else size_of(result) for result in results]
         for result, nbytes in zip(results, sizes, strict=True):
@@ -177,7 +177,7 @@ class _Unit:
         return sizes
 
     def _skip(self, index: int, error: BaseException) -> None:
-        if not (self._job.skips and is_skippable(error)):
+        if not (self._settings.skips and is_skippable(error)):
             raise self._inputs.error(error, index) from error
         self._skipped.append(index)
         if self._first_error is None:

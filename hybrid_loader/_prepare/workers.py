@@ -28,7 +28,7 @@ class Sent:
 
     @functools.cached_property
     def pickled(self) -> tuple[str, bytes]:
-        """The token keeps a worker that lives on from using what an earlier call has opened."""
+        """A random token and the pickle. The token stops workers from reusing an earlier call's."""
         try:
             return secrets.token_hex(16), pickling.dumps(self.value)
         except Exception as error:
@@ -39,7 +39,7 @@ class Sent:
 
 
 class _Received:
-    """It loads the value inside the task, since a process pool breaks on what it cannot load."""
+    """Unpickles the value inside the task, since an error outside it would break a process pool."""
 
     def __init__(self, token: str, data: bytes) -> None:
         self._pickled = token, data
@@ -49,7 +49,7 @@ class _Received:
         return _load(*self._pickled)
 
 
-@functools.lru_cache(maxsize=2)  # The job, and the latest inputs.
+@functools.lru_cache(maxsize=2)  # The settings, and the latest inputs.
 def _load(token: str, data: bytes) -> Any:
     try:
         return pickle.loads(data)

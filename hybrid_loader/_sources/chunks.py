@@ -184,6 +184,12 @@ class Chunks:
                 reading.cache.fetches.need_later(missing(range(new.stop, stop)))
 
 
+def locate(edges: np.ndarray, index: int) -> tuple[int, int]:
+    """The number of the chunk between the edges that holds an index, and the offset within it."""
+    number = int(edges.searchsorted(index, side="right")) - 1
+    return number, int(index - edges[number])
+
+
 def split(
     edges: np.ndarray | int, indices: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

@@ -5,9 +5,9 @@ starts the unit only if no live process has claimed it too. Of two that claim a 
 least one sees the other, so no conditional put is needed. A claim is deleted when its unit ends,
 which keeps the listing as short as the work in progress.
 
-Each process also replaces a file `<owner>.beat<count>` every few seconds. Another takes it for dead
-once its files have stayed the same for `PATIENCE` seconds, by that other process's own clock.
-A wrong guess only means that a unit is done twice.
+Each process also replaces a heartbeat file, `<owner>.beat<count>`, every few seconds. Another
+process considers it dead once its files have not changed for `PATIENCE` seconds, measured by the
+observer's own clock. A wrong guess only means that a unit is done twice.
 """
 
 import collections
@@ -46,7 +46,7 @@ class Claims:
         self._seen: dict[str, tuple[set[str], float]] = {}
         """For each other process, its files and since when they have been the same."""
         self._ended = threading.Event()
-        self._thread = daemons.start("claims", self._show_life, stop=self._ended.set)
+        self._thread = daemons.start("claims", self._send_heartbeats, stop=self._ended.set)
 
     def is_taken(self, unit: str) -> bool:
         """Whether a live process other than this one had claimed the unit at the last look."""
@@ -67,7 +67,7 @@ class Claims:
         self._withdraw(self._written.intersection(map(_digest, units)))
 
     def look(self) -> None:
-        """Lists the claims, and deletes those of the dead."""
+        """Lists the claims, and deletes those of dead processes."""
         before, owners = time.monotonic(), collections.defaultdict[str, set[str]](set)
         for claim in map(_CLAIM.fullmatch, self._folder.names()):
             if claim and claim[1] != self._owner:
@@ -104,7 +104,7 @@ class Claims:
         self._written -= keys
         self._contested -= keys
 
-    def _show_life(self) -> None:
+    def _send_heartbeats(self) -> None:
         count = 0
         while not self._ended.wait(HEARTBEAT):
             with contextlib.suppress(StorageError):
@@ -121,13 +121,13 @@ def _digest(text: str) -> str:
 
 
 def _host() -> str:
-    """It is the same for two processes if a process id means the same to both."""
+    """An id of this host and PID namespace. Processes that share it can check each other's ids."""
     namespace = os.readlink(link) if os.path.islink(link := "/proc/self/ns/pid") else ""
     return _digest(socket.gethostname() + namespace)
 
 
 def _has_exited(owner: str) -> bool:
-    """On this host there is no need to wait for a heartbeat that does not come."""
+    """True if the owner ran on this host and has ended, which is quicker than its heartbeat."""
     _, host, process = owner.split("-")
     try:
         if host == _host():

@@ -38,5 +38,5 @@ def link_to_nothing(path: str) -> StorageError:
 
 
 def damaged(path: str, finding: object) -> OSError:
-    """Not a `StorageError`, since the storage gave what it holds and the records are bad."""
+    """It is not a `StorageError`, since the storage works and the records themselves are bad."""
     return OSError(f"{path} is cut short or damaged ({finding}). Copy or write it again.")

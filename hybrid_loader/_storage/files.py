@@ -22,20 +22,30 @@ class FolderEntry(NamedTuple):
     path: str
     is_folder: bool
     is_link: bool = False
-    stamp: str | None = None
-    """For a URL, what the listing tells of the file's size and version."""
+    version: str | None = None
+    """For a URL, the file's `File.version`, if the listing gives it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class File(abc.ABC):
-    """A file that holds nothing open, so that any thread or process may read it."""
+    """A file as it was found. It keeps no handle open, so any thread or process may read it."""
 
     path: str
     """The absolute path, or the URL without its password and query."""
     size: int
-    version: str | None = dataclasses.field(repr=False)
-    """It differs for another file, and once this one changes. None if the storage cannot tell."""
+    stamp: str | None = dataclasses.field(repr=False)
+    """Its modification time, ETag or the like. None if the storage gives nothing of that kind."""
     is_remote: ClassVar[bool] = False
+
+    @property
+    def version(self) -> str | None:
+        """A text that changes with the file. It is the same on every host and under any name."""
+        return self.stamp and f"{self.size} {self.stamp}"
+
+    @property
+    def address(self) -> str:
+        """A text that says where the file is, whatever credentials it was opened with."""
+        return self.path
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_ranges([(start, stop)])[0]
@@ -77,7 +87,7 @@ class FetchedRanges:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Meanwhile, this thread's reads of a remote file take these bytes and make no request."""
+        """Within this context, the thread's reads of these ranges make no request."""
         outer, _local.fetched = _local.fetched, self
         try:
             yield
@@ -95,6 +105,8 @@ _local = _Local()
 @dataclasses.dataclass(frozen=True)
 class LocalFile(File):
     modified_ns: int = dataclasses.field(repr=False)
+    local_version: str = dataclasses.field(repr=False)
+    """A stricter `version`, with the inode and the change time, which is valid on one host only."""
 
     @classmethod
     def at(cls, path: str) -> "LocalFile":
@@ -102,10 +114,10 @@ class LocalFile(File):
         if not stat.S_ISREG(found.st_mode):
             raise OSError(f"{path} is a pipe or a device. Write its data to a file first.")
         version = (path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
-        return cls(path, found.st_size, ascii(version), found.st_mtime_ns)
+        return cls(path, found.st_size, str(found.st_mtime_ns), found.st_mtime_ns, ascii(version))
 
     def check_unchanged(self) -> None:
-        # Don't compare `version`: chmod changes it, and some mounts renumber their inodes.
+        # Don't compare `local_version`: chmod changes it, and some mounts renumber their inodes.
         now = _stat(self.path)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
             raise errors.changed(self.path)

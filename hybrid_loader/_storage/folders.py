@@ -153,7 +153,7 @@ class LocalFolder(Folder):
                 if durable:
                     os.fsync(file.fileno())
             os.replace(file.name, self._path_of(name))
-            # These were left by writers that were killed. One that is alive writes again.
+            # Delete the drafts of killed writers. A writer that is still alive will try again.
             for other in (x for x in drafts.names() if x.startswith(prefix)):
                 drafts.delete(other)
         finally:

@@ -8,9 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import struct
-import urllib.parse
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,13 +22,7 @@ from hybrid_loader._storage.paths import find
 _SUFFIX = ".hl-index"
 _TAIL = struct.Struct("<Q32s")
 _FIRST_READ = 2**16
-"""The summary of a file of up to about 4 GB lies within so many bytes of its entry's end."""
-_SIGNING = re.compile(
-    r"x-(amz|goog|oss)-.*|(awsaccesskey|ossaccesskey|googleaccess|key-pair-)id|signature|expires"
-    r"|policy|(access_?|auth_?)?token|api_?key|temp_url_.*|sig|s[etpvr]|s(pr|rt|ip|s|i|k\w+)",
-    re.IGNORECASE,
-)
-"""The query parameters with which S3, Cloud Storage, CloudFront, Azure and others sign a URL."""
+"""One read of this many last bytes gets the whole summary of a file of up to about 4 GB."""
 _SAME_STORAGE = {"s3a": "s3", "gcs": "gs", "https": "http", "az": "abfs", "abfss": "abfs"}
 
 
@@ -42,7 +34,7 @@ def files_and_folder(
 ) -> tuple[list[File], Folder | None]:
     """The data's files, and the folder for `index_dir=`, which may lie among them.
 
-    The folder gets the options too, unless they are meant for other storage.
+    The folder gets `storage_options` too, unless the files are at URLs of another kind.
     """
     if not isinstance(index_dir, str | os.PathLike | None):
         raise TypeError(f"index_dir must be a folder or a URL, but is {index_dir!r}.")
@@ -56,7 +48,7 @@ def files_and_folder(
 
 
 def _storage_of(url: str) -> tuple[str, str]:
-    """Its kind, and for HTTP its server, so that no other server is sent the user's headers."""
+    """The kind of storage, and for HTTP the server, since no other may get the user's headers."""
     scheme, _, rest = url.partition("://")
     kind = _SAME_STORAGE.get(scheme, scheme)
     return kind, rest.partition("/")[0] if kind == "http" else ""
@@ -68,42 +60,23 @@ def own_folder() -> Folder:
     return LocalFolder(os.path.join(home, "hybrid-loader"))
 
 
-def portable_version(file: File) -> str | None:
-    """What changes with a file and is the same on every host, or None if the storage cannot tell.
-
-    It is the size, with a local file's modification time or a URL's ETag or the like. It does not
-    depend on the file's name, on credentials or on how the file was found.
-    """
-    if isinstance(file, urls.RemoteFile):
-        return file.stamp and f"{file.size} {file.stamp}"
-    assert isinstance(file, LocalFile)
-    return f"{file.size} {file.modified_ns}"
-
-
-def address_of(file: File) -> str:
-    """The path or URL without credentials. The rest of a query stays, since it may pick a file."""
-    if not isinstance(file, urls.RemoteFile):
-        return file.path
-    query = urllib.parse.parse_qsl(file.location.partition("?")[2], keep_blank_values=True)
-    kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
-    return ascii((urllib.parse.unquote(re.sub(r"(?<=://)[^/@]*@", "", file.path)), kept))
-
-
 class CacheEntry:
     """The place for one file's index. `kind` names the format and its version.
 
-    A shared folder that fails raises `StorageError`. The user's own cache is done without.
+    If a shared folder fails, its methods raise `StorageError`. If the user's own cache fails, they
+    act as if it were empty.
     """
 
     def __init__(self, file: File, kind: str, shared: Folder | None) -> None:
         self._shared = shared
-        # On one host, a local file's inode and change time tell of a change too.
-        self._version = portable_version(file) if shared or file.is_remote else file.version
+        self._version = file.version
+        if isinstance(file, LocalFile) and not shared:
+            self._version = file.local_version
         # Hosts may have different versions of a file at one path, so a shared folder keeps each.
-        key = kind, address_of(file), self._version if shared else None
+        key = kind, file.address, self._version if shared else None
         self.name = hashlib.sha256(ascii(key).encode()).hexdigest() + _SUFFIX
         self.can_be_stored = self._version is not None
-        """False if nothing would show that the index had gone stale."""
+        """False if the file has no version, since a stale index could then not be recognised."""
 
     def summary(self) -> Any:
         """The summary for this very version of the file, or None. A useless entry is deleted."""
@@ -126,7 +99,7 @@ class CacheEntry:
         return table if is_right else None
 
     def store(self, tables: Sequence[bytes], summary: Any) -> bool:
-        """Returns whether it was stored."""
+        """Stores the entry, and returns whether that was possible."""
         if self.can_be_stored:
             text = json.dumps(summary).encode()
             data = b"".join([*tables, text, _TAIL.pack(len(text), self._checksum(text))])

@@ -1,8 +1,8 @@
 """From paths, folders, globs and URLs to files.
 
-We walk the folders ourselves, since a library's glob silently gives other files than the data's.
-`glob.glob` follows a link round in circles, fsspec's follows no link to a folder, and both leave
-out a folder whose listing fails.
+We walk the folders ourselves, since a library's glob can silently repeat or miss files.
+`glob.glob` follows a circular link again and again, fsspec's follows no link to a folder, and both
+leave out a folder whose listing fails.
 """
 
 import fnmatch
@@ -30,7 +30,7 @@ _MARKER = re.compile(
     r"|delta_log|change_data|spark_metadata|symlink_format_manifest|impala_insert_staging"
     r"|_MACOSX|_pycache__|_?magic(_job.*)?)|.*_\$folder\$"
 )
-"""What Spark, Hadoop and other programs keep for themselves among the data."""
+"""The names of the marker files and working folders that Spark, Hadoop and others leave."""
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d+|check)sums?)"
     r"(\.(txt|rst|cff))?|.*\.(md|md5|sha\d+|crc)"
@@ -116,7 +116,7 @@ def find_local(pattern: str) -> list[File]:
 
 
 def _refuse_repeats(files: list[File]) -> None:
-    """Empty files pass, since a cache that stores files by their content links them all to one."""
+    """Raises if two paths are one file. Empty files pass, since a cache may link them all."""
     seen: dict[str, str] = {}
     for path in (file.path for file in files if file.size):
         if (first := seen.setdefault(os.path.realpath(path), path)) != path:
@@ -182,7 +182,7 @@ def _match(
 
 
 def _only_data(paths: list[str], folder: str) -> list[str]:
-    """Leaves out what describes the data, unless there is nothing else.
+    """Leaves out files that describe the data, such as a README, unless there are no others.
 
     A name that starts with "_" may be an id or a tool's note. It is data if its file has a suffix
     that the other files have.

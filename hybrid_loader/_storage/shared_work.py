@@ -68,7 +68,7 @@ def share_work(
                     running[_as_future(start(unit))] = unit
                 pause = _FIRST_PAUSE
             elif untried or not theirs:
-                _wait(running, _LONGEST_PAUSE)  # A future that is cancelled wakes nobody.
+                _wait(running, _LONGEST_PAUSE)  # Poll, since cancelling does not end a wait.
             else:
                 _wait(running, pause * _random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -110,7 +110,7 @@ class _Unfinished:
         return [unit for unit in units if unit in self.names]
 
     def _list_if_worthwhile(self) -> None:
-        """One listing saves many lookups. There are at most 100, however many the units are."""
+        """Lists the folder once lookups have found many units done. That is at most 100 times."""
         if self._found > 8 + self._total // 100:
             self.names.difference_update(self._folder.names())
             self._found = 0
@@ -119,7 +119,7 @@ class _Unfinished:
 def _acquire(
     units: list[str], claims: Claims, unfinished: _Unfinished
 ) -> tuple[list[str], list[str]]:
-    """Of the units that are not done, those that this process is to do, and those of others."""
+    """Claims the unfinished units. Returns those that it has won, and those that others hold."""
     taken = [unit for unit in units if claims.is_taken(unit)]
     wanted = unfinished.among([unit for unit in units if not claims.is_taken(unit)])
     won = claims.take(wanted) if wanted else []

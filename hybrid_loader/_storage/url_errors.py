@@ -61,7 +61,7 @@ def answer(error: BaseException) -> Answer:
     return Answer(None, f"{type(error).__name__}: {error}")
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """True if the same request may succeed in a moment."""
     status, reason = answer(error)
     if status:

@@ -1,7 +1,6 @@
 """Files at a URL, through fsspec."""
 
 import dataclasses
-import hashlib
 import importlib.util
 import random
 import re
@@ -13,8 +12,10 @@ from typing import Any, ClassVar, TypeVar
 from hybrid_loader._core import extras
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors, file_systems, url_errors
-from hybrid_loader._storage.file_systems import Fetched, FileSystem, stamp_of
+from hybrid_loader._storage.file_systems import FileSystem, Info, RangeAnswer, stamp_of
 from hybrid_loader._storage.files import ByteRange, File, FolderEntry
+from hybrid_loader._storage.http_files import Http
+from hybrid_loader._storage.hub_files import Hub
 from hybrid_loader._storage.threads import at_once
 from hybrid_loader._storage.url_errors import shown
 
@@ -22,16 +23,19 @@ ATTEMPTS = 6
 FIRST_PAUSE = 0.2
 """The most seconds before the second attempt. Each later pause is twice as long."""
 PATIENCE = 20
-"""After so many seconds there is no third or later attempt. Some clients retry for long, too."""
-SILENCE = 60
-"""The seconds for which an HTTP server may send nothing. aiohttp's own limit, five minutes for a
-whole request, is long for a server that is stuck and short for a large chunk on a slow line."""
+"""No third or later attempt starts after this many seconds, since clients also retry inside."""
 _SYSTEMS: dict[str, type[FileSystem]] = {
-    **dict.fromkeys(["http", "https"], file_systems.Http),
+    **dict.fromkeys(["http", "https"], Http),
     **dict.fromkeys(["s3", "s3a"], file_systems.S3),
     **dict.fromkeys(["gs", "gcs"], file_systems.CloudStorage),
-    "hf": file_systems.Hub,
+    "hf": Hub,
 }
+_SIGNING = re.compile(
+    r"x-(amz|goog|oss)-.*|(awsaccesskey|ossaccesskey|googleaccess|key-pair-)id|signature|expires"
+    r"|policy|(access_?|auth_?)?token|api_?key|temp_url_.*|sig|s[etpvr]|s(pr|rt|ip|s|i|k\w+)",
+    re.IGNORECASE,
+)
+"""The query parameters with which S3, Cloud Storage, CloudFront, Azure and others sign a URL."""
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 
 T = TypeVar("T")
@@ -44,7 +48,8 @@ def is_url(path: str) -> bool:
 class Store:
     """The file system of a URL, with retries. Its methods take paths as that system spells them.
 
-    Stores with the same options may get one dict as `shared`, to share their listings of the Hub.
+    Stores that are given the same dict as `shared` share their listings of the Hugging Face Hub.
+    They must have the same options.
     """
 
     def __init__(
@@ -58,8 +63,7 @@ class Store:
         fsspec = _require_packages(url, what)
         scheme = url.partition("://")[0]
         self.is_http = scheme in ("http", "https")
-        options = _http_options(self._options, what) if self.is_http else self._options
-        self._files = _SYSTEMS.get(scheme, FileSystem)(url, options)
+        self._files = _SYSTEMS.get(scheme, FileSystem)(url, self._options)
         if shared is not None and scheme == "hf":
             self._files = shared.setdefault(scheme, self._files)
 
@@ -82,13 +86,13 @@ class Store:
                 f"the server does not give the size of {self.url_of(path)}, so it cannot be read "
                 "by ranges. Download it first."
             )
-        return self._file(path, info["size"], stamp_of(info))
+        return RemoteFile(self.url_of(path), info["size"], stamp_of(info), path, self)
 
     def files_of(self, entries: Sequence[FolderEntry]) -> list["RemoteFile"]:
-        """The files of a listing. They are looked up only if the listing told too little."""
-        if self._files.lists_versions and all(entry.stamp for entry in entries):
-            told = [(entry.path, *str(entry.stamp).split(" ", 1)) for entry in entries]
-            return [self._file(path, int(size), stamp) for path, size, stamp in told]
+        """The files of a listing. Each is looked up only if the listing lacks its version."""
+        if self._files.lists_versions and all(entry.version for entry in entries):
+            listed = [(entry.path, *str(entry.version).split(" ", 1)) for entry in entries]
+            return [RemoteFile(self.url_of(x), int(size), tag, x, self) for x, size, tag in listed]
         return [file for file in at_once(self.lookup, [x.path for x in entries]) if file]
 
     def entries(self, folder: str) -> list[FolderEntry]:
@@ -96,9 +100,7 @@ class Store:
         inside = folder.rstrip("/") + "/"
         child = r"(?!\.\.?/?$)[^/?#]+/?" if self.is_http else r"[^/]+/?"
         return [
-            FolderEntry(
-                self._name(x["name"]), x["name"], x["type"] == "directory", stamp=_listed_stamp(x)
-            )
+            self._entry(x)
             for x in listed
             if x["name"].startswith(inside) or not folder
             if re.fullmatch(child, x["name"].removeprefix(inside))
@@ -115,8 +117,8 @@ class Store:
             self._check_unchanged(file)
         return [x.data for x in fetched]
 
-    def _fetch(self, file: "RemoteFile", start: int, stop: int) -> Fetched:
-        def attempt() -> Fetched:
+    def _fetch(self, file: "RemoteFile", start: int, stop: int) -> RangeAnswer:
+        def attempt() -> RangeAnswer:
             try:
                 found = self._files.fetch(file.location, start, stop, file.size, file.stamp)
             except file_systems.IgnoredRangeError:
@@ -124,7 +126,7 @@ class Store:
             except Exception as error:
                 if url_errors.answer(error).status != 416:
                     raise
-                found = Fetched(b"", False)  # The file now ends before the range starts.
+                found = RangeAnswer(b"", False)  # The file now ends before the range starts.
             if found.is_current is False:
                 raise errors.changed(file.path)
             if len(found.data) > stop - start:
@@ -135,24 +137,22 @@ class Store:
                 raise ConnectionError(f"{len(found.data):,} of {stop - start:,} bytes came")
             return found
 
-        return self._retry(file.location, attempt) if start < stop else Fetched(b"", True)
+        return self._retry(file.location, attempt) if start < stop else RangeAnswer(b"", True)
 
     def _check_unchanged(self, file: "RemoteFile") -> None:
         now = self.lookup(file.location)
         if now is None or (now.size, now.stamp) != (file.size, file.stamp):
             raise errors.changed(file.path)
 
-    def _file(self, path: str, size: int, stamp: str | None) -> "RemoteFile":
-        identity = ascii((self._url, self._options, path, size, stamp))
-        version = stamp and hashlib.sha256(identity.encode()).hexdigest()
-        return RemoteFile(self.url_of(path), size, version, stamp, path, self)
-
-    def _name(self, path: str) -> str:
+    def _entry(self, info: Info) -> FolderEntry:
+        path, stamp = info["name"], stamp_of(info)
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]
-        return urllib.parse.unquote(name) if self.is_http else name
+        name = urllib.parse.unquote(name) if self.is_http else name
+        version = stamp and f"{info['size']} {stamp}"
+        return FolderEntry(name, path, info["type"] == "directory", version=version)
 
     def _retry(self, path: str | None, call: Callable[[], T]) -> T:
-        """Calls again after a failure that may pass. Errors name the path, or else the URL."""
+        """Calls again after a transient failure. Errors name the path, or else the URL."""
         attempts, deadline = 0, time.monotonic() + PATIENCE
         while True:
             try:
@@ -161,13 +161,13 @@ class Store:
                 raise
             except Exception as raised:
                 error = raised
-            # Errors are raised out here, so that the library's is not attached with its secrets.
+            # Raise outside `except`, or the library's error and its secrets would be the context.
             if isinstance(error, StorageError):
                 error.__context__ = None
                 raise error
             attempts += 1
             is_late = attempts > 1 and time.monotonic() > deadline
-            if attempts == ATTEMPTS or is_late or not url_errors.may_pass(error):
+            if attempts == ATTEMPTS or is_late or not url_errors.is_transient(error):
                 url = shown(self._url) if path is None else self.url_of(path)
                 secrets = url_errors.secrets_in(self._url, self._options)
                 raise url_errors.failure(url, error, attempts, secrets)
@@ -180,24 +180,12 @@ def _require_packages(url: str, what: str) -> Any:
         user = f"{what} with a URL that starts with {scheme}://"
         if _SYSTEMS.get(scheme) is file_systems.S3:
             extras.require("s3fs", "s3", user)
+        elif _SYSTEMS.get(scheme) is Http:
+            extras.require("aiohttp", "remote", f"{what} with a URL")
         elif (package := _PACKAGES.get(scheme)) and not importlib.util.find_spec(package):
             message = f"{user} needs {package}. Run: pip install {package}"
             raise ModuleNotFoundError(message, name=package)
     return extras.require("fsspec", "remote", f"{what} with a URL")
-
-
-def _http_options(options: Mapping[str, Any], what: str) -> dict[str, Any]:
-    aiohttp = extras.require("aiohttp", "remote", f"{what} with a URL")
-    timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
-    client = {"timeout": timeout, **options.get("client_kwargs", {})}
-    # A server that compresses its answers counts ranges in the compressed bytes.
-    headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
-    return {**options, "headers": headers, "client_kwargs": client}
-
-
-def _listed_stamp(info: Mapping[str, Any]) -> str | None:
-    stamp = stamp_of(info)
-    return stamp and f"{info['size']} {stamp}"
 
 
 def _ignores_ranges(file: File) -> StorageError:
@@ -209,12 +197,17 @@ def _ignores_ranges(file: File) -> StorageError:
 
 @dataclasses.dataclass(frozen=True)
 class RemoteFile(File):
-    stamp: str | None = dataclasses.field(repr=False)
-    """What the storage says of the file's version, such as its ETag."""
     location: str = dataclasses.field(repr=False)
     """Its path, as the store spells it."""
     store: Store = dataclasses.field(repr=False, compare=False)
     is_remote: ClassVar[bool] = True
+
+    @property
+    def address(self) -> str:
+        """The parts of a query that do not sign the URL stay, since they may select the file."""
+        query = urllib.parse.parse_qsl(self.location.partition("?")[2], keep_blank_values=True)
+        kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
+        return ascii((urllib.parse.unquote(re.sub(r"(?<=://)[^/@]*@", "", self.path)), kept))
 
     def _read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
         return self.store.read_ranges(self, ranges)

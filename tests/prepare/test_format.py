@@ -9,7 +9,8 @@ import pytest
 
 import hybrid_loader as hl
 from hybrid_loader._formats.detection import open_source
-from hybrid_loader._prepare.encoding import digest_of, encode
+from hybrid_loader._prepare.digests import digest_of
+from hybrid_loader._prepare.encoding import encode
 from hybrid_loader._prepare.identity import source_digest
 from tests.helpers import ROOT
 from tests.prepare.tools import assert_same, records_of

@@ -153,6 +153,19 @@ def test_one_changed_value_in_memory_is_noticed(tmp_path, make):
         hl.prepare(make(numbers), lambda x: x, tmp_path)
 
 
+@pytest.mark.parametrize("key", [b"data", (1, 2), np.int64(3)], ids=repr)
+@pytest.mark.parametrize("is_columns", [True, False])
+def test_a_changed_value_is_noticed_under_any_kind_of_key(tmp_path, key, is_columns):
+    def prepare(values):
+        source = {key: values} if is_columns else [{key: x} for x in values]
+        return hl.prepare(source, lambda record: record[key], tmp_path)
+
+    numbers = np.arange(100)
+    assert len(prepare(numbers)) == len(prepare(numbers.copy())) == 100
+    with pytest.raises(ValueError, match="other data"):
+        prepare(np.where(numbers == 71, 72, numbers))
+
+
 def as_memmap(values, path):
     np.save(path.with_suffix(".npy"), values)
     return np.load(path.with_suffix(".npy"), mmap_mode="r")

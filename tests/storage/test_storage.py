@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from hybrid_loader._core.errors import StorageError
-from hybrid_loader._storage import paths, urls
+from hybrid_loader._storage import http_files, paths, urls
 from tests.helpers import eventually, start_python, write_script
 from tests.http_server import Server
 
@@ -202,7 +202,7 @@ def test_a_failing_server_is_not_taken_for_a_missing_file(server):
 
 
 def test_a_server_that_sends_nothing_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(urls, "SILENCE", 0.01)
+    monkeypatch.setattr(http_files, "SILENCE", 0.01)
     server.latency = 1
     with pytest.raises(StorageError, match=r"in 6 attempts .*Timeout"):
         find(f"{server.url}/data.x")

@@ -163,7 +163,7 @@ def test_a_changed_value_is_noticed_under_any_kind_of_key(tmp_path, key, is_colu
     numbers = np.arange(100)
     assert len(prepare(numbers)) == len(prepare(numbers.copy())) == 100
     with pytest.raises(ValueError, match="other data"):
-        prepare(np.where(numbers == 71, 72, numbers))
+        prepare(np.where(numbers == 70, 72, numbers))  # No sample has this record.
 
 
 def as_memmap(values, path):

@@ -1,4 +1,4 @@
 """The device layer: the state, its cache, the refill callback, sharding and compiled loops.
 
-It reaches the engine only through a `cache.Fetch` function.
+It reaches the engine only through a `host_supply.Fetch` function.
 """

@@ -14,7 +14,7 @@ _WIDTH = 48
 """The bytes that each value may take. A longer one is shortened, and ends with its hash."""
 
 
-def gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]]:
+def _gather(sharding: Any, values: Mapping[str, Any]) -> dict[str, dict[int, str]]:
     """Collects each process's values as short strings, by name and process. It is a collective."""
     devices = sharding.mesh.devices.reshape(-1)
     mesh = Mesh(devices, ("all",))
@@ -36,7 +36,7 @@ def require_agreement(sharding: Any, values: Mapping[str, Any]) -> None:
     """Raises in every process if any two have different values. Under `jit` it does nothing."""
     if sharding is None or sharding.is_fully_addressable or is_staging():
         return
-    for name, by_process in gather(sharding, values).items():
+    for name, by_process in _gather(sharding, values).items():
         examples = {text: process for process, text in sorted(by_process.items(), reverse=True)}
         if len(examples) > 1:
             pairs = sorted((process, text) for text, process in examples.items())[:4]

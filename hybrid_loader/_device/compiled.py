@@ -9,14 +9,15 @@ import numpy as np
 
 from hybrid_loader._core.limits import MAX_ORIGINS
 from hybrid_loader._core.requests import BlockStart
-from hybrid_loader._device.cache import HostSupply
 from hybrid_loader._device.callback_errors import CallbackErrors
+from hybrid_loader._device.host_supply import HostSupply
 from hybrid_loader._device.joining import Joiner
 from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.state import State, has_failed
 from hybrid_loader._device.stepper import Stepper
 from hybrid_loader._device.tracing import is_concrete, is_staging
-from hybrid_loader._device.transfer import passing_arguments
+from hybrid_loader._device.transfer import as_arguments, passing_arguments, send
 from hybrid_loader._device.transforms import MapStage
 from hybrid_loader._order.words import join_seed, split_seed
 
@@ -27,15 +28,15 @@ class Compiled:
     def __init__(self, stepper: Stepper, errors: CallbackErrors) -> None:
         self.stepper, self.errors = stepper, errors
         self.placement = stepper.placement
-        self.transfer = stepper.transfer
         self.joiner = Joiner(stepper.placement)
         self._operands = stepper.supply.operands
         # Each partial belongs to this object alone, so JAX frees its traces with this object.
         self._init = jax.jit(functools.partial(stepper.init))
         self._next = jax.jit(functools.partial(stepper.next))
-        self._gather = jax.jit(functools.partial(stepper.gather), static_argnums=3)
         self._finish_stack = jax.jit(functools.partial(stepper.finish_stack))
         self._pick = jax.jit(functools.partial(_pick_rows, stepper.placement))
+        if isinstance(stepper.supply, ResidentSupply):
+            self._gather = jax.jit(functools.partial(stepper.supply.gather), static_argnums=3)
 
     def init(self, seed: Any, step: Any, origin: int = 0) -> State:
         """A state for a uint32[..., 2] seed and a step. Leading axes are chains."""
@@ -50,7 +51,7 @@ class Compiled:
         for _ in range(np.ndim(step)):
             init = jax.vmap(init)
         if not is_staging():
-            place = functools.partial(self.transfer.as_arguments, lead=REPLICATED)
+            place = functools.partial(as_arguments, self.placement, lead=REPLICATED)
             seed, step = (place([np.asarray(x)])[0] if is_concrete(x) else x for x in (seed, step))
         with passing_arguments():
             return init(seed, step)
@@ -94,6 +95,7 @@ class Compiled:
         return self.errors.call(self._next, self._operands(), state, wait=False)
 
     def gather(self, seed: int, step: int, steps: int | None = None) -> list[jax.Array]:
+        """Gathers resident data, untransformed, for one step or for a stack of `steps`."""
         return self._gather(self._operands(), *self._send_seed_and_step(seed, step), steps)
 
     def finish(self, arrays: Sequence[jax.Array], seed: int, step: int) -> tuple[Any, jax.Array]:
@@ -115,10 +117,10 @@ class Compiled:
         return self._pick(batch, self._put(rows.astype(np.int32)))
 
     def _send_seed_and_step(self, seed: int, step: int) -> list[jax.Array]:
-        return self.transfer.send([split_seed(seed), np.array(step, np.int32)], REPLICATED)
+        return send(self.placement, [split_seed(seed), np.array(step, np.int32)], REPLICATED)
 
     def _put(self, value: Any) -> jax.Array:
-        return self.transfer.send([np.asarray(value)], REPLICATED)[0]
+        return send(self.placement, [np.asarray(value)], REPLICATED)[0]
 
 
 def _pick_rows(placement: Placement, batch: Any, rows: jax.Array) -> Any:

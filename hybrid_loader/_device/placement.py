@@ -215,23 +215,6 @@ def _axis_names(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else (entry,)
 
 
-def as_sharding(sharding: Any) -> jax.sharding.Sharding | None:
-    """The `sharding` option as None, a sharding of one device or a `NamedSharding`."""
-    if isinstance(sharding, jax.Device):
-        return jax.sharding.make_single_device_sharding(sharding)
-    if isinstance(sharding, NamedSharding):
-        if isinstance(sharding.mesh, jax.sharding.Mesh):
-            return sharding
-    elif sharding is None or (
-        isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1
-    ):
-        return sharding
-    raise TypeError(
-        f"sharding must be a jax.Device or a Sharding on real devices, but is {sharding!r}. "
-        "Try NamedSharding(mesh, PartitionSpec('data'))."
-    )
-
-
 def place(sharding: jax.sharding.Sharding | None, batch_size: int) -> Placement:
     if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
         return MeshPlacement(sharding, batch_size)

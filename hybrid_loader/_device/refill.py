@@ -1,10 +1,10 @@
 """Deciding when to call the host for a block, for one chain and under `vmap`.
 
-Any leading axes of a request are chains. No loop's exit condition here depends on a callback's
-result, since a TPU may continue with garbage after a callback has raised.
+`words` is the array that tells the host which block to read. Any leading axes that it has are
+chains. No loop's exit condition here depends on a callback's result, since a TPU may continue with
+garbage after a callback has raised.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,55 +25,40 @@ callback for each chain.
 """
 
 Read = Callable[[int, jax.Array, jax.Array], Cache]
-"""Reads blocks, given the total number of chains, the requests and the current headers."""
+"""Reads blocks, given the total number of chains, their words and their current headers."""
 IsStale = Callable[[jax.Array, jax.Array], jax.Array]
+"""Given the words and the headers, says for each chain whether its cache lacks the step."""
 
 
-def make_request(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
-    """Packs a request into one array, as each argument of a callback costs tens of microseconds."""
-    words = seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)
-    # `stack` would refuse to join words that are sharded on an Explicit axis with replicated ones.
-    places = lax.iota(np.uint32, len(words))
-    return functools.reduce(
-        jnp.add, (jnp.where(places == n, word, 0) for n, word in enumerate(words))
-    )
-
-
-def step_of(request: Any) -> Any:
-    return request[..., 2].astype(np.int32)
-
-
-def refilled(read: Read, is_stale: IsStale, request: jax.Array, cache: Cache) -> Cache:
+def refilled(read: Read, is_stale: IsStale, words: jax.Array, cache: Cache) -> Cache:
     """The cache, refilled for each chain for which it is stale.
 
     Under `vmap`, a plain `cond` would either fail or read for every chain at every step.
     """
 
-    def refill(request: jax.Array, cache: Cache) -> Cache:
-        stale = is_stale(request, cache.header)
+    def refill(words: jax.Array, cache: Cache) -> Cache:
+        stale = is_stale(words, cache.header)
         if _share_callback(stale.size, cache):
             together = stale.all()
-            cache = lax.cond(
-                together, lambda: read(stale.size, request, cache.header), lambda: cache
-            )
+            cache = lax.cond(together, lambda: read(stale.size, words, cache.header), lambda: cache)
             if stale.size == 1:
                 return cache
             stale &= ~together
-        return _refill_one_by_one(read, stale, request, cache)
+        return _refill_one_by_one(read, stale, words, cache)
 
-    return _for_chains(refill)(request, cache)
+    return _for_chains(refill)(words, cache)
 
 
-def overwritten(read: Read, request: jax.Array, cache: Cache) -> Cache:
+def overwritten(read: Read, words: jax.Array, cache: Cache) -> Cache:
     """The cache with a new block for every chain. The block may be shorter than the cache."""
 
-    def overwrite(request: jax.Array, cache: Cache) -> Cache:
-        everyone = jnp.ones(request.shape[:-1], bool)
+    def overwrite(words: jax.Array, cache: Cache) -> Cache:
+        everyone = jnp.ones(words.shape[:-1], bool)
         if _share_callback(everyone.size, cache):
-            return _written(cache, read(everyone.size, request, cache.header), [])
-        return _refill_one_by_one(read, everyone, request, cache)
+            return _written(cache, read(everyone.size, words, cache.header), [])
+        return _refill_one_by_one(read, everyone, words, cache)
 
-    return _for_chains(overwrite)(request, cache)
+    return _for_chains(overwrite)(words, cache)
 
 
 def _share_callback(chains: int, cache: Cache) -> bool:
@@ -124,7 +109,7 @@ def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
         return mapped(*jax.sharding.reshard(args, chains))
 
 
-def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: Cache) -> Cache:
+def _refill_one_by_one(read: Read, stale: jax.Array, words: jax.Array, cache: Cache) -> Cache:
     """Writes each stale chain's block in place, and leaves the other chains' blocks untouched."""
     chains = stale.shape
 
@@ -133,7 +118,7 @@ def _refill_one_by_one(read: Read, stale: jax.Array, request: jax.Array, cache: 
         first = lax.argmax(left, 0, jnp.int32)
         chain = [first // math.prod(chains[axis + 1 :]) % size for axis, size in enumerate(chains)]
 
-        block = read(stale.size, request[tuple(chain)], cache.header[tuple(chain)])
+        block = read(stale.size, words[tuple(chain)], cache.header[tuple(chain)])
         return left.at[first].set(False), _written(cache, block, chain)
 
     return lax.while_loop(lambda carry: carry[0].any(), refill_one, (stale.reshape(-1), cache))[1]

@@ -23,7 +23,10 @@ _SMALL_BYTES = 2**15
 
 
 class ResidentSupply:
-    """Computes the order's indices on the device, so it needs no cache and no callback."""
+    """Computes the order's indices on the device, so it needs no cache and no callback.
+
+    The loops call the same methods on it as on a `HostSupply`.
+    """
 
     def __init__(
         self,
@@ -52,8 +55,8 @@ class ResidentSupply:
         hoists = jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
         # A reference is also tied to its devices, which may not be those of the caller's mesh.
         foreign_mesh = self._placement.sharding is None and jax.sharding.get_abstract_mesh().size
-        bake = self._small or self._pure or foreign_mesh
-        if not hoists and (self._placement.spans_processes or not bake) and is_staging():
+        as_constant = self._small or self._pure or foreign_mesh
+        if not hoists and (self._placement.spans_processes or not as_constant) and is_staging():
             return jax.tree.map(lambda reference: reference[...], self._references)
         return self._data
 
@@ -70,14 +73,23 @@ class ResidentSupply:
         return None
 
     def take(self, operands: Any, state: State, steps: int) -> tuple[list[jax.Array], None]:
-        request = BlockRequest(Purpose.STEPS, steps, steps, steps)
-        return self.read(operands, request, state.seed, state.step, None, None)
+        return self.locate(operands, Purpose.STEPS, state.seed, state.step, steps), None
 
     def read(
-        self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, header: None
+        self, operands: Any, request: BlockRequest, seed: Any, step: Any, taken: Any, cache: None
     ) -> tuple[list[jax.Array], None]:
-        """A block here is only indices and a mask. With rows, each chain would hold a copy."""
-        purpose, steps = request.purpose, request.steps
+        return self.locate(operands, request.purpose, seed, step, request.steps), None
+
+    def gather(self, operands: Any, seed: Any, step: Any, steps: int | None) -> list[jax.Array]:
+        """The leaves and the mask for an iterator: of one step, or of a stack of `steps`."""
+        with self._placement.context():
+            block = self.locate(operands, Purpose.STEPS, seed, step, steps or 1)
+            return self.rows(operands, Purpose.STEPS, block if steps else [x[0] for x in block])
+
+    def locate(
+        self, operands: Any, purpose: Purpose, seed: Any, step: Any, steps: int
+    ) -> list[jax.Array]:
+        """A block, which here is only indices and a mask, so that no chain holds a copy of rows."""
         _, tables = operands
         # Use the mesh explicitly, since the caller's `jit` may not otherwise know its devices.
         step = self._placement.on_each_device(lambda _, step: step, (REPLICATED,), step)
@@ -87,7 +99,7 @@ class ResidentSupply:
         located = order.locate(seed, numbers, lax.iota(jnp.uint32, grid[1]), walk_in_jax)
         index, mask = jnp.broadcast_to(located.indices, grid), jnp.broadcast_to(located.mask, grid)
         # If XLA fuses the hash into a concatenation, it takes exponential time to compile.
-        return self._placement.constrain([lax.optimization_barrier(index), mask], 1), None
+        return self._placement.constrain([lax.optimization_barrier(index), mask], 1)
 
     def rows(self, operands: Any, purpose: Purpose, located: Sequence[Any]) -> list[jax.Array]:
         """Gathers the leaves and the mask, for one step of a block or for the whole block."""

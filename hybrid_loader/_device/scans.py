@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._core.requests import BlockStart, Purpose
-from hybrid_loader._device import loops
-from hybrid_loader._device.cache import HostSupply
+from hybrid_loader._device import loops, traced_loops
 from hybrid_loader._device.carry import Carry, TraceScalarsError
 from hybrid_loader._device.compiled import Compiled
-from hybrid_loader._device.feeding import FedLoop, StepsLeft
+from hybrid_loader._device.host_supply import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
+from hybrid_loader._device.python_loops import PythonLoop, StepsLeft
 from hybrid_loader._device.state import State
 from hybrid_loader._device.tracing import is_staging, is_tracing
 from hybrid_loader._order.words import split_seed
@@ -27,10 +26,10 @@ class _Programs:
     def __init__(self, compiled: Compiled, purpose: Purpose, fn: Any) -> None:
         stepper = compiled.stepper
         self.step = loops.make_step(stepper, fn)
-        self.fed = FedLoop(compiled, purpose, fn, self.step)
-        traced = functools.partial(loops.scan_steps, stepper, self.step)
+        self.from_python = PythonLoop(compiled, purpose, fn, self.step)
+        traced = functools.partial(traced_loops.scan_steps, stepper, self.step)
         if stepper.calls_user:
-            traced = functools.partial(loops.scan_one_by_one, stepper, fn)
+            traced = functools.partial(traced_loops.scan_one_by_one, stepper, fn)
         self.traced = jax.jit(traced, static_argnums=(0, 1))
         self._changing: set[int] = set()
 
@@ -54,6 +53,8 @@ class _Programs:
 
 
 class Scans:
+    """The loops of one loader."""
+
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._stepper = compiled, compiled.stepper
         self._make = functools.partial(_Programs, compiled)
@@ -75,38 +76,51 @@ class Scans:
         # carry.
         if is_tracing() or (self._stepper.calls_user and not options.donate):
             return programs.with_carry(carry, traced)
-        return programs.with_carry(carry, lambda x: programs.fed.scan(x, state, steps, options))
+        return programs.with_carry(
+            carry, lambda x: programs.from_python.scan(x, state, steps, options)
+        )
 
     # `map` and `reduce` trace on every call. Their `fn` can get a model only from its closure, and
     # a cached trace would keep using the old model.
-    def map(self, fn: Callable[[Any], Any], count: int, seed: int) -> Any:
-        placement = self._stepper.placement
-        step, steps = functools.partial(_map_step, placement, fn), -(-count // placement.batch_size)
-        return self._pass(Purpose.MAP, step, None, steps, seed, count)[1]
+    def map(self, fn: Callable[[Any], Any], count: int, steps: int, seed: int) -> Any:
+        step = functools.partial(_map_step, self._stepper.placement, fn)
+        return self._pass(Purpose.MAP, step, None, BlockStart(seed, 0), steps, rows=count)[1]
 
-    def reduce(self, fn: Callable[..., Any], init: Any, steps: int, seed: int) -> Any:
-        return self._pass(Purpose.REDUCE, lambda *args: (fn(*args), None), init, steps, seed)[0]
-
-    def reduce_stream(
-        self, fn: Callable[..., Any], init: Any, start: BlockStart, steps_left: StepsLeft
+    def reduce(
+        self,
+        fn: Callable[..., Any],
+        init: Any,
+        start: BlockStart,
+        steps: int,
+        steps_left: StepsLeft | None = None,
     ) -> Any:
-        """Reduces a stream to its end. It works only outside a trace."""
-        programs = self._make(Purpose.REDUCE, lambda *args: (fn(*args), None))
-        run = functools.partial(programs.fed.run_pass, start, MAX_STEPS, steps_left=steps_left)
-        return programs.with_carry(init, run)[0]
+        """`steps_left` ends the loop with its stream. It works only outside a trace."""
+
+        def step(*arguments: Any) -> tuple[Any, None]:
+            return fn(*arguments), None
+
+        return self._pass(Purpose.REDUCE, step, init, start, steps, steps_left=steps_left)[0]
 
     def _pass(
-        self, purpose: Purpose, fn: Any, init: Any, steps: int, seed: int, rows: int | None = None
+        self,
+        purpose: Purpose,
+        fn: Any,
+        init: Any,
+        start: BlockStart,
+        steps: int,
+        *,
+        rows: int | None = None,
+        steps_left: StepsLeft | None = None,
     ) -> tuple[Any, Any]:
         programs, stepper = self._make(purpose, fn), self._stepper
         if not is_tracing():
-            run = functools.partial(programs.fed.run_pass, BlockStart(seed, 0), steps, rows=rows)
+            run = functools.partial(programs.from_python.run_pass, start, steps, rows, steps_left)
             return programs.with_carry(init, run)
 
         @jax.jit
         def traced(operands: Any, carry: Carry) -> tuple[Carry, Any]:
-            words = split_seed(seed)
-            carry, ys = loops.scan_pass(
+            words = split_seed(start.seed)
+            carry, ys = traced_loops.scan_pass(
                 stepper, purpose, programs.step, steps, words, operands, carry
             )
             with stepper.placement.context():

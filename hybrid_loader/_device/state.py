@@ -14,7 +14,7 @@ class Cache(NamedTuple):
     """The block on the device."""
 
     header: Any
-    """int32[3]: the identity of its loader and origin, its first step, and its end step.
+    """int32[3]: the identity of its loader and origin, its first step, and the first that it lacks.
 
     Both steps are -1 once a refill has failed.
     """
@@ -22,7 +22,10 @@ class Cache(NamedTuple):
     """The batch's leaves and then the mask, each [cache_size, batch_size, values]."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the cache as empty, since a loader in another process may have other data."""
+        """Pickles the cache as empty, since a loader in another process may have other data.
+
+        The header keeps its identity and any failure, and its steps become 0.
+        """
         header = self.header
         if isinstance(header, np.ndarray | jax.Array) and is_concrete(header):
             header = header.clip(

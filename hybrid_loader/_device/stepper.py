@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hybrid_loader._core.requests import BlockRequest, Purpose
-from hybrid_loader._device.cache import HostSupply
+from hybrid_loader._core.requests import Purpose
+from hybrid_loader._device.host_supply import HostSupply
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.resident import ResidentSupply
 from hybrid_loader._device.state import State, advanced
 from hybrid_loader._device.tracing import vary_like
-from hybrid_loader._device.transfer import Transfer
 from hybrid_loader._device.transforms import CallbackStage, MapStage
 
 
@@ -33,7 +32,6 @@ class Stepper:
     """The leaves of a batch before the device transforms, and then its mask."""
     stages: Sequence[MapStage | CallbackStage]
     placement: Placement
-    transfer: Transfer
 
     @property
     def calls_user(self) -> bool:
@@ -76,11 +74,3 @@ class Stepper:
             steps = step + jnp.arange(len(arrays[-1]), dtype=jnp.int32)
             stacked = jax.lax.map(lambda x: self._transform(x[0], seed, x[1])[:2], (arrays, steps))
             return self.placement.constrain(stacked, 1)
-
-    def gather(self, operands: Any, seed: Any, step: Any, steps: int | None) -> list[jax.Array]:
-        """Gathers resident data, untransformed, for one step or for a stack of `steps`."""
-        with self.placement.context():
-            request = BlockRequest(Purpose.STEPS, steps or 1, steps or 1, steps or 1)
-            arrays, _ = self.supply.read(operands, request, seed, step, None, None)
-            located = arrays if steps else [x[0] for x in arrays]
-            return list(self.supply.rows(operands, Purpose.STEPS, located))

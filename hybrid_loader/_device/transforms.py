@@ -13,7 +13,7 @@ from hybrid_loader._device.callback import call_host
 from hybrid_loader._device.callback_errors import CallbackErrors
 from hybrid_loader._device.placement import REPLICATED, Placement
 from hybrid_loader._device.shared_call import SharedCall
-from hybrid_loader._device.transfer import Transfer
+from hybrid_loader._device.transfer import send
 from hybrid_loader._order.words import device_map_key
 
 
@@ -45,7 +45,11 @@ class HostCallback:
 
 
 class MapStage:
-    """A `DeviceMap`, bound to its position in `transforms`."""
+    """A `DeviceMap`, bound to its position in `transforms`.
+
+    Like a `CallbackStage`, it has a function for use in a trace and one for use outside. Each takes
+    `(batch, mask, seed, step)` and returns `(batch, step)`.
+    """
 
     def __init__(self, transform: DeviceMap, position: int, placement: Placement) -> None:
         self.traced = functools.partial(_map, transform.fn, position, placement)
@@ -86,20 +90,15 @@ class CallbackStage:
     """A `HostCallback`, bound to its position in `transforms`."""
 
     def __init__(
-        self,
-        transform: HostCallback,
-        position: int,
-        placement: Placement,
-        transfer: Transfer,
-        callback_errors: CallbackErrors,
+        self, transform: HostCallback, position: int, placement: Placement, errors: CallbackErrors
     ) -> None:
-        self._fn, self._position, self._transfer = transform.fn, position, transfer
-        self._placement, self._callback_errors = placement, callback_errors
+        self._fn, self._position = transform.fn, position
+        self._placement, self._errors = placement, errors
         self._shared = SharedCall()
 
     def eager(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
         leaves, treedef = jax.tree.flatten(self._run(*jax.device_get((batch, mask))))
-        return jax.tree.unflatten(treedef, self._transfer.send(leaves)), step
+        return jax.tree.unflatten(treedef, send(self._placement, leaves)), step
 
     def traced(self, batch: Any, mask: Any, seed: Any, step: Any) -> tuple[Any, Any]:
         """Passes the step through the callback, so that the next call must wait for this one.
@@ -121,7 +120,7 @@ class CallbackStage:
 
     def _on_host(self, devices: int, argument: Any) -> tuple[Any, Any]:
         device, mask, seed, (batch, step) = argument
-        with self._callback_errors.reporting():
+        with self._errors.reporting():
             key = seed.tobytes(), int(step)
             return self._shared(key, int(device), devices, lambda: self._run(batch, mask)), step
 
@@ -153,12 +152,11 @@ class CallbackStage:
 def make_stages(
     transforms: Sequence[tuple[int, DeviceMap | HostCallback]],
     placement: Placement,
-    transfer: Transfer,
-    callback_errors: CallbackErrors,
+    errors: CallbackErrors,
 ) -> list[MapStage | CallbackStage]:
     return [
         MapStage(transform, position, placement)
         if isinstance(transform, DeviceMap)
-        else CallbackStage(transform, position, placement, transfer, callback_errors)
+        else CallbackStage(transform, position, placement, errors)
         for position, transform in transforms
     ]

@@ -128,6 +128,7 @@ class Engine:
         end = order_for(block.purpose, self._order).end
         requests = []
         for seed, step, origin, taken in positions:
+            # The loop takes `needed` steps at a time, so it could not use a remainder.
             stop = min(step + block.steps // block.needed * block.needed, end)
             run = range(step - taken, step - taken + block.run)
             requests.append(
@@ -180,9 +181,10 @@ class Engine:
     def _block(
         self, cursor: Cursor, request: Request, block: BlockRequest
     ) -> tuple[list[Result], int]:
+        """Waits for one chain's block. Returns its results, and the first step that it lacks."""
         self._wait(cursor, request, request.step + (1 if block.may_be_short else block.needed))
         results = cursor.lend(request.step, request.stop)
-        # The stream has ended, so the rest is padding.
+        # Past the end of a stream, the block is still complete: the rest of it is padding.
         has_ended = cursor.stop and not cursor.stop.failure
         stop = request.stop if has_ended else min(request.stop, cursor.ready)
         cursor.expected = stop = self._skips.cache_stop(results, stop, block.needed)

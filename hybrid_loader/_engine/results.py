@@ -61,12 +61,10 @@ def spread(
     plan: ReadPlan, shares: Sequence[Sequence[np.ndarray]], steps: range
 ) -> list[np.ndarray]:
     """Places each share's records at their positions in these steps, and pads the other rows."""
-    shape, first, count = (
-        (len(steps), plan.width),
-        steps.start * plan.width,
-        len(steps) * plan.width,
-    )
+    shape = len(steps), plan.width
+    first, count = steps.start * plan.width, len(steps) * plan.width
     *leaves, positions = shares[0]
+    # If one share has every row, its leaves need no copy.
     if len(positions) == count and positions[0] == first and positions[-1] == first + count - 1:
         return [*(x.reshape(shape + x.shape[1:]) for x in leaves), np.ones(shape, bool)]
 
@@ -98,6 +96,7 @@ def as_blocks(plan: ReadPlan, chains: Sequence[Sequence[Result]], steps: int) ->
 
 
 def _joined(results: Sequence[Result], steps: range, arrays: list[np.ndarray]) -> Result:
+    """A result with these steps and arrays, and with everything else gathered from `results`."""
     if len(results) == 1 and results[0].steps == steps:
         return results[0]._replace(arrays=arrays)
     return Result(

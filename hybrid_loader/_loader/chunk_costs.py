@@ -28,7 +28,7 @@ _MOST_CHUNKS = 2**22
 """A source with more chunks than this is not checked."""
 _LARGE_BYTES, _LARGE_RECORDS = 2**20, 32
 """A chunk is large if it reaches both. A few huge records cost little more to decode than one."""
-_BYTES_A_RECORD, _REPEATS = 2**19, 64
+_BYTES_PER_RECORD, _REPEATS = 2**19, 64
 """An order is refused if it decodes this many bytes per record, with this many repeat decodes."""
 
 
@@ -57,7 +57,7 @@ def check(source: Source, order: Order, options: Options, fraction: float) -> No
         }
         indices = _first_records(order, options)
         decoded, repeats = _replay(_visits(source, indices, large), memory, options.num_workers)
-        if repeats >= _REPEATS and decoded >= _BYTES_A_RECORD * len(indices):
+        if repeats >= _REPEATS and decoded >= _BYTES_PER_RECORD * len(indices):
             raise ValueError(
                 f"this order would decode {in_mebibytes(decoded // len(indices))} for each record, "
                 f"since the data's chunks take {in_mebibytes(total)} and chunk_memory is "
@@ -89,6 +89,7 @@ def _is_scattered(source: Source) -> bool:
 
 
 def _cuts_chunks(source: Source, options: Options) -> bool:
+    """True if a `ChunkShuffle`'s own `size` makes it read the stored chunks in random pieces."""
     size = options.chunk_shuffle and options.chunk_shuffle.size
     return bool(size and (size < source.longest_chunk() or _is_scattered(source)))
 

@@ -12,7 +12,7 @@ from hybrid_loader._sources.chunk_cache import AccessPattern, ChunkCache
 from hybrid_loader._sources.chunk_use import ChunkUse
 from hybrid_loader._sources.source import Source
 
-_RECORDS_A_THREAD = 256
+_RECORDS_PER_THREAD = 256
 """How many records a thread may read before it returns to a chunk."""
 
 
@@ -34,7 +34,7 @@ def chunk_use(
         # With a `size` smaller than the source's chunks, each chunk is revisited at random times.
         if not records or (not in_order and size and size < longest and decodes):
             return AccessPattern(None, in_order and not decodes, remedy=remedy)
-        slack = options.num_threads * _RECORDS_A_THREAD
+        slack = options.num_threads * _RECORDS_PER_THREAD
         lifetime = int((records + order.batch_size) * fraction) + slack
         capacity = 2 * math.ceil(by.window * fraction) if isinstance(by, ChunkOrder) else 0
         return AccessPattern(lifetime, in_order, inspection.rereads(source), capacity)

@@ -1,6 +1,7 @@
 """The components that a loader shares with its iterators."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,11 @@ from hybrid_loader._schema.schema import Schema
 from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.stream import Stream
 
+NO_EPOCHS = "a stream, a mixture or an endless dataset"
+
 
 def check_one_form(formless: str | None) -> None:
+    """Raises if the batches have no fixed structure and shapes. See `Schemas.formless`."""
     if formless:
         raise ValueError(f"collate gives batches with no fixed shape: {formless} {NEEDS_ONE_FORM}")
 
@@ -68,6 +72,10 @@ class Components:
     def placement(self) -> Placement:
         return self.compiled.placement
 
+    @functools.cached_property
+    def cache_spec(self) -> Any:
+        return self.compiled.stepper.supply.cache_spec()
+
     @property
     def on_device(self) -> bool:
         """True if the iterators give `jax.Array`s."""
@@ -96,6 +104,11 @@ class Components:
         """Raises in every process if they are about to take different batches."""
         agreement.require_agreement(self.options.sharding, {"seed": seed, "step": step})
 
+    def check_has_masks(self) -> None:
+        """Raises unless the loader can give padded batches of one shape, with their masks."""
+        check_one_form(self.formless)
+        self.check_open()
+
     def check_for_device(self) -> None:
         check_one_form(self.formless)
         self.schema.refuse_host_only("the in-jit view")
@@ -108,6 +121,5 @@ class Components:
 
     def close(self) -> None:
         self._closed = True
-        self.compiled.transfer.close()
         if self.engine:
             self.engine.close()

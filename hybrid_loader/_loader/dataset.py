@@ -17,9 +17,27 @@ from hybrid_loader._engine.read_limit import ReadLimit
 from hybrid_loader._engine.repeats import RowRepeats
 from hybrid_loader._engine.skips import skip_warning
 from hybrid_loader._engine.tasks import Job, Task
+from hybrid_loader._loader.components import NO_EPOCHS, Components
 from hybrid_loader._order.base import Order
 from hybrid_loader._sources import pickling
 from hybrid_loader._sources.source import Source
+
+
+def make_dataset(components: Components) -> "StepDataset":
+    components.check_has_masks()
+    options, order = components.options, components.order
+    if order.num_records is None:
+        raise ValueError(
+            f"dataset() is one epoch, but {NO_EPOCHS} has none. Use loader.iterate(), or go on "
+            "with the Grain pipeline itself."
+        )
+    if options.sharding is not None or options.device:
+        raise ValueError(
+            "dataset() gives NumPy batches, so it cannot be used with a sharding, a DeviceMap or a "
+            "HostCallback. Make a loader without them, and apply them after the pipeline."
+        )
+    source = components.host_source()
+    return StepDataset(source, components.plan, order, options.seed, components.read_limit)
 
 
 class StepDataset(grain.MapDataset[tuple[Any, np.ndarray]]):

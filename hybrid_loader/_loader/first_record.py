@@ -1,9 +1,6 @@
 """Learning the schema of all records from the first record that can be read."""
 
-import contextlib
-import dataclasses
 import functools
-import hashlib
 import itertools
 import math
 import threading
@@ -28,6 +25,8 @@ from hybrid_loader._core.errors import (
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.schemas import Schemas, learn_schemas
 from hybrid_loader._loader import inspection
+from hybrid_loader._loader.identity import record_digest
+from hybrid_loader._loader.options import Options
 from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import holds_only_text
@@ -37,14 +36,12 @@ from hybrid_loader._sources.reading import read_record
 from hybrid_loader._sources.results import as_columns
 from hybrid_loader._sources.source import Source
 from hybrid_loader._streams.stream import Stream
-from hybrid_loader._transforms.host import HostTransforms, jax_on_cpu
+from hybrid_loader._transforms.host import jax_on_cpu
 
 _FAILURES = 64
 """Without `on_error="skip"`, this many failures are taken to mean a bug, and end the search."""
 _NULLS = 256
 """How many records of a table to search for one that has no null."""
-_DIGESTED = 2**16
-"""How many of each leaf's values go into the first record's digest."""
 _GRACE_SECONDS = 0.5
 """Extra time, so that a search through failing records raises their error and not a timeout."""
 
@@ -73,31 +70,26 @@ class _Observed(Source):
         return [jax_dtype(x.dtype, x64=False) for x in columns] if are_plain else None
 
 
-@dataclasses.dataclass
 class FirstRecordSearch:
     """Finds the first record that passes the transforms, and learns the schemas from it."""
 
-    transforms: HostTransforms
-    batch_size: int | None
-    x64: bool
-    skip: bool
-    timeout: float | None
-    cache: ChunkCache
-    digest: str = ""
-    """A digest of the record that was found, before any transform."""
-    gives_columns: bool = False
-    """True if the source's `read` returns columns of numbers or text, and not records."""
-    _deadline: float = math.inf
+    def __init__(self, options: Options) -> None:
+        self.cache = ChunkCache(options.chunk_memory)
+        self.digest = ""
+        """A digest of the record that was found, before any transform."""
+        self.gives_columns = False
+        """True if the source's `read` returns columns of numbers or text, and not records."""
+        self._options, self._transforms = options, options.host
+        self._x64 = bool(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
+        self._deadline = math.inf
 
-    @property
-    def prebatched(self) -> bool:
-        return self.batch_size is None
-
-    def run(self, source: Source | Stream, *, on_thread: bool) -> Schemas:
-        """Searches. With `on_thread` it uses a new thread, so that a stuck read can time out."""
-        self._deadline = time.monotonic() + (self.timeout or math.inf)
-        search = functools.partial(self._search, source)
-        return self._wait_for(search, self.timeout) if self.timeout and on_thread else search()
+    def run(self, source: Source | Stream) -> Schemas:
+        """Searches. With a timeout it uses a new thread if it may, since a read could be stuck."""
+        timeout, search = self._options.timeout, functools.partial(self._search, source)
+        self._deadline = time.monotonic() + (timeout or math.inf)
+        return (
+            self._wait_for(search, timeout) if timeout and self._options.num_threads else search()
+        )
 
     def _wait_for(self, search: Callable[[], Schemas], timeout: float) -> Schemas:
         result: Future[Schemas] = Future()
@@ -120,12 +112,14 @@ class FirstRecordSearch:
         # Discard warnings. They are emitted when the record is read again for a batch.
         with jax_on_cpu(), notices.collected(), Reading.in_order(self.cache).of(0):
             if isinstance(source, Stream):
-                return self._first_good(source.peek(SEARCH_LIMIT, self.batch_size or 1), None)
+                return self._first_good(
+                    source.peek(SEARCH_LIMIT, self._options.batch_size or 1), None
+                )
             observed = _Observed(source)
             schemas = self._first_good(self._candidates(observed), source)
             dtypes = observed.dtypes()
             self.gives_columns = dtypes is not None
-            for name, indices in () if self.transforms.collate else parts_of(source):
+            for name, indices in () if self._transforms.collate else parts_of(source):
                 if self._check_part(name, indices, observed, schemas.stacked):
                     self.gives_columns &= observed.dtypes() == dtypes
             return schemas
@@ -138,13 +132,13 @@ class FirstRecordSearch:
         return (self._read(observed, index, count) for index in indices)
 
     def _read(self, observed: _Observed, index: int, stop: int) -> tuple[int, Any]:
-        """Reads a record, and returns its index and value. A table row with a null is passed over.
+        """Reads a record, and returns its index and value. It skips a table's row with a null.
 
         A null in the first record would be taken for text, and every record that has a number there
         would then be blamed. So the next row with no null is used, if one is near.
         """
-        record = read_record(observed, index, copy=bool(self.transforms))
-        if self.transforms or not _holds_null(observed.columns):
+        record = read_record(observed, index, copy=bool(self._transforms))
+        if self._transforms or not _holds_null(observed.columns):
             return index, record
         for later in range(index + 1, min(stop, index + _NULLS)):
             record = read_record(observed, later)
@@ -162,10 +156,10 @@ class FirstRecordSearch:
                 record = self._transform(record, index)
             except Exception:
                 continue
-            if record is FILTERED or (not self.transforms and _holds_null(observed.columns)):
+            if record is FILTERED or (not self._transforms and _holds_null(observed.columns)):
                 continue
             try:
-                if self.prebatched:
+                if self._options.batch_size is None:
                     schema.conform(record, None)
                 else:
                     schema.stack([record])
@@ -185,7 +179,7 @@ class FirstRecordSearch:
                 if type(record) is Raised:
                     raise record.error
                 if record is not FILTERED:
-                    self.digest = _digest(record)
+                    self.digest = record_digest(record)
                     record = self._transform(record, index)
                 if record is not FILTERED:
                     return self._learn(record, index, source)
@@ -197,20 +191,24 @@ class FirstRecordSearch:
                     raise failure.to_error() from failure.cause
                 first_failure = first_failure or Failure.of_record(error, index, source)
                 failed += 1
-            if (failed >= _FAILURES and not self.skip) or time.monotonic() > self._deadline:
+            if (
+                failed >= _FAILURES and not self._options.skip
+            ) or time.monotonic() > self._deadline:
                 break
         raise _none_found(tried, first_failure)
 
     def _transform(self, record: Any, index: int) -> Any:
         # Always use seed 0. Masked rows may hold this record, so it must not depend on the
         # loader's seed, which a checkpoint can replace.
-        return self.transforms.apply(record, index, 0, (0, index))
+        return self._transforms.apply(record, index, 0, (0, index))
 
     def _learn(self, record: Any, index: int, source: Source | None) -> Schemas:
         listed = None
-        if source is not None and not self.transforms.by_record:
+        if source is not None and not self._transforms.by_record:
             listed = inspection.listed_records(source)
-        return learn_schemas(record, index, self.transforms, self.batch_size, self.x64, listed)
+        return learn_schemas(
+            record, index, self._transforms, self._options.batch_size, self._x64, listed
+        )
 
 
 def _holds_null(columns: Any) -> bool:
@@ -221,19 +219,6 @@ def _holds_null(columns: Any) -> bool:
             if any(value is None for value in values) or _holds_null(values):
                 return True
     return False
-
-
-def _digest(record: Any) -> str:
-    digest = hashlib.sha256()
-    with contextlib.suppress(ValueError):  # JAX cannot sort some dicts' keys.
-        for leaf in jax.tree.leaves(record):
-            if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-                digest.update(np.asarray(leaf).flat[:_DIGESTED].tobytes())
-            elif isinstance(leaf, str | bytes):
-                digest.update(ascii(leaf[:_DIGESTED]).encode())
-            elif isinstance(leaf, int | float) or hasattr(leaf, "detach"):
-                digest.update(ascii(leaf).encode())
-    return digest.hexdigest()
 
 
 def _none_found(tried: int, first_failure: Failure | None) -> Exception:

@@ -8,13 +8,27 @@ from typing import Any
 import grain
 import numpy as np
 
+from hybrid_loader._core.arguments import integer
 from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
 from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._device.state import State
-from hybrid_loader._loader import feeds
+from hybrid_loader._loader import generators, in_jit
 from hybrid_loader._loader.components import Components
 
 _NO_END = 2**62
+
+
+def step_range(
+    components: Components, state: State | None, steps: int | None
+) -> tuple[Series, int, int | None]:
+    """The series, the first step and the stop of an iterator that starts at `state`."""
+    components.check_has_masks()
+    seed, step, origin = components.options.seed, 0, 0
+    if state is not None:
+        in_jit.check_state(components, state)
+        seed, step, origin = components.position_of(state)
+    stop = None if steps is None else step + integer("steps", steps, 0)
+    return Series(Purpose.STEPS, seed, origin), step, stop
 
 
 class StepIterator(grain.DatasetIterator[Any]):
@@ -24,7 +38,7 @@ class StepIterator(grain.DatasetIterator[Any]):
         super().__init__()
         self._components = components
         self._series, self._step, self._stop = series, step, _NO_END if stop is None else stop
-        self._feed: Iterator[Any] | None = None
+        self._generator: Iterator[Any] | None = None
         self._reading: Any = None
         """The stream's `Origin` for this pass, which is freed once nothing refers to it."""
         self._owner, self._lock = object(), threading.Lock()
@@ -38,31 +52,31 @@ class StepIterator(grain.DatasetIterator[Any]):
                     raise ValueError("the iterator is closed. Get a new one from the loader.")
                 self._components.check_open()
                 if self._step >= self._stop:
-                    self._feed = None  # Free the last batches, to which it refers.
+                    self._generator = None  # Free the last batches, to which it refers.
                     raise StopIteration
                 if self._step >= MAX_STEPS:
                     raise step_limit_error(self._step)
                 try:
-                    item = next(self._feed or self._new_feed())
+                    item = next(self._generator or self._new_generator())
                     self._step += self._steps_in(item)
                 except BaseException:
-                    self._feed = None
+                    self._generator = None
                     raise
             return item
 
-    def _new_feed(self) -> Iterator[Any]:
+    def _new_generator(self) -> Iterator[Any]:
         # This collective is not in `set_state`, which Orbax may call while it runs collectives of
         # its own.
         if self._is_restored:
             self._components.agree_on_position(self._series.seed, self._step)
             self._is_restored = False
         stop = min(self._stop, MAX_STEPS)
-        steps = feeds.Steps(self._components, self._series, self._step, stop, self._owner)
-        self._feed = feed = self._feed_of(steps)
-        return feed
+        steps = generators.Steps(self._components, self._series, self._step, stop, self._owner)
+        self._generator = generator = self._generator_of(steps)
+        return generator
 
-    def _feed_of(self, steps: feeds.Steps) -> Iterator[Any]:
-        return feeds.masked_batches(steps)
+    def _generator_of(self, steps: generators.Steps) -> Iterator[Any]:
+        return generators.masked_batches(steps)
 
     def _steps_in(self, item: Any) -> int:
         return 1
@@ -93,13 +107,18 @@ class StepIterator(grain.DatasetIterator[Any]):
             series = self._series._replace(seed=int(seed), origin=origin)
             if (series, step) != (self._series, self._step):
                 self._release()
-            self._series, self._step, self._feed, self._is_restored = series, int(step), None, True
+            self._series, self._step, self._generator, self._is_restored = (
+                series,
+                int(step),
+                None,
+                True,
+            )
             if stream := self._components.stream:
                 self._reading = stream.bookmarks.origin(origin)
 
     def close(self) -> None:
         """Stops reading ahead for this iterator. The loader stays open."""
-        self._is_closed, self._feed = True, None
+        self._is_closed, self._generator = True, None
         self._release()
 
     def _release(self) -> None:
@@ -119,8 +138,8 @@ class StackIterator(StepIterator):
         super().__init__(components, series, step, stop)
         self._size = size
 
-    def _feed_of(self, steps: feeds.Steps) -> Iterator[Any]:
-        return feeds.stacks(steps, self._size)
+    def _generator_of(self, steps: generators.Steps) -> Iterator[Any]:
+        return generators.stacks(steps, self._size)
 
     def _steps_in(self, item: Any) -> int:
         return len(item[1])
@@ -146,9 +165,9 @@ class EpochIterator(StepIterator):
         last_rows = order.real_rows((order.steps_per_epoch or 1) - 1)
         # A loose batch is checked later, when it is sent, since `collate` may pad it.
         if not series.loose and shards > 1 and components.may_mask_any_row:
-            raise feeds.unshardable(components, "may be short")
+            raise generators.unshardable(components, "may be short")
         if not series.loose and order.pads and last_rows % shards:
-            raise feeds.unshardable(components, f"has {last_rows} rows at the end of an epoch")
+            raise generators.unshardable(components, f"has {last_rows} rows at the end of an epoch")
         with epochs.lock:
             self._step = epochs.epoch * (order.steps_per_epoch or 0)
             if stream := components.stream:
@@ -156,8 +175,8 @@ class EpochIterator(StepIterator):
                 self._reading = stream.bookmarks.origin(self._series.origin)
             self._enter(epochs.epoch)
 
-    def _feed_of(self, steps: feeds.Steps) -> Iterator[Any]:
-        return feeds.plain_batches(steps)
+    def _generator_of(self, steps: generators.Steps) -> Iterator[Any]:
+        return generators.plain_batches(steps)
 
     def _enter(self, epoch: int) -> None:
         self._epochs.seed, self._epochs.epoch = self._series.seed, epoch + 1

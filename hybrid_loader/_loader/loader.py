@@ -9,28 +9,30 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.arguments import integer
-from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.limits import MAX_STEPS
 from hybrid_loader._core.requests import BlockStart, Purpose, Series
 from hybrid_loader._device.agreement import require_agreement
 from hybrid_loader._device.scans import Scans
 from hybrid_loader._device.state import State
 from hybrid_loader._device.tracing import is_concrete, is_tracing
-from hybrid_loader._engine import interrupts
 from hybrid_loader._engine.stats import Stats
-from hybrid_loader._loader import states
+from hybrid_loader._loader import in_jit
 from hybrid_loader._loader.assembly import assemble
-from hybrid_loader._loader.components import Components, check_one_form
-from hybrid_loader._loader.dataset import StepDataset
-from hybrid_loader._loader.iterators import EpochIterator, Epochs, StackIterator, StepIterator
+from hybrid_loader._loader.components import NO_EPOCHS, check_one_form
+from hybrid_loader._loader.dataset import make_dataset
+from hybrid_loader._loader.iterators import (
+    EpochIterator,
+    Epochs,
+    StackIterator,
+    StepIterator,
+    step_range,
+)
 from hybrid_loader._loader.options import check_options
 from hybrid_loader._loader.sampling import warn_of_unused_seed
 from hybrid_loader._order.chunks import ChunkShuffle
-from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.sampled import Sampler
 from hybrid_loader._order.words import join_seed
 from hybrid_loader._sources.chunk_cache import DEFAULT_MEMORY
-
-_NO_EPOCHS = "a stream, a mixture or an endless dataset"
 
 
 class Loader:
@@ -106,7 +108,6 @@ class Loader:
     ) -> None:
         options = check_options(locals())
         self._components = components = assemble(source, options)
-        self._cache_spec = components.compiled.stepper.supply.cache_spec()
         self._scans = Scans(components.compiled)
         self._epochs = Epochs(options.seed)
         try:
@@ -143,7 +144,7 @@ class Loader:
 
     def __len__(self) -> int:
         if self.steps_per_epoch is None:
-            raise TypeError(f"{_NO_EPOCHS} has no len(). Count steps instead.")
+            raise TypeError(f"{NO_EPOCHS} has no len(). Count steps instead.")
         return self.steps_per_epoch
 
     def __bool__(self) -> bool:
@@ -153,7 +154,7 @@ class Loader:
     def element_spec(self) -> Any:
         """The shapes and dtypes of a batch after all transforms, as `jax.ShapeDtypeStruct`s."""
         check_one_form(self._components.formless)
-        return jax.tree.map(lambda spec: spec, self._spec)
+        return jax.tree.map(lambda spec: spec, self._spec)  # A copy, which the user may change.
 
     def zeros(self) -> Any:
         """A batch of zeros, shaped like those of `iterate`, for initialising a model."""
@@ -195,7 +196,8 @@ class Loader:
 
     def __iter__(self) -> EpochIterator:
         """Iterates over epoch `self.epoch` without padding, and adds one to `self.epoch`."""
-        return EpochIterator(self._open(), self._epochs)
+        self._components.check_open()
+        return EpochIterator(self._components, self._epochs)
 
     def iterate(self, state: State | None = None, *, steps: int | None = None) -> StepIterator:
         """Iterates over `(batch, mask)` pairs, all of the same shapes.
@@ -203,16 +205,15 @@ class Loader:
         It starts at `state`, or at step 0. It stops after `steps` steps, or else runs on through
         the epochs.
         """
-        return StepIterator(self._open_masked(), *self._range(state, steps))
+        return StepIterator(self._components, *step_range(self._components, state, steps))
 
     def stacks(
         self, size: int, state: State | None = None, *, steps: int | None = None
     ) -> StepIterator:
         """Like `iterate`, but stacks `size` steps on a new first axis. The last may have fewer."""
         self._components.options.refuse_host_callback("stacks")
-        return StackIterator(
-            self._open_masked(), *self._range(state, steps), integer("size", size, 1)
-        )
+        where = step_range(self._components, state, steps)
+        return StackIterator(self._components, *where, integer("size", size, 1))
 
     def dataset(self) -> grain.MapDataset[tuple[Any, np.ndarray]]:
         """One epoch as a Grain dataset, whose element s is the `(batch, mask)` of step s.
@@ -220,22 +221,7 @@ class Loader:
         It is read by Grain's threads and workers, not by the loader's. With `.repeat()`, it
         continues through the later epochs.
         """
-        components = self._open_masked()
-        options, order = components.options, components.order
-        if order.num_records is None:
-            raise ValueError(
-                f"dataset() is one epoch, but {_NO_EPOCHS} has none. Use "
-                "loader.iterate(), or go on with the Grain pipeline itself."
-            )
-        if options.sharding is not None or options.device:
-            raise ValueError(
-                "dataset() gives NumPy batches, so it cannot be used with a sharding, a DeviceMap "
-                "or a HostCallback. Make a loader without them, and apply them after the "
-                "pipeline."
-            )
-        return StepDataset(
-            components.host_source(), components.plan, order, options.seed, components.read_limit
-        )
+        return make_dataset(self._components)
 
     def indices(self, step: Any, key: Any = None) -> np.ndarray:
         """The record index in each row of a step's global batch, as int64, or -1 for padding.
@@ -245,7 +231,7 @@ class Loader:
         components = self._components
         if components.stream:
             raise ValueError("a stream's records have no indices. Count its elements instead.")
-        seed = states.seed_words(key, components.options.seed)
+        seed = in_jit.seed_words(key, components.options.seed)
         steps = np.array([integer("step", step, 0, MAX_STEPS - 1)], np.uint32)
         rows = np.arange(components.order.batch_size, dtype=np.uint32)
         located = components.order.locate(np.asarray(seed), steps, rows)
@@ -256,11 +242,12 @@ class Loader:
 
         It reads no data, and works under `jit` and `vmap`.
         """
-        components = self._open_in_jit()
+        components = self._components
+        in_jit.begin(components)
         if components.stream and key is not None:
             warn_of_unused_seed("key", components.options, stacklevel=3)
-        step = states.first_step(step)
-        seed = states.seed_words(key, components.options.seed)
+        step = in_jit.first_step(step)
+        seed = in_jit.seed_words(key, components.options.seed)
         if is_concrete(seed, step):
             components.agree_on_position(int(join_seed(seed)), int(step))
         return components.compiled.init(seed, step)
@@ -271,7 +258,8 @@ class Loader:
         When you call it from a Python loop, donate the state, or every call will copy the cache:
         `jax.jit(loader.next, donate_argnums=0)`.
         """
-        return self._open_for(state, 1).compiled.next(state)
+        in_jit.begin_steps(self._components, state, 1)
+        return self._components.compiled.next(state)
 
     def scan(
         self,
@@ -301,10 +289,10 @@ class Loader:
             The last carry, the stacked `y`s, and the state after the last step.
         """
         if steps is None and self.steps_per_epoch is None:
-            raise ValueError(f"{_NO_EPOCHS} has no epochs, so scan needs steps=.")
+            raise ValueError(f"{NO_EPOCHS} has no epochs, so scan needs steps=.")
         steps = integer("steps", self.steps_per_epoch if steps is None else steps, 0)
-        options = states.loop_options(progress, donate, unroll)
-        self._open_for(state, steps)
+        options = in_jit.loop_options(progress, donate, unroll)
+        in_jit.begin_steps(self._components, state, steps)
         return self._scans.scan(fn, carry, state, steps, options)
 
     def map(self, fn: Callable[[Any], Any]) -> Any:
@@ -314,30 +302,34 @@ class Loader:
         Outside `jit`, every call compiles again, as it does for `reduce`. To call it often, wrap
         it: `jax.jit(lambda params: loader.map(...))`.
         """
-        components, _ = self._open_pass("map")
+        components = self._components
+        steps = in_jit.pass_steps(components, "map")
+        components.options.refuse_host_callback("map")
+        in_jit.begin(components)
         if components.options.batch_size is None:
             raise ValueError("map needs a batch_size, to know how many rows there are. Use reduce.")
-        return self._scans.map(fn, self.num_records or 0, components.options.seed)
+        return self._scans.map(fn, self.num_records or 0, steps, components.options.seed)
 
     def reduce(self, fn: Callable[[Any, Any, jax.Array], Any], init: Any) -> Any:
         """Folds `fn(carry, batch, mask) -> carry` over all the records once, in order.
 
         Outside `jit` it also accepts a stream, which it reads to the end.
         """
-        components = self._open_in_jit()
+        components, seed = self._components, self._components.options.seed
+        in_jit.begin(components)
+        components.options.refuse_host_callback("reduce")
         if components.stream and components.engine and not is_tracing():
-            components.options.refuse_host_callback("reduce")
-            series = Series(Purpose.REDUCE, components.options.seed, components.stream.new_pass(0))
-            _kept = components.stream.bookmarks.origin(series.origin)
+            origin = components.stream.new_pass(0)
+            _kept = components.stream.bookmarks.origin(origin)  # Or the stream would forget it.
+            series = Series(Purpose.REDUCE, seed, origin)
             steps_left = functools.partial(components.engine.steps_left, series)
-            start = BlockStart(series.seed, 0, series.origin)
-            return self._scans.reduce_stream(fn, init, start, steps_left)
-        components, steps = self._open_pass("reduce")
-        return self._scans.reduce(fn, init, steps, components.options.seed)
+            return self._scans.reduce(fn, init, BlockStart(seed, 0, origin), MAX_STEPS, steps_left)
+        steps = in_jit.pass_steps(components, "reduce")
+        return self._scans.reduce(fn, init, BlockStart(seed, 0), steps)
 
     def save_state(self, state: State) -> dict[str, Any]:
         """Returns a small, JSON-serialisable checkpoint of a state or of stacked states."""
-        states.check_state(state, self._cache_spec, chains=True)
+        in_jit.check_state(self._components, state, chains=True)
         return self._components.checkpoints.save(*self._components.position_of(state))
 
     def load_state(
@@ -349,65 +341,9 @@ class Loader:
         With `check_data=False`, a checkpoint is accepted even if it was made on other data or by
         another process.
         """
-        components = self._open()
+        components = self._components
+        components.check_open()
         components.check_for_device()
         seed, step, origin = components.checkpoints.load(saved, rebatch, check_data)
         components.agree_on_position(seed.tolist(), step.tolist())
         return components.state_at(seed, step, origin)
-
-    def _open(self) -> Components:
-        self._components.check_open()
-        return self._components
-
-    def _open_masked(self) -> Components:
-        check_one_form(self._components.formless)
-        return self._open()
-
-    def _open_in_jit(self) -> Components:
-        components = self._open()
-        components.check_for_device()
-        for leaf in components.schema.leaves:
-            if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
-                raise ValueError(
-                    f"{leaf.name} is {leaf.dtype}, since the loader was made with jax_enable_x64 "
-                    "on. Keep it on, or make the loader again."
-                )
-        if components.options.sharding is not None and jax.sharding.get_abstract_mesh().manual_axes:
-            raise ValueError(
-                "a loader with a sharding places its own batches, so it cannot run inside pmap or "
-                "shard_map. Take the batch outside, or leave out sharding to run chains."
-            )
-        if components.engine:
-            interrupts.listen()
-        return components
-
-    def _open_for(self, state: State, steps: int) -> Components:
-        components = self._open_in_jit()
-        states.check_state(state, self._cache_spec)
-        # A resident loader has no callback that could raise, so it can check only outside `jit`.
-        if not components.engine and is_concrete(state.step):
-            stop = int(jax.device_get(state.step)) + steps
-            if stop > MAX_STEPS:
-                raise step_limit_error(stop - 1)
-        return components
-
-    def _open_pass(self, name: str) -> tuple[Components, int]:
-        if self.num_records is None:
-            raise ValueError(
-                f"{name} goes over every record, but {_NO_EPOCHS} has no "
-                "length. Use scan with steps=, or for a stream that ends, reduce outside jit."
-            )
-        self._components.options.refuse_host_callback(name)
-        steps = order_for(Purpose.REDUCE, self._components.order).end
-        if steps > MAX_STEPS:
-            raise step_limit_error(steps - 1)
-        return self._open_in_jit(), steps
-
-    def _range(self, state: State | None, steps: int | None) -> tuple[Series, int, int | None]:
-        """An iterator's series, first step and stop."""
-        seed, step, origin = self._components.options.seed, 0, 0
-        if state is not None:
-            states.check_state(state, self._cache_spec)
-            seed, step, origin = self._components.position_of(state)
-        stop = None if steps is None else step + integer("steps", steps, 0)
-        return Series(Purpose.STEPS, seed, origin), step, stop

@@ -19,12 +19,15 @@ from hybrid_loader._sources.chunked import ChunkedSource, has_remote_chunks, is_
 from hybrid_loader._sources.fetches import AHEAD
 from hybrid_loader._sources.source import Source, walk
 
-_SAMPLES_A_CHUNK = 16
+_SAMPLES_PER_CHUNK = 16
 """About how many of each chunk's records are looked up. A chunk that is missed is fetched late."""
 _MOST_SERIES = 64
+"""For how many series the visits that were found are kept."""
 
 
 class _Visit(NamedTuple):
+    """A step at which a chunk is read."""
+
     step: int
     worker: int | None
     """None if every worker reads the chunk."""
@@ -32,6 +35,8 @@ class _Visit(NamedTuple):
 
 
 class _Known(NamedTuple):
+    """The steps of a series that have been sampled, and the visits found in them."""
+
     steps: range
     visits: list[_Visit]
 
@@ -48,8 +53,8 @@ class Lookahead:
         self._source, self._order, self._plan = source, order, plan
         self._owners, self._workers = owners, max(1, workers)
         places = {id(x): place for place, x in enumerate(walk(source))}
-        self._remote = {id(x): (places[id(y)], y) for x, y in _remote_origins(source)}
-        self._chunk_records = self._records_a_chunk() if self._remote else 0
+        self._remote = {id(x): (places[id(y)], y) for x, y in _remote_sources(source)}
+        self._chunk_records = self._records_per_chunk() if self._remote else 0
         self._known: dict[Series, _Known] = {}
 
     @property
@@ -69,13 +74,13 @@ class Lookahead:
             return []
         # In order, each host reads a part of every chunk. Otherwise each has chunks of its own.
         rows = order.batch_size if order.in_order else self._plan.width
-        steps_a_chunk = self._chunk_records * (self._workers if self._owners else 1) / rows
-        if self._workers > 1 and task.shares == 1 and steps_a_chunk < len(task.steps):
+        steps_per_chunk = self._chunk_records * (self._workers if self._owners else 1) / rows
+        if self._workers > 1 and task.shares == 1 and steps_per_chunk < len(task.steps):
             return []  # The next chunks may well go to another worker.
         start, end = task.steps.start, order.end
         if epoch := order.steps_per_epoch:
             end = min(end, -(-task.steps.stop // epoch) * epoch)
-        reach = math.ceil(AHEAD * steps_a_chunk)
+        reach = math.ceil(AHEAD * steps_per_chunk)
 
         known = self._known.pop(series, None)
         if known is None or not known.steps.start <= start <= known.steps.stop:
@@ -83,7 +88,7 @@ class Lookahead:
         visits, stop = [x for x in known.visits if x.step >= start], known.steps.stop
         if stop < min(end, task.steps.stop + reach // 2):
             steps = range(stop, stop := min(end, task.steps.stop + reach))
-            visits += self._sample(series, order, steps, steps_a_chunk)
+            visits += self._sample(series, order, steps, steps_per_chunk)
         self._known[series] = _Known(range(start, stop), visits)
         for old in list(self._known)[:-_MOST_SERIES]:
             self._known.pop(old, None)
@@ -92,13 +97,13 @@ class Lookahead:
         return list(dict.fromkeys(x.chunk for x in visits if x.worker in (None, worker)))
 
     def _sample(
-        self, series: Series, order: Order, steps: range, steps_a_chunk: float
+        self, series: Series, order: Order, steps: range, steps_per_chunk: float
     ) -> list[_Visit]:
         """The first and the last step at which each worker is seen to read each chunk."""
         rows, workers = self._plan.order_rows, self._workers
-        wanted = math.ceil(len(steps) / steps_a_chunk * _SAMPLES_A_CHUNK * workers)
+        wanted = math.ceil(len(steps) / steps_per_chunk * _SAMPLES_PER_CHUNK * workers)
         count = min(len(steps), max(wanted // 8, wanted // len(rows), 1))
-        # At random, since a fixed stride may always meet the same few chunks of a window.
+        # Sample at random, since a fixed stride may meet only a few of a window's chunks.
         rng = np.random.default_rng(steps.start)
         bounds = np.linspace(steps.start, steps.stop, count + 1).round().astype(np.int64)
         numbers = rng.integers(bounds[:-1], bounds[1:]).astype(np.uint32)
@@ -115,7 +120,7 @@ class Lookahead:
         visits = []
         for place, chunked, places, chunks in self._chunks_of(indices):
             pairs = chunks * workers + (0 if owners is None else owners[places])
-            for pair, step in _ends(pairs, at_step[places]):
+            for pair, step in _first_and_last_steps(pairs, at_step[places]):
                 chunk, worker = divmod(pair, workers)
                 if not (order.in_order and is_streamed(chunked, chunk)):
                     visits.append(_Visit(step, None if owners is None else worker, (place, chunk)))
@@ -124,13 +129,17 @@ class Lookahead:
     def _chunks_of(
         self, indices: np.ndarray
     ) -> Iterator[tuple[int, ChunkedSource, np.ndarray, np.ndarray]]:
-        """Each remote source with its place, and which of the indices need which of its chunks."""
-        for origin, places, own in trace_to_rows(self._source, indices):
-            if id(origin) in self._remote:
-                place, chunked = self._remote[id(origin)]
+        """Finds the remote chunks that these records are in.
+
+        For each remote source, it yields the source's place in `walk`, the source, the places in
+        `indices` that read from it, and the number of the chunk for each of those places.
+        """
+        for base, places, own in trace_to_rows(self._source, indices):
+            if id(base) in self._remote:
+                place, chunked = self._remote[id(base)]
                 yield place, chunked, places, chunked.chunk_edges().searchsorted(own, "right") - 1
 
-    def _records_a_chunk(self) -> float:
+    def _records_per_chunk(self) -> float:
         """About how many records come from one remote chunk, or 0 if the source has no chunks.
 
         A chunk of packed rows or of windows is made from several remote ones.
@@ -147,7 +156,7 @@ class Lookahead:
         return sizes[median] / max(1, count)
 
 
-def _ends(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
+def _first_and_last_steps(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
     """Each key with its first step, and with its last."""
     by_step = steps.argsort(kind="stable")
     for places in by_step, by_step[::-1]:
@@ -155,15 +164,15 @@ def _ends(keys: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, int]]:
         yield from zip(found.tolist(), steps[places[firsts]].tolist(), strict=True)
 
 
-def _remote_origins(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
-    """Each source with remote chunks that the user began with, and what decodes its chunks."""
+def _remote_sources(source: Source) -> Iterator[tuple[Source, ChunkedSource]]:
+    """Each remote source under any combinations, with the inner source that reads its chunks."""
     if isinstance(source, Combined | Windows):
         for inner in source.inner_sources():
-            yield from _remote_origins(inner)
+            yield from _remote_sources(inner)
         return
     for inner in walk(source):
         if isinstance(inner, ChunkedSource) and has_remote_chunks(inner):
-            # Another source may wrap it, if it is sure to pass its indices on as they are.
+            # A wrapper that shares the edges of its chunks passes the indices on unchanged.
             if inner is source or inner.chunk_edges() is source.chunk_edges():
                 yield source, inner
             return

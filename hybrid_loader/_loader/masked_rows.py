@@ -1,7 +1,7 @@
 """Deciding what the masked rows of a loader hold."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,33 +15,32 @@ from hybrid_loader._sources.source import Source, walk
 from hybrid_loader._transforms.host import jax_on_cpu
 
 
-class MaskedRows(NamedTuple):
-    pad_values: tuple[Any, ...]
-    """A scalar or a whole row for each leaf."""
-    repeats: bool
-    """True if masked rows hold real records and not padding, as a loader for training needs."""
+def masked_rows(
+    source: Source | None, schemas: Schemas, options: Options
+) -> tuple[tuple[Any, ...], bool]:
+    """Returns each leaf's padding, and whether masked rows hold real records in its place.
 
-
-def masked_rows(source: Source | None, schemas: Schemas, options: Options) -> MaskedRows:
-    """`source` is None for a stream."""
+    A leaf's padding is a scalar or a whole row. `source` is None for a stream.
+    """
     if schemas.formless:
-        return MaskedRows((0,), False)
+        return (0,), False
     is_given = options.pad_value is not None
     values = resolve_pad_values(options.pad_value if is_given else 0, schemas.batch)
     packs = [] if source is None else [x for x in walk(source) if isinstance(x, Packed)]
     if not packs:
         is_shuffled = bool(options.shuffle or options.replace or options.sampler)
-        return MaskedRows(values, is_shuffled and not is_given)
+        return values, is_shuffled and not is_given
 
-    # A loss over packed rows goes by segment ids or by a label such as -100, and not by the mask.
+    # A loss over packed rows ignores the mask. It skips tokens whose segment id is 0 or whose label
+    # is a value such as -100, so masked rows must hold the pack's own padding.
     row = packs[0].padding_row()
     if not is_given and (transformed := _transformed(row, schemas, options)):
-        return MaskedRows(transformed, False)
+        return transformed, False
     by_key = {key: 0 for pack in packs for key in pack.segment_keys}
     if not is_given:
         by_key |= {key: x.flat[0] for key, x in row.items() if x.size}
     pairs = zip(schemas.batch.leaves, values, strict=True)
-    return MaskedRows(tuple(_by_key(leaf, by_key, value) for leaf, value in pairs), False)
+    return tuple(_by_key(leaf, by_key, value) for leaf, value in pairs), False
 
 
 def _transformed(row: Any, schemas: Schemas, options: Options) -> tuple[Any, ...] | None:

@@ -8,10 +8,10 @@ from typing import Any
 import grain
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from hybrid_loader._core.arguments import integer
 from hybrid_loader._core.limits import MAX_RECORDS
-from hybrid_loader._device.placement import as_sharding
 from hybrid_loader._device.transforms import DeviceMap, HostCallback
 from hybrid_loader._order.chunks import MAX_WINDOW, ChunkShuffle
 from hybrid_loader._order.epochs import Remainder
@@ -84,7 +84,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
         pad_value=given["pad_value"],
         host=host,
         device=device,
-        sharding=as_sharding(given["sharding"]),
+        sharding=_sharding(given["sharding"]),
         cache_size=None if cache_size is None else integer("cache_size", cache_size, 1),
         chunk_memory=_bytes("chunk_memory", given["chunk_memory"]),
         num_workers=integer("num_workers", given["num_workers"], 0, 1024),
@@ -147,6 +147,23 @@ def _sampler(given: Mapping[str, Any]) -> Sampler | None:
     return sampler
 
 
+def _sharding(sharding: Any) -> jax.sharding.Sharding | None:
+    """The `sharding` option as None, a sharding of one device or a `NamedSharding`."""
+    if isinstance(sharding, jax.Device):
+        return jax.sharding.make_single_device_sharding(sharding)
+    if isinstance(sharding, NamedSharding):
+        if isinstance(sharding.mesh, jax.sharding.Mesh):
+            return sharding
+    elif sharding is None or (
+        isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1
+    ):
+        return sharding
+    raise TypeError(
+        f"sharding must be a jax.Device or a Sharding on real devices, but is {sharding!r}. "
+        "Try NamedSharding(mesh, PartitionSpec('data'))."
+    )
+
+
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")
@@ -194,6 +211,7 @@ def _split_transforms(
 
 
 def _stage(position: int, transform: Any) -> int:
+    """0 for a record transform, 1 for a `BatchMap`, and 2 for a device transform."""
     if isinstance(transform, BatchMap | DeviceMap | HostCallback):
         if callable(transform.fn):
             return 1 if isinstance(transform, BatchMap) else 2

@@ -21,17 +21,34 @@ from hybrid_loader._order.sampled import SampledOrder
 from hybrid_loader._sources.source import Source
 
 
-def check_length(options: Options, num_records: int | None, is_stream: bool) -> None:
-    """Refuses a source whose length, or lack of one, does not suit the options."""
-    if num_records is None:
-        _refuse_without_epochs(options, is_stream)
-    elif num_records < 1:
+def make_order(options: Options, source: Source | None, mixture: Mixture | None) -> Order:
+    """Refuses a source that does not suit the options. `source` is None for a stream."""
+    batch_size = options.batch_size or 1
+    if source is None or inspection.is_endless(source):
+        _refuse_without_epochs(options, is_stream=source is None)
+        return EndlessOrder(batch_size)
+    num_records = source.__len__()  # `len` would raise OverflowError past 2^63.
+    if num_records < 1:
         raise ValueError("the source is empty. A loader needs at least one record.")
-    elif num_records > MAX_RECORDS:
+    if num_records > MAX_RECORDS:
         raise ValueError(
             f"the source has {num_records} records, past the limit of 2^48. Split it, or make "
             "it a grain.IterDataset."
         )
+    if mixture:
+        return _mixed_order(options, mixture)
+    if sampler := options.sampler:
+        if isinstance(sampler, ByLength) and len(sampler.lengths) != num_records:
+            raise ValueError(
+                f"the sampler has {len(sampler.lengths)} lengths, but the source has {num_records} "
+                "records. Give hl.by_length one for each."
+            )
+        return SampledOrder(sampler, num_records, batch_size, options.seed, threading.RLock)
+    if options.weights is not None:
+        return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
+    if options.replace:
+        return DrawOrder(num_records, batch_size)
+    return _epochs(source, batch_size, options.remainder, options.shuffle, options.chunk_shuffle)
 
 
 def _refuse_without_epochs(options: Options, is_stream: bool) -> None:
@@ -64,27 +81,7 @@ def warn_of_unused_seed(name: str, options: Options, stacklevel: int) -> None:
         )
 
 
-def make_order(options: Options, source: Source | None) -> Order:
-    """`source` is None for a stream."""
-    batch_size = options.batch_size or 1
-    if source is None or inspection.is_endless(source):
-        return EndlessOrder(batch_size)
-    num_records = len(source)
-    if sampler := options.sampler:
-        if isinstance(sampler, ByLength) and len(sampler.lengths) != num_records:
-            raise ValueError(
-                f"the sampler has {len(sampler.lengths)} lengths, but the source has {num_records} "
-                "records. Give hl.by_length one for each."
-            )
-        return SampledOrder(sampler, num_records, batch_size, options.seed, threading.RLock)
-    if options.weights is not None:
-        return DrawOrder(num_records, batch_size, _alias_table(options.weights, num_records))
-    if options.replace:
-        return DrawOrder(num_records, batch_size)
-    return _epochs(source, batch_size, options.remainder, options.shuffle, options.chunk_shuffle)
-
-
-def make_mixed_order(options: Options, mixture: Mixture) -> Order:
+def _mixed_order(options: Options, mixture: Mixture) -> Order:
     if options.replace or options.sampler:
         raise ValueError(
             "a mixture takes each source through its own epochs, so it refuses replace, weights "
@@ -109,14 +106,6 @@ def _epochs(
         return EpochOrder(len(source), batch_size, shuffle, remainder)
     edges = _chunk_edges(source, by.size)
     return ChunkOrder(len(source), batch_size, True, remainder, edges=edges, window=by.window)
-
-
-def check_has_steps(order: Order) -> None:
-    if order.steps_per_epoch == 0:
-        raise ValueError(
-            f"remainder='drop' leaves no batch: the source has {order.num_records} records, and "
-            f"batch_size is {order.batch_size}. Use 'pad' or 'wrap', or a smaller batch_size."
-        )
 
 
 def describe_order(options: Options, order: Order, source: Source | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jax import NamedSharding, P
 import hybrid_loader as hl
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._device.placement import place
-from hybrid_loader._device.transfer import Transfer, _InFlight
+from hybrid_loader._device.transfer import send, send_tree
 from tests.helpers import Numbers, failing
 
 SHAPE = 4, 2**15
@@ -31,15 +31,13 @@ def sharding(request):
 @pytest.mark.parametrize("writeable", [True, False])
 @pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
 def test_a_batch_that_is_kept_survives_the_reuse_of_host_memory(sharding, start, writeable):
-    transfer, buffers, kept = Transfer(place(sharding, 4)), Buffers(), []
+    placement, buffers, kept = place(sharding, 4), Buffers(), []
     for number in range(12):
         array = buffers.empty((SHAPE[0] * SHAPE[1] + 1,), np.dtype(np.int32))
         array[:] = number
         array = array[start:][: SHAPE[0] * SHAPE[1]].reshape(SHAPE)
         array.flags.writeable = writeable
-        kept.append(transfer.send([array])[0] if number % 2 else transfer.send_tree(array))
-        if number == 8:
-            transfer.close()
+        kept.append(send(placement, [array])[0] if number % 2 else send_tree(placement, array))
     assert [np.unique(batch).tolist() for batch in kept] == [[number] for number in range(12)]
 
 
@@ -55,46 +53,12 @@ def test_batches_kept_from_a_loader_outlive_later_reads_and_changes_to_the_sourc
     np.testing.assert_array_equal(np.concatenate(stacks), expected)
 
 
-class SlowCopy:
-    """Stands for the result of a copy to an accelerator, since a CPU's is done at once."""
-
-    ready = False
-
-    def is_ready(self):
-        return self.ready
-
-
-def test_a_result_may_be_donated_before_its_copy_is_known_to_be_done():
-    result = jnp.ones(3)
-    in_flight = _InFlight(np.ones(3), weakref.ref(result))
-    jax.jit(jnp.negative, donate_argnums=0)(result)
-    assert result.is_deleted() and in_flight.is_done()
-
-
-@pytest.mark.parametrize("end", ["ready", "close"])
-def test_an_array_is_held_until_its_copy_is_done_and_no_longer(monkeypatch, end):
-    monkeypatch.setattr(jax, "device_put", lambda arrays, _: [SlowCopy() for _ in arrays])
-    transfer, array = Transfer(place(None, 4)), np.zeros(SHAPE)
-    (result,), source = transfer.send([array]), weakref.ref(array)
-    del array
-    transfer.send([np.zeros(4)])
-    assert source() is not None
-    if end == "close":
-        transfer.close()
-    else:
-        result.ready = True
-        transfer.send([np.zeros(4)])
-    assert source() is None
-
-
 def test_a_batch_that_is_dropped_or_donated_frees_both_memories(sharding):
-    transfer, arrays = Transfer(place(sharding, 4)), [np.ones(SHAPE, np.float32) for _ in range(2)]
-    dropped, donated = transfer.send(arrays)
+    arrays = [np.ones(SHAPE, np.float32) for _ in range(2)]
+    dropped, donated = send(place(sharding, 4), arrays)
     references = [weakref.ref(x) for x in (*arrays, dropped)]
     assert jax.jit(jnp.negative, donate_argnums=0)(donated).max() == -1
-    del arrays, dropped
-    transfer.release()
-    del donated
+    del arrays, dropped, donated
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
 
@@ -108,7 +72,7 @@ def test_a_batch_of_any_form_has_its_numbers_sent_and_the_rest_kept():
         "rest": [None, "text", 7, words, times],
     }
     with jax.transfer_guard("disallow"):
-        sent = Transfer(place(rows(), 4)).send_tree(batch)
+        sent = send_tree(place(rows(), 4), batch)
     assert all(x is y for x, y in zip(sent.pop("rest"), batch.pop("rest"), strict=True))
     for found, given in zip(jax.tree.leaves(sent), jax.tree.leaves(batch), strict=True):
         assert found.sharding.spec == (P("data") if given.ndim else P())
@@ -117,7 +81,7 @@ def test_a_batch_of_any_form_has_its_numbers_sent_and_the_rest_kept():
 
 def test_a_leaf_that_cannot_be_split_is_named():
     with pytest.raises(ValueError, match=r"leaf \['edges'\] from collate has shape \(6, 2\).*4 eq"):
-        Transfer(place(rows(), 4)).send_tree({"edges": np.zeros((6, 2), np.int32)})
+        send_tree(place(rows(), 4), {"edges": np.zeros((6, 2), np.int32)})
 
 
 @pytest.fixture

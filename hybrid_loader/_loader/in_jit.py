@@ -1,4 +1,4 @@
-"""Checking the keys, steps, states and options that a user hands to the in-jit view."""
+"""The checks of the in-jit view: of the loader, and of the keys, steps and states that it gets."""
 
 from typing import Any
 
@@ -7,11 +7,58 @@ import jax.numpy as jnp
 import numpy as np
 
 from hybrid_loader._core.arguments import integer
-from hybrid_loader._core.limits import MAX_STEPS
+from hybrid_loader._core.limits import MAX_STEPS, step_limit_error
+from hybrid_loader._core.requests import Purpose
 from hybrid_loader._device.loops import LoopOptions
 from hybrid_loader._device.state import State
 from hybrid_loader._device.tracing import is_concrete
+from hybrid_loader._engine import interrupts
+from hybrid_loader._loader.components import NO_EPOCHS, Components
+from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
+
+
+def begin(components: Components) -> None:
+    """Raises unless the in-jit view can run here, and lets Ctrl-C interrupt its callbacks."""
+    components.check_open()
+    components.check_for_device()
+    for leaf in components.schema.leaves:
+        if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+            raise ValueError(
+                f"{leaf.name} is {leaf.dtype}, since the loader was made with jax_enable_x64 on. "
+                "Keep it on, or make the loader again."
+            )
+    if components.options.sharding is not None and jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(
+            "a loader with a sharding places its own batches, so it cannot run inside pmap or "
+            "shard_map. Take the batch outside, or leave out sharding to run chains."
+        )
+    if components.engine:
+        interrupts.listen()
+
+
+def begin_steps(components: Components, state: State, steps: int) -> None:
+    """Like `begin`, for taking `steps` steps from a state."""
+    begin(components)
+    check_state(components, state)
+    # A resident loader has no callback that could raise, so it can check only outside `jit`.
+    if not components.engine and is_concrete(state.step):
+        stop = int(jax.device_get(state.step)) + steps
+        if stop > MAX_STEPS:
+            raise step_limit_error(stop - 1)
+
+
+def pass_steps(components: Components, name: str) -> int:
+    """The number of steps in which `map` or `reduce` goes over all the records."""
+    if components.order.num_records is None:
+        raise ValueError(
+            f"{name} goes over every record, but {NO_EPOCHS} has no length. Use scan with steps=, "
+            "or for a stream that ends, reduce outside jit."
+        )
+    steps = order_for(Purpose.REDUCE, components.order).end
+    if steps > MAX_STEPS:
+        raise step_limit_error(steps - 1)
+    return steps
 
 
 def seed_words(key: Any, default: int) -> Any:
@@ -32,6 +79,7 @@ def seed_words(key: Any, default: int) -> Any:
 
 
 def first_step(step: Any) -> Any:
+    """Checks the `step` of `init_state`, which may be traced."""
     if is_concrete(step):
         return np.int32(integer("step", jax.device_get(step), 0))
     if step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
@@ -51,7 +99,7 @@ def loop_options(progress: Any, donate: Any, unroll: Any) -> LoopOptions:
     return LoopOptions(bool(progress), bool(donate), integer("unroll", unroll, 1))
 
 
-def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:
+def check_state(components: Components, state: Any, *, chains: bool = False) -> None:
     """Raises unless `state` has this loader's shapes. With `chains`, it may be stacked states."""
     if not isinstance(state, State):
         raise TypeError(
@@ -65,7 +113,7 @@ def check_state(state: Any, cache_spec: Any, *, chains: bool = False) -> None:
             "chain. Call it under jax.vmap, or pick a chain with jax.tree.map."
         )
     found = [(x.dtype, x.shape[lead:]) for x in jax.tree.leaves(state.cache)]
-    wanted = [(x.dtype, x.shape) for x in jax.tree.leaves(cache_spec)]
+    wanted = [(x.dtype, x.shape) for x in jax.tree.leaves(components.cache_spec)]
     if found != wanted:
         raise ValueError(
             f"the state is from a loader with other shapes: its cache holds {_show(found)}, but "

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from hybrid_loader._core.requests import BlockRequest, BlockStart, Purpose
-from hybrid_loader._device import donation, loops
-from hybrid_loader._device.cache import HostSupply
+from hybrid_loader._device import donation, loops, transfer
 from hybrid_loader._device.carry import Carry
 from hybrid_loader._device.compiled import Compiled
+from hybrid_loader._device.host_supply import HostSupply
 from hybrid_loader._device.placement import REPLICATED
 from hybrid_loader._device.progress import open_bar
 from hybrid_loader._device.runner import Call, Outputs, Runner, one_ahead
@@ -38,7 +38,7 @@ class _Start(NamedTuple):
     """Where the loop runs if the loader has no sharding, or None for JAX's default."""
 
 
-class FedLoop:
+class PythonLoop:
     """Runs one step function from Python, with a compiled program for each length of block."""
 
     def __init__(
@@ -79,17 +79,18 @@ class FedLoop:
                 return carry, ys, state_after(steps)
             except BaseException as error:
                 if options.donate and not any(x.is_deleted() for x in runner.carry.traced):
-                    _attach(error, runner.carry.tree, state_after(runner.steps), runner.steps)
+                    _attach_progress(
+                        error, runner.carry.tree, state_after(runner.steps), runner.steps
+                    )
                 raise
 
     def run_pass(
         self,
         position: BlockStart,
         steps: int,
+        rows: int | None,
+        steps_left: StepsLeft | None,
         carry: Carry,
-        *,
-        rows: int | None = None,
-        steps_left: StepsLeft | None = None,
     ) -> tuple[Carry, Any]:
         """Runs `map` or `reduce`. It keeps `rows` of the `y`s. `steps_left` may end it early."""
         start = self._start(position, None)
@@ -97,15 +98,12 @@ class FedLoop:
         return self._run(Runner(self._own(carry, start), False, None), calls, rows)
 
     def _run(self, runner: Runner, calls: Iterable[Call], rows: int | None) -> Any:
-        try:
-            ys = runner.run(calls)
-            return runner.carry, self._compiled.joiner.join(ys, rows) if ys else None
-        finally:
-            self._stepper.transfer.release()
+        ys = runner.run(calls)
+        return runner.carry, self._compiled.joiner.join(ys, rows) if ys else None
 
     def _start(self, position: BlockStart, device: Any) -> _Start:
         arrays = split_seed(position.seed), np.array(position.step, np.int32)
-        seed, step = self._stepper.transfer.as_arguments(arrays, REPLICATED, device=device)
+        seed, step = transfer.as_arguments(self._stepper.placement, arrays, REPLICATED, device)
         return _Start(position, seed, step, device)
 
     def _own(self, carry: Carry, start: _Start, donate: bool = False, state: Any = None) -> Carry:
@@ -147,11 +145,12 @@ class FedLoop:
             request = BlockRequest(self._purpose, count, count, steps, may_be_short=may_be_short)
             position = start.position._replace(step=start.position.step + taken, taken=taken)
             for arrays in supply.blocks(request, position):
-                block = stepper.transfer.as_arguments(arrays, 1, device=start.device)
+                block = transfer.as_arguments(stepper.placement, arrays, 1, start.device)
                 yield self._call(start, taken, len(arrays[-1]), block, unroll)
                 taken += len(arrays[-1])
 
     def _length(self, left: int) -> int:
+        """The number of steps in the next block, if the loop has `left` steps to go."""
         size = self._stepper.supply.cache_size
         if left >= size:
             return size
@@ -165,7 +164,7 @@ class FedLoop:
         # Only a device transform and a resident gather use the step's number.
         if taken and (stepper.stages or not isinstance(stepper.supply, HostSupply)):
             number = np.array(start.position.step + taken, np.int32)
-            (first,) = stepper.transfer.as_arguments([number], REPLICATED, device=start.device)
+            (first,) = transfer.as_arguments(stepper.placement, [number], REPLICATED, start.device)
         program = functools.partial(self._run_block, count, unroll, data, start.seed, first)
         return Call(count, program)
 
@@ -177,7 +176,7 @@ class FedLoop:
             yield Call(1, functools.partial(self._run_step, batch, mask))
 
 
-def _attach(error: Any, carry: Any, state: State, steps: int) -> None:
+def _attach_progress(error: Any, carry: Any, state: State, steps: int) -> None:
     error.carry, error.state = carry, state
     error.add_note(
         f"scan ran {steps} steps on the donated carry. To continue from there, use this error's "
@@ -206,8 +205,7 @@ def _run_block(
     with stepper.placement.context():
         operands, block = None, data
         if not isinstance(stepper.supply, HostSupply):
-            operands, request = data, BlockRequest(purpose, count, count, count)
-            block, _ = stepper.supply.read(operands, request, seed, first, None, None)
+            operands, block = data, stepper.supply.locate(data, purpose, seed, first, count)
         carry, ys = loops.scan_block(
             stepper, purpose, step, unroll, operands, carry, block, count, seed, first
         )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_loader._core.requests import Series
+from hybrid_loader._device import transfer
 from hybrid_loader._engine.results import Result
 from hybrid_loader._loader.components import Components
 
@@ -54,6 +55,7 @@ def plain_batches(steps: Steps) -> Iterator[Any]:
             continue
         *leaves, masks = result.arrays
         start = 0
+        # Searching the bytes is the quickest way to see that no row is masked.
         for short in np.flatnonzero(~masks.all(1)).tolist() if 0 in masks.tobytes() else ():
             yield from _batches(components, [x[start:short] for x in leaves])
             mask, start = masks[short], short + 1
@@ -75,7 +77,9 @@ def stacks(steps: Steps, size: int) -> Iterator[tuple[Any, Any]]:
             for result in results:
                 components.engine.report(result)
             arrays = [np.concatenate(x) for x in zip(*(x.arrays for x in results), strict=True)]
-            arrays = compiled.transfer.send(arrays, 1) if components.on_device else arrays
+            arrays = (
+                transfer.send(compiled.placement, arrays, 1) if components.on_device else arrays
+            )
         else:
             return
         yield components.placement.deliver(compiled.finish_stack(arrays, seed, start), 1)
@@ -144,10 +148,9 @@ def _on_device(steps: Steps) -> Iterator[tuple[Any, np.ndarray | None]]:
 
 
 def _send(components: Components, result: Result) -> tuple[Result, Any]:
-    transfer = components.compiled.transfer
     if result.loose:
-        return result, transfer.send_tree(result.loose[0])
-    return result, transfer.send([array[0, ...] for array in result.arrays])
+        return result, transfer.send_tree(components.placement, result.loose[0])
+    return result, transfer.send(components.placement, [array[0, ...] for array in result.arrays])
 
 
 def _without_padding(steps: Steps, step: int, arrays: list[Any], mask: Any) -> Any:

@@ -8,8 +8,10 @@ import collections
 import copy
 import dataclasses
 import mmap
+import operator
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), objec
     kind for kind in np.sctypeDict.values() if kind is not np.void
 )
 _LARGE = 2**22
+_nbytes, _has_objects = operator.attrgetter("nbytes"), operator.attrgetter("dtype.hasobject")
 
 
 def copy_record(record: Any) -> Any:
@@ -42,6 +45,16 @@ def copy_record(record: Any) -> Any:
     if kind is tuple:
         return tuple(map(copy_record, record))
     return record if kind in _IMMUTABLE else _copy_other(record)
+
+
+def copy_each(records: list[Any]) -> Iterator[Any]:
+    """`copy_record` of each record in turn, with no Python call for plain arrays or scalars."""
+    kinds = set(map(type, records))
+    if kinds <= _IMMUTABLE:
+        return iter(records)
+    is_small = kinds == {np.ndarray} and max(map(_nbytes, records)) <= _LARGE
+    is_plain = is_small and not any(map(_has_objects, records))
+    return map(np.ndarray.__copy__ if is_plain else copy_record, records)
 
 
 def is_mapped(array: np.ndarray) -> bool:

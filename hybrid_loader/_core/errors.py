@@ -1,6 +1,7 @@
 """The loader's errors, and how a failed read is stored until its step is requested."""
 
 import dataclasses
+import enum
 import threading
 import traceback
 from typing import Any, Protocol, Self
@@ -67,7 +68,11 @@ class Raised:
     error: BaseException
 
 
-FILTERED: Any = object()
+class _Filtered(enum.Enum):
+    FILTERED = enum.auto()
+
+
+FILTERED: Any = _Filtered.FILTERED
 """A placeholder for a record that a filter dropped."""
 
 

@@ -1,19 +1,21 @@
-"""Building one batch from its records, and finding the records that make this fail."""
+"""Building one batch from its records."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from hybrid_loader._core.copies import copy_record
-from hybrid_loader._core.errors import MismatchError, ShapeError, pass_on_interrupt
+from hybrid_loader._core.errors import MismatchError, ShapeError
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._schema.loose import NEEDS_ONE_FORM, loosen
 from hybrid_loader._schema.values import leaf_name, refuse_masked
 
+_CONTAINERS = frozenset({dict, list})
 
-class _CollateError(MismatchError):
+
+class CollateError(MismatchError):
     """The batch as a whole is invalid, so no single record can be blamed."""
 
 
@@ -89,29 +91,6 @@ def padded_element(
     return arrays
 
 
-def culprits(
-    items: list[Any], build: Callable[[Any], Any], error: BaseException, offset: int = 0
-) -> Iterator[tuple[int, BaseException]]:
-    """Finds by bisection the items that made `build(items)` raise `error`.
-
-    It yields the place and the error of each item that also raises on its own.
-    """
-    if isinstance(error, _CollateError):
-        return
-    if len(items) == 1:
-        yield offset, error
-        return
-    middle = len(items) // 2
-    for start, half in (0, items[:middle]), (middle, items[middle:]):
-        try:
-            build(half)
-            continue
-        except BaseException as raised:
-            pass_on_interrupt(raised)
-            error = raised
-        yield from culprits(half, build, error, offset + start)
-
-
 def _collate(
     plan: ReadPlan, collate: Callable[[list[Any]], Any], records: Sequence[Any], loose: bool
 ) -> Any:
@@ -125,15 +104,17 @@ def _collate(
     # the bad record, and shallow copies are enough.
     if plan.skip:
         copies = list(map(copy_record, records))
+    elif _CONTAINERS.isdisjoint(map(type, records)):
+        copies = list(records)
     else:
-        copies = [x.copy() if type(x) in (dict, list) else x for x in records]
+        copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
     schemas, batch = plan.schemas, plan.transforms.map_batch(collate(copies))
     if loose:
         return loosen(batch, None if schemas.formless else schemas.batch, schemas.x64)
     try:
         return schemas.conform_collated(batch, len(records))
     except ShapeError as error:
-        raise _CollateError(
+        raise CollateError(
             "collate gave a different shape or structure to the batch that starts with this "
             f"record: {error.finding} when collated alone. {NEEDS_ONE_FORM}"
         ) from None

@@ -47,8 +47,8 @@ class Cursor:
 
     def plan(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
-        shares, waited = self._sizes.shares, self._sizes.result_steps(request)
         while self.planned < min(stop, request.end) and not self.stop:
+            shares, waited = self._sizes.shares, self._sizes.result_steps(request)
             steps = self._sizes.task_steps(request, self.planned, self.planned - self._first)
             tasks = (Task(self.series, steps, waited, share, shares) for share in range(shares))
             self._jobs.append(list(map(self._submit, tasks)))

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import operator
 import time
@@ -11,23 +12,15 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core import notices
-from hybrid_loader._core.errors import (
-    FILTERED,
-    Failure,
-    MismatchError,
-    Raised,
-    is_skippable,
-    pass_on_interrupt,
-)
-from hybrid_loader._core.requests import Purpose
+from hybrid_loader._core.errors import FILTERED, Failure, Raised, pass_on_interrupt
 from hybrid_loader._engine import batching, columns
+from hybrid_loader._engine.bad_records import BadRecords, Build
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.results import Result, spread
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
 from hybrid_loader._sources.chunked import fetch_ahead
 from hybrid_loader._sources.reading import read_records
-from hybrid_loader._sources.results import CountError
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -41,10 +34,7 @@ For small batches, it would double the time.
 """
 _TEXT_LIMIT = 2**24
 """A task stops once it has read this many bytes of text. Its other steps are planned again."""
-_MAP_NEEDS_ALL = (
-    "it was filtered out, but loader.map gives one result for every record. Use "
-    "loader.reduce, which has a mask."
-)
+_NOT_RECORDS = frozenset({Raised, type(FILTERED)})
 
 
 class TaskReading:
@@ -62,8 +52,7 @@ class TaskReading:
         self._firsts = self._positions.searchsorted(edges).data
         """The number of each step's first record."""
         self._chunks = plan.chunks.reading(self._task.series)
-        self._skipped: list[tuple[int, Failure]] = []
-        self._stop: Stop | None = None
+        self._bad = BadRecords(assignment, source, plan)
         self._records_read = self._text_bytes = 0
         self._clock = 0.0, 0.0
         self._notices: set[str] = set()
@@ -109,6 +98,8 @@ class TaskReading:
             most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else task.result_steps
             for steps in _groups(task.steps, min(most, task.result_steps)):
                 yield from self._read_columns(steps)
+        elif task.series.loose:
+            yield from self._read_loose(task.steps)
         else:
             yield from self._read_records(task.steps)
 
@@ -154,116 +145,87 @@ class TaskReading:
             yield
 
     def _read_records(self, steps: range) -> Iterator[None]:
-        assert self._source is not None
-        plan, task = self._plan, self._task
-        most = min(
-            1 if plan.whole_batches else task.result_steps,
-            _RECORDS_AT_ONCE * task.shares // plan.width,
-            self._steps_within(_BYTES_AT_ONCE),
-        )
-        copy = bool(plan.transforms)
+        most = 1 if self._plan.whole_batches else self._steps_at_once()
         for group in _groups(steps, most):
             numbers = self._numbers(group)
-            indices = self._assignment.indices[numbers.start : numbers.stop]
             with self._chunks.of(len(numbers)):
-                records = read_records(self._source, indices, copy=copy) if numbers else ()
-                loaded = self._transform(numbers, records)
+                loaded = self._transform(numbers, self._records(numbers))
             self._build(group, *loaded, self._batch)
             yield
 
+    def _read_loose(self, steps: range) -> Iterator[None]:
+        """Collates each step by itself, but may read several steps and add them as one result."""
+        for group in _groups(steps, self._steps_at_once()):
+            numbers, batches, nbytes = self._numbers(group), [], 0
+            with self._chunks.of(len(numbers)):
+                records = self._records(numbers)
+                for step in _groups(group, 1):
+                    own = self._numbers(step)
+                    loaded = self._transform(own, itertools.islice(records, len(own)))
+                    built = self._bad.build_without(step, *loaded, self._batch)[-1]
+                    if self._bad.stop:
+                        break
+                    batch, size = built or (None, 0)
+                    batches.append(batch)
+                    nbytes += size
+            if batches:
+                self._add(group[: len(batches)], (), batches, nbytes)
+            self._bad.raise_if_stopped()
+            yield
+
+    def _records(self, numbers: range) -> Iterator[Any]:
+        assert self._source is not None
+        if not numbers:
+            return iter(())
+        indices = self._assignment.indices[numbers.start : numbers.stop]
+        return read_records(self._source, indices, copy=bool(self._plan.transforms))
+
     def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[Sequence[int], list[Any]]:
         """Runs the record transforms. Returns the remaining records' numbers and values."""
-        job, transforms, series = self._job, self._plan.transforms, self._task.series
-        indices, counters = self._assignment.indices, self._assignment.counters
-        loaded, apply = [], transforms.apply if transforms.record else None
+        job, transforms, seed = self._job, self._plan.transforms, self._task.series.seed
+        apply = transforms.apply if transforms.record else None
         self._check_cancel()
         if not apply and (self._plan.is_in_memory or self._source is None):
             # No slow work follows, so there is no need to check for a cancel.
             records = list(records)
-            if {Raised, type(FILTERED)}.isdisjoint(map(type, records)):
+            if _NOT_RECORDS.isdisjoint(map(type, records)):
                 self._records_read += len(records)
                 return numbers[: len(records)], records
-        for number, record in enumerate(records, numbers.start):
-            if apply and record is not FILTERED and type(record) is not Raised:
+
+        own, given = slice(numbers.start, numbers.stop), self._assignment
+        indices = given.indices[own].tolist()
+        counters = [()] * len(numbers) if given.counters is None else given.counters[own].tolist()
+        loaded, dropped = [], set()
+        for record, number, index, counter in zip(
+            records, numbers, indices, counters, strict=False
+        ):
+            if apply and type(record) not in _NOT_RECORDS:
                 try:
-                    counter = () if counters is None else counters[number].tolist()
-                    record = apply(record, indices.item(number), series.seed, counter)
+                    record = apply(record, index, seed, counter)
                 except BaseException as error:
                     record = Raised(error)
-            if record is FILTERED and series.purpose is Purpose.MAP:
-                record = Raised(MismatchError(_MAP_NEEDS_ALL))
-            if type(record) is Raised:
-                # If `read` returned the wrong number of records, any of them may belong to another
-                # index, so blame the first.
-                is_shifted = isinstance(record.error, CountError)
-                self._blame(numbers[0] if is_shifted else number, record.error)
-                if self._stop:
+            if type(record) not in _NOT_RECORDS:
+                loaded.append(record)
+            else:
+                self._bad.drop(record, number, numbers[0])
+                if self._bad.stop:
                     break
-                record = FILTERED
-            loaded.append(record)
+                dropped.add(number)
             if job.cancelled:
                 raise StoppedError
-        self._records_read += len(loaded)
-        kept = [number for number, x in enumerate(loaded, numbers.start) if x is not FILTERED]
-        return kept, [record for record in loaded if record is not FILTERED]
+        read = numbers[: len(loaded) + len(dropped)]
+        self._records_read += len(read)
+        return [x for x in read if x not in dropped] if dropped else read, loaded
 
     def _batch(self, records: Sequence[Any]) -> Any:
         return batching.from_records(self._plan, records, self._task.series.loose)
 
-    def _build(
-        self, steps: range, numbers: Sequence[int], items: list[Any], build: Callable[[Any], Any]
-    ) -> None:
-        """Adds `build(items)` to the job as a result, leaving out the items that make it raise.
-
-        If such an item may not be skipped, it adds only the steps before that item's, and stops the
-        task.
-        """
-        while True:
-            if self._stop:
-                steps = range(steps.start, self._stop.position // self._plan.width)
-                numbers = [x for x in numbers if x < self._numbers(steps).stop]
-                items = items[: len(numbers)]
-            try:
-                built = build(items) if items else None
-                break
-            except BaseException as error:
-                pass_on_interrupt(error)
-                bad = self._blame_culprits(numbers, items, build, error)
-            items = [item for number, item in zip(numbers, items, strict=True) if number not in bad]
-            numbers = [number for number in numbers if number not in bad]
+    def _build(self, steps: range, numbers: Sequence[int], items: list[Any], build: Build) -> None:
+        """Adds `build(items)` to the job as a result, and stops the task if a record failed."""
+        steps, numbers, built = self._bad.build_without(steps, numbers, items, build)
         if steps:
             self._add_built(steps, numbers, built)
-        if self._stop:
-            raise StoppedError(self._stop)
-
-    def _blame_culprits(
-        self,
-        numbers: Sequence[int],
-        items: list[Any],
-        build: Callable[[Any], Any],
-        error: BaseException,
-    ) -> set[int]:
-        """Blames each record that makes `build` raise on its own, and returns their numbers."""
-        bad, stop_before = set(), self._stop
-        for place, cause in batching.culprits(items, build, error):
-            bad.add(numbers[place])
-            self._blame(numbers[place], cause)
-            if self._stop is not stop_before:
-                break
-        if not bad:  # No record fails on its own, so there is none to skip.
-            self._blame(numbers[0], error, may_skip=False)
-        return bad
-
-    def _blame(self, number: int, error: BaseException, may_skip: bool = True) -> None:
-        """Skips this record if that is allowed, and otherwise stops the task at it."""
-        pass_on_interrupt(error)
-        position = int(self._positions[number])
-        failure = Failure.of_record(error, int(self._assignment.indices[number]), self._source)
-        may_skip &= self._plan.skip and self._task.series.purpose is not Purpose.MAP
-        if may_skip and is_skippable(error):
-            self._skipped.append((position // self._plan.width, failure))
-        else:
-            self._stop = Stop(failure, position)
+        self._bad.raise_if_stopped()
 
     def _add_built(self, steps: range, numbers: Sequence[int], built: Any) -> None:
         plan = self._plan
@@ -298,16 +260,16 @@ class TaskReading:
         for array in arrays:
             if array.dtype.hasobject:
                 text_bytes += sum(map(operator.length_hint, array.ravel().tolist()))
-        skipped = [entry for entry in self._skipped if entry[0] in steps]
+        skipped = self._bad.take_skipped(steps)
         result = Result(steps, arrays, loose, skipped, frozenset(self._notices), text_bytes)
         before, self._clock = self._clock, (time.perf_counter(), time.thread_time())
         cost = Cost(self._records_read, self._clock[0] - before[0], self._clock[1] - before[1])
-        self._skipped, self._records_read = [], 0
+        self._records_read = 0
         self._job.add(result, cost)
 
         self._text_bytes += text_bytes
         # Elements cannot be put back into a stream, so a stream's task never stops early.
-        if self._text_bytes > _TEXT_LIMIT and self._source is not None and not self._stop:
+        if self._text_bytes > _TEXT_LIMIT and self._source is not None and not self._bad.stop:
             raise StoppedError
 
     def _check_cancel(self) -> None:
@@ -318,6 +280,11 @@ class TaskReading:
         """The numbers of the records in these steps."""
         start = self._task.steps.start
         return range(self._firsts[steps.start - start], self._firsts[steps.stop - start])
+
+    def _steps_at_once(self) -> int:
+        """How many steps' records to ask the source for in one call."""
+        fitting = _RECORDS_AT_ONCE * self._task.shares // self._plan.width
+        return min(self._task.result_steps, fitting, self._steps_within(_BYTES_AT_ONCE))
 
     def _steps_within(self, nbytes: int) -> int:
         return nbytes // (self._plan.schemas.stacked.row_bytes * self._plan.width)

@@ -3,6 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
+from hybrid_loader._combine.base import is_listed
 from hybrid_loader._engine.assigning import Assigner, ChunkOwners
 from hybrid_loader._engine.engine import Engine
 from hybrid_loader._engine.executors import Executor, LocalExecutor
@@ -66,7 +67,7 @@ def start_engine(
             plan.chunks.cache.clear()
         threads = max(1, options.num_threads)
         executor = WorkerExecutor(assigner, stream, plan, *user_code, options.num_workers, threads)
-    sizes = _task_sizes(plan, order, cache_size, options, stream is not None, owners is not None)
+    sizes = _task_sizes(plan, order, cache_size, options, source, owners is not None)
     return Engine(executor, plan, order, sizes, _counters(source, plan, options), options.timeout)
 
 
@@ -87,9 +88,10 @@ def _task_sizes(
     order: Order,
     cache_size: int,
     options: Options,
-    is_stream: bool,
+    source: Source | None,
     has_owners: bool,
 ) -> TaskSizes:
+    is_stream = source is None
     shares = min(options.readers, plan.width)
     if has_owners:
         shares = options.readers
@@ -103,6 +105,8 @@ def _task_sizes(
         )
     # A timeout applies to one batch, so that batch must not wait for a slow read of many.
     only_copies = plan.is_in_memory and not plan.transforms
+    # A list hands out references, so many of its records cost no more memory than a few.
+    only_collates = source is not None and is_listed(source) and not plan.transforms.record
     return TaskSizes(
         cache_size=cache_size,
         blocks=max(1, steps_per_message // cache_size),
@@ -112,7 +116,8 @@ def _task_sizes(
         shares=shares,
         reads_ahead=options.num_threads > 0,
         one_batch=is_stream and (options.readers > 1 or options.num_workers > 0),
-        reads_at_once=only_copies or (plan.reads_columns and options.timeout is None),
+        reads_at_once=only_copies
+        or ((plan.reads_columns or only_collates) and options.timeout is None),
         holds_text=any(dtype.hasobject for _, dtype in plan.specs),
     )
 

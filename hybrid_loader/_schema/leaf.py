@@ -23,7 +23,7 @@ from hybrid_loader._schema.values import (
     to_array,
 )
 
-_dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
+_dtype = operator.attrgetter("dtype")
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
@@ -81,8 +81,13 @@ class Leaf:
         if kinds <= NUMBERS or kinds == {list}:
             return self.conform(list(values))
         plain = all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds)
-        if plain and len(set(map(_dtype, values))) == len(set(map(_shape, values))) == 1:
-            return self.conform(np.array(values))
+        if plain and len(set(map(_dtype, values))) == 1:
+            try:
+                stacked = np.array(values)
+            except ValueError:
+                pass  # Their shapes differ.
+            else:
+                return self.conform(stacked)
         return np.stack([self._conform(value, lead=0) for value in values])
 
     def conform(self, rows: Any) -> np.ndarray:

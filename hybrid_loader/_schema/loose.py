@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ NEEDS_ONE_FORM = (
 )
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _KEPT = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
+_nbytes = operator.attrgetter("nbytes")
 
 
 class Loose(NamedTuple):
@@ -36,11 +38,19 @@ def loosen(batch: Any, schema: Schema | None, x64: bool) -> Loose:
     """
     if batch is None:
         raise MismatchError("collate returned None. Check that it returns its result.")
+    if type(batch) is dict and all(map(_is_kept, batch.values())):
+        copied = dict(zip(batch, map(np.ndarray.copy, batch.values()), strict=True))
+        return Loose(copied, sum(map(_nbytes, copied.values())))
     converter = _Converter(x64)
     if schema is not None and not _is_flat(batch):
         with contextlib.suppress(MismatchError):
             batch = schema.treedef.unflatten(map(_stacked, schema.flatten(batch)))
     return Loose(converter.convert(batch, ()), converter.nbytes)
+
+
+def _is_kept(node: Any) -> bool:
+    """True for an array that needs no conversion."""
+    return type(node) is np.ndarray and node.dtype in _KEPT
 
 
 def _is_flat(batch: Any) -> bool:
@@ -60,7 +70,7 @@ class _Converter:
         self._x64, self.nbytes = x64, 0
 
     def convert(self, node: Any, path: tuple[Any, ...]) -> Any:
-        if type(node) is np.ndarray and node.dtype in _KEPT:
+        if _is_kept(node):
             self.nbytes += node.nbytes
             return node.copy()
 

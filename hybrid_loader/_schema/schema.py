@@ -79,6 +79,12 @@ class Schema:
     def _example(self) -> Any:
         return self.treedef.unflatten([0] * len(self.leaves))
 
+    @functools.cached_property
+    def _keys(self) -> list[Any] | None:
+        """The key of each leaf, if a record is a dict with no nesting."""
+        is_flat = type(self._example) is dict and all(x == 0 for x in self._example.values())
+        return [leaf.path[0].key for leaf in self.leaves] if is_flat else None
+
     def refuse_host_only(self, where: str) -> None:
         for leaf in self.leaves:
             if leaf.host_only:
@@ -146,8 +152,10 @@ class Schema:
         try:
             if self._has_dataclasses:
                 return list(dataclass_nodes.columns(self._example, records))
+            if self._keys and _are_dicts(records, len(self._keys)):
+                return [[record[key] for record in records] for key in self._keys]
             flat = list(map(self.treedef.flatten_up_to, records))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, KeyError):
             flat = list(map(self.flatten, records))
         return zip(*flat, strict=True)
 
@@ -210,6 +218,10 @@ def plain_columns(tree: Any) -> Any:
 
 def _from_example(example: Any, leaves: tuple[Leaf, ...]) -> Schema:
     return Schema(jax.tree.structure(example), leaves)
+
+
+def _are_dicts(records: Sequence[Any], length: int) -> bool:
+    return set(map(type, records)) == {dict} and set(map(len, records)) == {length}
 
 
 def _refuse_none(tree: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._core import buffers
-from hybrid_loader._core.copies import copy_record, is_mapped
+from hybrid_loader._core.copies import copy_each, copy_record, is_mapped
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._schema.schema import plain_columns
 from hybrid_loader._schema.tables import without_tables
@@ -62,7 +62,7 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
     if isinstance(result, list):
         if len(result) != count:
             raise CountError(f"{len(result)} records", count)
-        return map(copy_record, result) if copy else iter(result)
+        return copy_each(result) if copy else iter(result)
     if isinstance(result, Iterator):
         # Always copies, since a generator may fill one buffer again for its next record.
         return _exactly(map(copy_record, result), count)

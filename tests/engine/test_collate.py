@@ -102,6 +102,23 @@ def test_workers_skipping_and_resume_work_as_ever(workers):
     assert TEXTS[caught.value.index] == [1]
 
 
+@pytest.mark.parametrize("bad", [0, 9, 21, 40, 63])
+def test_every_batch_before_a_bad_record_arrives_and_the_source_is_unchanged(bad):
+    def collate(records):
+        assert all(x[0] != bad for x in records)
+        firsts = np.array([x[0] for x in records])
+        for record in records:
+            record[1:] = -1
+        return {"firsts": firsts}
+
+    source, found = [np.full(2 + number % 3, number, np.int32) for number in range(64)], []
+    with pytest.raises(hl.RecordError) as caught:
+        for batch in hl.Loader(source, 2, collate=collate):
+            found += batch["firsts"].tolist()
+    assert (found, caught.value.index) == (list(range(bad - bad % 2)), bad)
+    assert all((x == number).all() for number, x in enumerate(source))
+
+
 def test_a_batch_is_the_users_own_and_no_integer_changes():
     constant = np.zeros(3, np.int32)
     for batch in hl.Loader(range(4), 2, collate=lambda records: constant):

@@ -1,5 +1,7 @@
 """One call of `hl.prepare`: finish the folder if need be, check it, and open it."""
 
+import collections
+import concurrent.futures
 import contextlib
 import warnings
 from concurrent.futures import Executor, Future
@@ -18,7 +20,7 @@ from hybrid_loader._prepare.progress import showing_progress
 from hybrid_loader._prepare.reading import Supplier
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._prepare.units import unit_edges
-from hybrid_loader._prepare.work import UnitSettings, do_unit
+from hybrid_loader._prepare.work import UnitSettings, do_unit, start_unit
 from hybrid_loader._prepare.workers import LocalWorkers, Sent
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage.shared_work import share_work
@@ -26,6 +28,7 @@ from hybrid_loader._storage.shared_work import share_work
 _MOST_IN_FLIGHT = 1024
 """The most units at a time for an executor that does not tell its size, such as a cluster's."""
 _UNITS_CHECKED = 64
+_LAST_WRITE_SECONDS = 30
 
 
 class Run:
@@ -68,7 +71,8 @@ class Run:
             x for x in names if x != OWN_FOLDER and not (plan and PART.fullmatch(x))
         )
         size = executor and internals.executor_size(executor)
-        in_flight = 1 if executor is None else size + 1 if size else _MOST_IN_FLIGHT
+        # With no executor, one unit is being written while the next is computed.
+        in_flight = 2 if executor is None else size + 1 if size else _MOST_IN_FLIGHT
         # If no unit is stored yet, make a new plan, so that the user may have corrected `fn`.
         done = [x for x in layout.units.names() if x.endswith(".json")] if plan else []
         if plan and done:
@@ -122,18 +126,23 @@ class Run:
         sent = Sent(settings, "fn")
         supplier = Supplier(source) if executor else None
         theirs = set(numbers)
+        writing = collections.deque[Future[None]](maxlen=2)
 
-        def start(name: str) -> Future[None] | None:
+        def start(name: str) -> Future[None]:
             theirs.discard(name)
             number = numbers[name]
             indices = range(*edges[number : number + 2])
             if executor and supplier:
                 return executor.submit(do_unit, sent, supplier.inputs_for(indices), number, indices)
-            do_unit(sent, Sent(self._checker.inputs, "the source"), number, indices)
-            return None
+            writing.append(start_unit(settings, self._checker.inputs, number, indices))
+            return writing[-1]
 
-        with showing_progress(len(numbers), "units") as show:
-            share_work(self._layout.units, list(numbers), start, in_flight=in_flight, progress=show)
+        options: dict[str, Any] = {"in_flight": in_flight, "one_by_one": executor is None}
+        try:
+            with showing_progress(len(numbers), "units") as show:
+                share_work(self._layout.units, list(numbers), start, progress=show, **options)
+        finally:  # After an error or Ctrl-C, keep the work that is almost stored.
+            concurrent.futures.wait(writing, _LAST_WRITE_SECONDS)
         return theirs
 
     def _refuse_skipped(self, stored: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from hybrid_loader._core.errors import FILTERED, MismatchError, Raised, describe, is_skippable
@@ -13,9 +14,10 @@ from hybrid_loader._prepare.forms import Form
 from hybrid_loader._prepare.layout import Layout, unit_name
 from hybrid_loader._prepare.parts import PartWriter
 from hybrid_loader._prepare.reading import Inputs
-from hybrid_loader._prepare.samples import SPREAD, SampleChooser
+from hybrid_loader._prepare.samples import SPREAD, Sample, SampleChooser
 from hybrid_loader._prepare.units import BATCH_RECORDS
 from hybrid_loader._prepare.workers import Sent
+from hybrid_loader._storage.threads import in_thread
 from hybrid_loader._storage.url_errors import shown
 
 _BATCH_BYTES = 2**26
@@ -41,8 +43,13 @@ class UnitSettings:
 
 def do_unit(settings: Sent, inputs: Sent, number: int, indices: range) -> None:
     """Stores a unit's results, and then the summary that marks it as done."""
-    with settings.value.function.running():
-        _Unit(settings.value, inputs.value, number, indices).run()
+    start_unit(settings.value, inputs.value, number, indices).result()
+
+
+def start_unit(settings: UnitSettings, inputs: Inputs, number: int, indices: range) -> Future[None]:
+    """Like `do_unit`, but it leaves the last writes to another thread, and returns their future."""
+    with settings.function.running():
+        return _Unit(settings, inputs, number, indices).run()
 
 
 def _unstorable(inputs: Inputs, first: int, last: int, error: MismatchError) -> Exception:
@@ -63,7 +70,7 @@ class _Unit:
         self._skipped: list[int] = []
         self._first_error: str | None = None
 
-    def run(self) -> None:
+    def run(self) -> Future[None]:
         if self._function.batched:
             for batch in self._batches():
                 self._do_batch(batch)
@@ -76,9 +83,12 @@ class _Unit:
         except Exception:
             parts.result()
             raise
+        return in_thread(lambda: self._write_summary(parts.result(), samples))
+
+    def _write_summary(self, parts: list[dict[str, Any]], samples: list[Sample]) -> None:
         summary = {
             "plan": self._settings.plan,
-            "parts": parts.result(),
+            "parts": parts,
             "form": self._writer.form,
             "skipped": sorted(self._skipped),
             "error": self._first_error,

@@ -28,6 +28,7 @@ def share_work(
     start: Callable[[str], Any],
     *,
     in_flight: int = 1,
+    one_by_one: bool = False,
     progress: Callable[[int], None] = lambda done: None,
 ) -> None:
     """Returns once each of `units` is a file in `folder`, whichever process has written it.
@@ -45,6 +46,7 @@ def share_work(
             Now and then two processes do the same unit, so both must write the same result.
             The first error is raised here, and futures that have not begun are cancelled.
         in_flight: The most futures that are unfinished at a time.
+        one_by_one: Claim a unit only when it can start, for a `start` that does most of the work.
         progress: It is called with the number of units that are known to be done, by anyone.
     """
     unfinished = _Unfinished(folder, units)
@@ -58,7 +60,7 @@ def share_work(
     with contextlib.closing(Claims(folder)) as claims, contextlib.ExitStack() as stack:
         stack.callback(lambda: [future.cancel() for future in running])
         while unfinished.names:
-            count = min(in_flight - len(running), len(untried))
+            count = min(in_flight - len(running), 1 if one_by_one else in_flight, len(untried))
             if chosen := [untried.popleft() for _ in range(count)]:
                 mine, taken = _acquire(chosen, claims, unfinished)
                 if taken and untried:

@@ -253,7 +253,8 @@ KILLS = """
 
     rng = random.Random(0)
     text, folder, options = json.loads(os.environ["ARGUMENTS"])
-    for most_calls in [200, 200], [200, 200], [20, 0, 0]:
+    # After 250 calls a process is in its third unit, so it has stored one.
+    for most_calls in [500, 200], [200, 200], [20, 0, 0]:
         os.waitpid(start(list_done, folder, options), 0)
         moments = [(x and rng.randint(x // 2, x), rng.uniform(0, 0.05)) for x in most_calls]
         pids = [start(prepare, text, folder, options, *moment) for moment in moments]

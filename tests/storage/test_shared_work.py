@@ -51,6 +51,17 @@ def test_one_process_does_the_missing_units_in_order(tmp_path):
     assert sorted(os.listdir(tmp_path)) == UNITS
 
 
+def test_one_by_one_leaves_the_next_unit_to_others_until_it_starts(tmp_path):
+    folder, held = folder_at(tmp_path, what="test"), []
+
+    def work(unit):
+        held.append(sum(".beat" not in name for name in (folder / claims.CLAIMS).names()))
+        folder.write(unit, b"", durable=False)
+
+    share_work(folder, UNITS, work, in_flight=2, one_by_one=True)
+    assert held == [1] * 12
+
+
 def test_callers_at_once_do_each_unit_once_and_all_wait_for_the_end(place):
     folder, log = folder_at(*place, what="test"), []
 

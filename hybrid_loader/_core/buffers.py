@@ -16,8 +16,11 @@ import numpy as np
 
 POOLED_BYTES = 2**17
 """The smallest array whose memory is reused."""
-_SPARE = 4
-"""How many free buffers to keep of each size: enough that a steady loop allocates none."""
+_SPARE, _SPARE_BYTES = 4, 2**26
+"""How many free buffers to keep of each size: this number, or more if they fit in these bytes.
+
+That is enough that a steady loop allocates none, even with a block for each of several chains.
+"""
 _SIZES = 16
 """The pool is emptied when it would have buffers of more sizes than this."""
 _ALIGNMENT = 64
@@ -40,7 +43,8 @@ class Buffers:
             return np.empty(shape, dtype)
         if size not in self._spare and len(self._spare) >= _SIZES:
             self.clear()
-        spare = self._spare.setdefault(size, collections.deque(maxlen=_SPARE))
+        most = max(_SPARE, _SPARE_BYTES // size)
+        spare = self._spare.setdefault(size, collections.deque(maxlen=most))
         try:
             memory = spare.pop()
         except IndexError:

@@ -28,9 +28,6 @@ It returns this process's rows of the leaves and the mask, as [blocks, steps, ro
 first step that each block lacks.
 """
 
-_STEP, _DEVICE, _TAKEN, _HEADER, _WORDS = 2, 3, 4, 5, 8
-"""Places in the callback's uint32 argument, which starts with the two words of the seed."""
-
 
 class HostSupply:
     """Supplies blocks from the host, either into a state's cache or directly to a loop."""
@@ -82,11 +79,11 @@ class HostSupply:
         request = BlockRequest(Purpose.STEPS, self.cache_size, steps, usable)
 
         def is_stale(words: jax.Array, header: jax.Array) -> jax.Array:
-            step = _step_of(words)
+            step = refill.step_of(words)
             return ~self._is_own(header) | (step < header[..., 1]) | (step > header[..., 2] - steps)
 
         def update(device: Any, seed: Any, step: Any, cache: Cache) -> Cache:
-            words = _pack(seed, step, device, np.uint32(0))
+            words = refill.pack(seed, step, device, np.uint32(0))
             return refill.refilled(self._reader(request), is_stale, words, cache)
 
         leads = (REPLICATED, REPLICATED, self._leads)
@@ -107,7 +104,7 @@ class HostSupply:
         """
 
         def update(device: Any, seed: Any, step: Any, taken: Any, cache: Cache) -> Cache:
-            words = _pack(seed, step, device, taken)
+            words = refill.pack(seed, step, device, taken)
             return refill.overwritten(self._reader(request), words, cache)
 
         room = Cache(cache.header, cache.arrays or self.empty_cache(request.steps).arrays)
@@ -167,17 +164,17 @@ class HostSupply:
         pure = self._pure or request.purpose is not Purpose.STEPS
         found, (*leaves, mask) = call_host(callback, result, argument, pure=pure)
 
-        identity, step = self._identities().start + self.origin_of(header), _step_of(words)
+        identity, step = self._identities().start + self.origin_of(header), refill.step_of(words)
         is_block = (found[..., 0] == identity) & (found[..., 1] == step) & (found[..., 2] > step)
         failed = jnp.stack([identity, *[jnp.full_like(identity, -1)] * 2], -1)
         found = jnp.where(is_block[..., None], found, failed)
         return vary_like(Cache(found, (*leaves, mask & is_block[..., None, None])), argument)
 
     def _on_host(self, request: BlockRequest, devices: int, argument: np.ndarray) -> Cache:
-        words, chains = argument.reshape(-1, _WORDS), argument.shape[:-1]
-        device, headers = int(words[0, _DEVICE]), words[:, _HEADER:].astype(np.int32)
-        origins, starts = self.origin_of(headers), _step_of(words)
-        columns = join_seed(words), starts, origins, words[:, _TAKEN]
+        words, chains = argument.reshape(-1, refill.WORDS), argument.shape[:-1]
+        device, headers = int(words[0, refill.DEVICE]), words[:, refill.HEADER :].astype(np.int32)
+        origins, starts = self.origin_of(headers), refill.step_of(words)
+        columns = join_seed(words), starts, origins, words[:, refill.TAKEN]
         positions = tuple(map(BlockStart, *(column.tolist() for column in columns)))
 
         def shard(array: np.ndarray) -> np.ndarray:
@@ -192,17 +189,3 @@ class HostSupply:
             arrays, stops = self._shared((request, positions), device, devices, fetch)
         headers = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
         return Cache(headers.reshape(*chains, 3), tuple(map(shard, arrays)))
-
-
-def _pack(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
-    """Packs these into one array, as each argument of a callback costs tens of microseconds."""
-    words = seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)
-    # `stack` would refuse to join words that are sharded on an Explicit axis with replicated ones.
-    places = lax.iota(np.uint32, len(words))
-    return functools.reduce(
-        jnp.add, (jnp.where(places == n, word, 0) for n, word in enumerate(words))
-    )
-
-
-def _step_of(words: Any) -> Any:
-    return words[..., _STEP].astype(np.int32)

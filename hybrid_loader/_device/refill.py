@@ -5,6 +5,7 @@ chains. No loop's exit condition here depends on a callback's result, since a TP
 garbage after a callback has raised.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,10 +25,27 @@ A shared callback has to stack the blocks on the host. For large blocks, that ta
 callback for each chain.
 """
 
+STEP, DEVICE, TAKEN, HEADER, WORDS = 2, 3, 4, 5, 8
+"""Places in a callback's argument, which is the words (the seed first) and then the header."""
+
 Read = Callable[[int, jax.Array, jax.Array], Cache]
 """Reads blocks, given the total number of chains, their words and their current headers."""
 IsStale = Callable[[jax.Array, jax.Array], jax.Array]
 """Given the words and the headers, says for each chain whether its cache lacks the step."""
+
+
+def pack(seed: Any, step: Any, device: Any, taken: Any) -> jax.Array:
+    """Packs these into one array, as each argument of a callback costs tens of microseconds."""
+    words = seed[0], seed[1], step.astype(np.uint32), device, taken.astype(np.uint32)
+    # `stack` would refuse to join words that are sharded on an Explicit axis with replicated ones.
+    places = lax.iota(np.uint32, len(words))
+    return functools.reduce(
+        jnp.add, (jnp.where(places == n, word, 0) for n, word in enumerate(words))
+    )
+
+
+def step_of(words: Any) -> Any:
+    return words[..., STEP].astype(np.int32)
 
 
 def refilled(read: Read, is_stale: IsStale, words: jax.Array, cache: Cache) -> Cache:
@@ -110,12 +128,16 @@ def _on_own_chains(split: Any, fn: Callable[..., Cache], *args: Any) -> Cache:
 
 
 def _refill_one_by_one(read: Read, stale: jax.Array, words: jax.Array, cache: Cache) -> Cache:
-    """Writes each stale chain's block in place, and leaves the other chains' blocks untouched."""
-    chains = stale.shape
+    """Writes each stale chain's block in place, and leaves the other chains' blocks untouched.
+
+    It goes in the order of their steps, so that a stream does not have to rewind for each chain.
+    """
+    chains, steps = stale.shape, step_of(words).reshape(-1)
 
     def refill_one(carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
         left, cache = carry
-        first = lax.argmax(left, 0, jnp.int32)
+        earliest = jnp.where(left, steps, steps.max()).min()
+        first = lax.argmax(left & (steps == earliest), 0, jnp.int32)
         chain = [first // math.prod(chains[axis + 1 :]) % size for axis, size in enumerate(chains)]
 
         block = read(stale.size, words[tuple(chain)], cache.header[tuple(chain)])

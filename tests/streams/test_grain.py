@@ -185,7 +185,9 @@ def test_a_wrong_position_is_refused_where_it_shows_and_never_affects_another_pa
     assert views.scan(loader, 25)[0].ravel().tolist() == flat(loader.iterate()) == list(range(100))
 
 
-def test_many_chains_at_different_steps_read_about_what_they_use():
+@pytest.mark.parametrize("joint_bytes", [2**22, 0], ids=["one callback", "one for each"])
+def test_many_chains_at_different_steps_read_about_what_they_use(monkeypatch, joint_bytes):
+    monkeypatch.setattr("hybrid_loader._device.refill._JOINT_BLOCK_BYTES", joint_bytes)
     source, steps = Numbers(10**6), 100 * np.random.default_rng(0).permutation(80)
     loader = hl.Loader(stream(source), 2, cache_size=10)
     chains = jax.vmap(lambda step: loader.init_state(step=step))(steps)

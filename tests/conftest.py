@@ -1,7 +1,11 @@
-import compileall
 import gc
 import importlib.metadata
 import os
+import sys
+
+# Without bytecode files, each of the tests' processes would compile all its imports anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.dont_write_bytecode = False
 
 # The tests compile thousands of tiny programs, and run each once.
 os.environ["XLA_FLAGS"] = (
@@ -13,14 +17,13 @@ if importlib.metadata.version("jax").startswith("0.10."):  # Later ones refuse t
 
 import pytest
 
-from tests import views
+from tests import forks, views
 from tests.helpers import ROOT
 from tests.s3_server import serve_bucket
 
 
 def pytest_sessionstart():
-    """With PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile the package anew."""
-    compileall.compile_dir(ROOT / "hybrid_loader", quiet=2)
+    gc.set_threshold(10_000)  # Imports and JAX's tracing make very many objects.
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +31,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_examples.py")
 
 
-def pytest_collection_finish():
-    """Spares the garbage collector the imported libraries, and JAX's short-lived objects."""
-    gc.freeze()
-    gc.set_threshold(10_000)
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("slow") for item in session.items):
+        os.environ["PYTHONPATH"] = str(ROOT)
+        forks.start_server()
+    gc.freeze()  # Spare the garbage collector the imported libraries.
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    with pytest.MonkeyPatch.context() as patch:
+        if "slow" in marks and "spawns" not in marks:
+            forks.fork_instead_of_spawning(patch)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,26 +1,25 @@
-"""Real processes to kill, forked from one script so that the package is imported only once."""
+"""Real processes to kill, forked from one that has no threads."""
 
 import collections
 import contextlib
-import json
 import multiprocessing
 import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-from tests.helpers import eventually, finish, start_python
+from tests.forks import run_forked
+from tests.helpers import eventually
 
 
 def run_in_script(function, *arguments):
     """Calls `function` in a new process, which has no threads and so may fork."""
-    code = (
-        f"import json, sys; from {function.__module__} import {function.__name__} as run; "
-        "run(*json.loads(sys.argv[1]))"
-    )
-    finish(start_python("-c", code, json.dumps(arguments)), seconds=400)
+    code = f"from {function.__module__} import {function.__name__} as run; run(*{arguments!r})"
+    with tempfile.TemporaryDirectory() as folder:
+        run_forked(Path(folder), code)
 
 
 @contextlib.contextmanager

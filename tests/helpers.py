@@ -1,14 +1,11 @@
 """Sources and tools that many tests share. Workers import this module too."""
 
-import multiprocessing
 import os
-import runpy
 import subprocess
 import sys
 import textwrap
 import threading
 import time
-import warnings
 from pathlib import Path
 
 import grain
@@ -97,13 +94,19 @@ def _deprecations_as_errors():
     return ",".join(f"error::{kind}:{module}" for kind in kinds for module in modules)
 
 
-def start_python(*args, devices=1, optimize=False, **options):
+def environment(devices=1, optimize=False):
     """With `optimize`, XLA compiles as it does for users, and not with conftest's quick flags."""
     quick = "" if optimize else os.environ.get("XLA_FLAGS", "")
     flags = f"{quick} --xla_force_host_platform_device_count={devices}".lstrip()  # The last wins.
     env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
     env["PYTHONWARNINGS"] = _deprecations_as_errors()
     env.pop("PJRT_NPROC", None)
+    return env
+
+
+def start_python(*args, devices=1, optimize=False, **options):
+    """A new interpreter. `tests.forks` starts a script two seconds sooner."""
+    env = environment(devices, optimize)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(
         [sys.executable, *map(str, args)], env=env, text=True, **pipes | options
@@ -130,27 +133,6 @@ def write_script(folder, body):
 
 def run_script(folder, body, **options):
     return finish(start_python(write_script(folder, body), **options))
-
-
-def run_forked(script):
-    """Runs a script in its folder, in a fork of a process that has only imported the package.
-
-    That saves the imports, which take longer than most pages of the docs.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hybrid_loader"])
-    process = context.Process(target=_run_as_main, args=[script])
-    process.start()
-    process.join(280)
-    process.kill()
-    assert process.exitcode == 0, "The script failed or hung. See the captured stderr."
-
-
-def _run_as_main(script):
-    for kind in DeprecationWarning, FutureWarning:
-        warnings.filterwarnings("error", category=kind, module="__main__|hybrid_loader")
-    os.chdir(script.parent)
-    runpy.run_path(str(script), run_name="__main__")
 
 
 class Keep(grain.transforms.Filter):

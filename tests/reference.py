@@ -1,5 +1,6 @@
 """The order again, one row at a time in Python's own integers, and batches from it."""
 
+import functools
 import math
 
 import jax
@@ -18,6 +19,7 @@ def salted(x, number):
     return mix((x + (number + 1) * 0x9E3779B9) % WORD)
 
 
+@functools.lru_cache(1024)
 def key_of(seed, *words):
     high, low = divmod(seed, WORD)
     for word in words:
@@ -26,6 +28,7 @@ def key_of(seed, *words):
     return high, low
 
 
+@functools.lru_cache(2**16)
 def shuffled(seed, epoch, position, size, use=1):
     high, low = key_of(seed, use, epoch % WORD)
     bits = max(1, (size - 1).bit_length() // 2)

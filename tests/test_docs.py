@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import ROOT, finish, run_forked, start_python
+from tests.forks import ForkedScript
+from tests.helpers import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
@@ -42,7 +43,7 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     if page == "README.md":  # One page runs exactly as it does for users.
         finish(start_python("page.py", cwd=tmp_path, devices=4, optimize=True))
     else:
-        run_forked(tmp_path / "page.py")
+        finish(ForkedScript(tmp_path / "page.py", cwd=tmp_path, devices=4), seconds=280)
 
 
 def test_the_examples_in_docstrings_hold():

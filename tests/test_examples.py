@@ -6,6 +6,7 @@ from pydoc_data import topics as pydoc_topics
 import numpy as np
 import pytest
 
+from tests.forks import ForkedScript
 from tests.helpers import ROOT, finish, start_python
 from tests.prepare.tools import as_gzip
 from tests.s3_server import serve_bucket
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.slow
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
-def run(name, *args, optimize=True):
-    return finish(start_python(ROOT / "examples" / name, *args, optimize=optimize), seconds=280)[0]
+def run(name, *args, optimize=True, start=ForkedScript):
+    return finish(start(ROOT / "examples" / name, *args, optimize=optimize), seconds=280)[0]
 
 
 def numbers(text, label):
@@ -66,8 +67,10 @@ def test_parquet_trains_a_classifier():
 
 
 def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path, monkeypatch):
-    texts = [x for x in pydoc_topics.topics["specialnames"].splitlines() if len(x) > 40]
-    records = [{"text": x} for x in itertools.islice(itertools.cycle(texts), 3000)]
+    # 95% of these fill 80 batches. A last, shorter scan would compile the model twice more.
+    text = " ".join(pydoc_topics.topics["specialnames"].split()).encode("ascii", "ignore").decode()
+    texts = itertools.cycle(re.findall(".{64}", text))
+    records = [{"text": x} for x in itertools.islice(texts, 2680)]
     with serve_bucket() as bucket:
         for number in range(3):
             bucket.put(f"text/{number}.jsonl.gz", as_gzip(records[number::3]))
@@ -75,12 +78,11 @@ def test_a_language_model_trains_from_a_bucket_and_resumes_bit_for_bit(tmp_path,
         monkeypatch.setenv("FSSPEC_S3_ENDPOINT_URL", bucket.options["endpoint_url"])
         args = "--text", f"{bucket.url}/text/*.jsonl.gz", "--tokens", f"{bucket.url}/tokens"
         args += "--checkpoints", tmp_path
-        process = start_python(
-            ROOT / "examples/language_model.py", *args, "--die-at", 80, optimize=True
-        )
-        killed, resumed = finish(process, code=-9)[0], run("language_model.py", *args)
+        process = ForkedScript(ROOT / "examples/language_model.py", *args, "--die-at", 80)
+        killed = finish(process, code=-9)[0]
+        resumed = run("language_model.py", *args, optimize=False)
     (first, total), (second, _) = numbers(killed + resumed, "tokenised")
-    assert first >= total == 3000 and second < 50
+    assert first >= total == 2680 and second < 50
     _, unsaved = re.findall("step .*", killed)
     assert unsaved.startswith("step 80:") and re.findall("step .*", resumed)[0] == unsaved
     assert numbers(resumed, "perplexity")[0][0] < 20
@@ -96,7 +98,7 @@ def test_fine_tuning_compiles_few_shapes_and_resumes_in_mid_epoch():
 
 
 def test_sharded_evaluation_equals_numpy():
-    expected, *found = numbers(run("evaluate.py", optimize=False), "accuracy")
+    expected, *found = numbers(run("evaluate.py", optimize=False, start=start_python), "accuracy")
     assert found == [expected] * 2
     assert expected[1] == 1003
 

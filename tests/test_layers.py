@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, run_script
+from tests.helpers import ROOT
 
 ROWS = [
     {"_core"},
@@ -86,15 +86,3 @@ def test_only_one_file_uses_what_is_private_to_others():
     assert [name for name, text in TEXTS.items() if private_uses(text)] == [
         "hybrid_loader._core.internals"
     ]
-
-
-@pytest.mark.slow
-def test_optional_libraries_are_not_imported(tmp_path):
-    out, _ = run_script(
-        tmp_path,
-        """
-        list(hl.Loader([{"a": [1, 2]}], 1))
-        print({"torch", "datasets", "h5py", "PIL", "flax", "tqdm", "xarray"} & set(sys.modules))
-        """,
-    )
-    assert out.strip() == "set()"

@@ -49,6 +49,7 @@ def report(number, received):
 
 
 @pytest.mark.slow
+@pytest.mark.spawns
 def test_a_worker_is_ours_to_start_to_read_from_and_to_clean_up(tmp_path):
     (tmp_path / "boot.py").write_text("import os; os.environ['BOOTED'] = 'yes'")
     reports = grain.MapDataset.range(2).map(functools.partial(report, received=tmp_path / "got"))

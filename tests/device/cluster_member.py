@@ -148,3 +148,4 @@ def resumed_run():
 
 (first_run if count == 2 else resumed_run)()
 print(json.dumps(report))
+jax.distributed.shutdown()

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from tests import reference
+from tests.forks import ForkedScript
 from tests.helpers import finish, start_python, write_script
 
-pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 SHUFFLED = reference.indices(21, 8, 6, shuffle=True)
 
 
@@ -22,9 +23,11 @@ def free_port():
 
 def run_cluster(count, checkpoint):
     port, script = free_port(), Path(__file__).with_name("cluster_member.py")
+    # Forks share a hash seed and their addresses, which could make their programs agree by luck.
+    starts = [start_python, ForkedScript] if count == 2 else [ForkedScript] * count
     members = [
-        start_python(script, port, count, index, checkpoint, devices=4 // count)
-        for index in range(count)
+        start(script, port, count, index, checkpoint, devices=4 // count)
+        for index, start in enumerate(starts)
     ]
     try:
         return [json.loads(finish(member)[0].splitlines()[-1]) for member in members]

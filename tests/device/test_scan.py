@@ -15,6 +15,7 @@ from jax import NamedSharding, P
 
 import hybrid_loader as hl
 from tests import reference, views
+from tests.forks import run_forked
 from tests.helpers import Numbers, columns, failing, run_script
 
 DATA = columns(23)
@@ -255,7 +256,7 @@ def test_outside_jit_no_program_has_a_callback_or_a_branch_and_a_second_run_comp
         loader.map(jax.numpy.arctan)
         print(sum(name.endswith("cache_misses") for name in events))
     """
-    assert int(run_script(tmp_path, body)[0]) > 0
+    assert int(run_forked(tmp_path, body)[0]) > 0
     texts = [path.read_text() for path in (tmp_path / "ir").iterdir()]
     assert sum("atan" in text for text in texts) >= 3
     assert not any(re.search(r"custom_call @\w*callback|stablehlo\.(case|if)", x) for x in texts)
@@ -273,7 +274,7 @@ def test_a_program_lowers_to_the_same_text_in_every_run(tmp_path):
             for program in loader.next, epoch:
                 print(jax.jit(program).lower(loader.init_state()).as_text())
     """
-    first, second = (run_script(tmp_path, body)[0] for _ in range(2))
+    first, second = (run(tmp_path, body)[0] for run in (run_forked, run_script))
     assert "callback" in first and first == second
 
 

@@ -12,7 +12,8 @@ from jax import lax
 import hybrid_loader as hl
 from hybrid_loader._device import refill
 from tests import reference, views
-from tests.helpers import BATCH, SIZE, Numbers, columns, run_script
+from tests.forks import run_forked
+from tests.helpers import BATCH, SIZE, Numbers, columns
 from tests.views import assert_same
 
 DATA = {**columns(SIZE), "too large to bake in": np.ones((SIZE, 128), np.uint8)}
@@ -256,7 +257,7 @@ def test_without_jit(kind):
 
 @pytest.mark.slow
 def test_with_x64_the_order_stays_and_nothing_narrows(tmp_path):
-    run_script(
+    run_forked(
         tmp_path,
         """
         jax.config.update("jax_enable_x64", True)

@@ -4,6 +4,7 @@ import pytest
 
 import hybrid_loader as hl
 from tests import views
+from tests.forks import run_forked
 from tests.helpers import columns, run_script
 from tests.views import assert_same
 
@@ -91,7 +92,8 @@ def test_a_host_callback_must_return_the_same_form(view, result):
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.slow
 def test_jax_inside_a_callback_or_a_record_transform_does_not_deadlock(tmp_path, devices):
-    run_script(
+    # With several devices, importing the package must reserve spare threads.
+    (run_script if devices > 1 else run_forked)(
         tmp_path,
         f"""
         import faulthandler

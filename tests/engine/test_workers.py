@@ -15,6 +15,7 @@ import pytest
 
 import hybrid_loader as hl
 from tests import helpers, views
+from tests.forks import run_forked
 from tests.helpers import Numbers, eventually, run_script
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,7 @@ def test_workers_start_once_serve_every_epoch_seek_and_chain_and_draw_their_own_
     assert not any(map(psutil.pid_exists, map(int, seen)))
 
 
+@pytest.mark.spawns
 def test_a_worker_stays_off_the_accelerator_and_gives_pytorch_one_thread(monkeypatch):
     torch = pytest.importorskip("torch")
 
@@ -68,6 +70,7 @@ DEATHS = {
 }
 
 
+@pytest.mark.spawns
 def test_a_dead_worker_is_an_error_and_asking_again_works(tmp_path):
     deaths, order = DEATHS, tmp_path / "die"
 
@@ -269,6 +272,7 @@ def test_blocks_larger_than_dev_shm_still_arrive(tmp_path):
     subprocess.run([*shrink, sys.executable, script], check=True, timeout=200)
 
 
+@pytest.mark.spawns
 def test_a_memmap_whose_file_is_replaced_never_gives_the_new_data(tmp_path):
     np.save(tmp_path / "old.npy", np.arange(4))
     np.save(tmp_path / "new.npy", 100 + np.arange(4))
@@ -293,7 +297,7 @@ def test_a_memmap_whose_path_leads_elsewhere_by_now_gives_its_own_data(tmp_path)
 
 
 def test_a_full_temporary_folder_is_named_with_the_remedy(tmp_path):
-    out, _ = run_script(
+    out, _ = run_forked(
         tmp_path,
         """
         import resource, signal, tempfile

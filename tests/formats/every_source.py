@@ -250,7 +250,7 @@ def report(port, index, folder):
     found = {}
     for name, source in sources.items():
         with loader(source, shuffle=by_chunks(source), sharding=rows) as made:
-            batches = made.scan(views.emit, None, made.init_state(), steps=STEPS)[1][0]
+            batches, _ = next(made.stacks(STEPS))
         found[name] = [x.addressable_data(0).tolist() for x in jax.tree.leaves(batches)]
 
     found["row groups"], read = [], Footer.read
@@ -265,6 +265,7 @@ def report(port, index, folder):
     with hl.Loader(source, 8, shuffle=by_chunks(source), **options) as made:
         made.scan(views.emit, None, made.init_state())
     print(json.dumps(found))
+    jax.distributed.shutdown()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import run_script, write_array_record
+from tests.forks import run_forked
+from tests.helpers import write_array_record
 
 ITEMS = [bytes([i % 256]) * (i % 5) + b"\0" * (i % 2) for i in range(700)]
 
@@ -171,7 +172,7 @@ def test_a_bad_idx_file_is_named(folder, contents, cause):
 def test_files_stay_open_up_to_the_descriptor_limit_with_one_warning_past_it(tmp_path):
     for number in range(300):
         write_array_record(tmp_path / f"{number:03}", [b"%d" % number] * 3)
-    out, err = run_script(
+    out, err = run_forked(
         tmp_path,
         f"""
         import psutil, resource

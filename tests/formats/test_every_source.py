@@ -12,9 +12,10 @@ import pytest
 import hybrid_loader as hl
 from tests import views
 from tests.device.test_cluster import free_port
+from tests.forks import ForkedScript
 from tests.formats import every_source
 from tests.formats.every_source import SIZE, SOURCES, STEPS
-from tests.helpers import finish, start_python
+from tests.helpers import finish
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,7 @@ def test_ours_are_grain_sources_that_pickle_small(folder, name):
 
 
 @pytest.mark.slow
+@pytest.mark.spawns
 def test_two_workers(folder):
     """One pair reads all the sources, since each worker takes seconds to start."""
     sources, records = zip(*(make(folder) for make in SOURCES.values()), strict=True)
@@ -77,7 +79,7 @@ def test_workers_gather_in_bulk(folder, name, workers):
 @pytest.mark.slow
 def test_two_processes(folder):
     script, port = Path(every_source.__file__), free_port()
-    members = [start_python(script, port, index, folder) for index in range(2)]
+    members = [ForkedScript(script, port, index, folder) for index in range(2)]
     try:
         reports = [json.loads(finish(member)[0].splitlines()[-1]) for member in members]
     finally:

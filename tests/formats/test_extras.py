@@ -54,5 +54,9 @@ def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, library, extra
 @pytest.mark.slow
 def test_the_package_imports_none_of_them(tmp_path):
     others = ["pyarrow", "pandas", "polars", "zarr", "tqdm"]
-    out, _ = run_script(tmp_path, f"print(set({[*LIBRARIES, *others]}) & set(sys.modules))")
-    assert out.strip() == "set()"
+    body = f"""
+        print(set({[*LIBRARIES, *others]}) & set(sys.modules))
+        list(hl.Loader([dict(a=[1, 2])], 1))
+        print({{"torch", "datasets", "h5py", "PIL", "flax", "tqdm", "xarray"}} & set(sys.modules))
+    """
+    assert run_script(tmp_path, body)[0].split() == ["set()", "set()"]

@@ -9,6 +9,7 @@ import pytest
 import hybrid_loader as hl
 from hybrid_loader._engine import reading
 from tests import reference, views
+from tests.forks import run_forked
 from tests.helpers import BATCH, SIZE, Numbers, columns, records, run_script, write_array_record
 from tests.views import assert_same
 
@@ -108,7 +109,7 @@ def test_a_new_process_resumes_with_other_workers(tmp_path):
     loader = hl.Loader(np.arange(50), 4, shuffle=True, weights=np.ones(50), seed=3)
     saved = loader.save_state(loader.init_state(step=17))
     assert len(json.dumps(saved)) < 1024
-    out, _ = run_script(
+    out, _ = run_forked(
         tmp_path,
         f"""
         loader = hl.Loader(np.arange(50), 4, shuffle=True, weights=np.ones(50), num_workers=1)
@@ -238,4 +239,4 @@ def test_a_whole_state_from_another_process_never_brings_its_data_along(tmp_path
         file.write_bytes(pickle.dumps(jax.device_get(state)))
         print(batch[0])
         """
-    assert [int(run_script(tmp_path, script)[0]) for _ in range(2)] == [0, 104]
+    assert [int(run(tmp_path, script)[0]) for run in (run_forked, run_script)] == [0, 104]

@@ -17,6 +17,7 @@ import pytest
 import hybrid_loader as hl
 from hybrid_loader._engine.workers import messages
 from tests import helpers, views
+from tests.forks import run_forked
 from tests.helpers import Numbers, eventually, finish, run_script, start_python, write_script
 
 pytestmark = pytest.mark.slow
@@ -320,7 +321,7 @@ def test_workers_end_when_the_parent_is_killed_even_if_a_read_holds_the_gil(tmp_
 
 
 def test_a_forked_child_is_told_to_make_its_own_loader(tmp_path):
-    out, _ = run_script(
+    out, _ = run_forked(
         tmp_path,
         """
         import multiprocessing

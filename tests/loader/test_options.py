@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from tests.helpers import Numbers, columns, run_script, write_array_record
+from tests.forks import run_forked
+from tests.helpers import Numbers, columns, write_array_record
 
 CALLBACK = hl.HostCallback(lambda batch, mask: batch)
 STREAM = grain.MapDataset.range(9).to_iter_dataset(grain.ReadOptions(0, 0))
@@ -132,7 +133,7 @@ def test_the_default_cache_follows_the_manuals_table(tmp_path):
 
 @pytest.mark.slow
 def test_limits_are_refused_before_allocating(tmp_path):
-    out, _ = run_script(
+    out, _ = run_forked(
         tmp_path,
         """
         import resource, psutil
@@ -163,7 +164,7 @@ def test_limits_are_refused_before_allocating(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [0, 1])
 def test_a_block_that_memory_cannot_hold_says_what_to_lower(tmp_path, threads):
-    out, _ = run_script(
+    out, _ = run_forked(
         tmp_path,
         f"""
         import resource, psutil

@@ -13,6 +13,7 @@ import hybrid_loader as hl
 from hybrid_loader._prepare import run
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._storage import claims
+from tests.forks import run_forked
 from tests.helpers import run_script
 from tests.prepare.tools import (
     Counting,
@@ -127,10 +128,10 @@ def test_workers_run_a_lambda_from_a_script_with_no_guard(shards, alone, tmp_pat
     out, _ = run_script(
         tmp_path,
         f"""
-        import multiprocessing, signal, threading
+        import multiprocessing
         from tests.prepare.tools import tokenize
         print("the script runs")
-        main, lock = os.getpid(), threading.Lock()
+        main = os.getpid()
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
 
         def checked(record):
@@ -142,8 +143,22 @@ def test_workers_run_a_lambda_from_a_script_with_no_guard(shards, alone, tmp_pat
             return tokenize(record)
 
         calls = []
-        tokens = hl.prepare(hl.json_lines({shards!r}), lambda x: checked(x), "out", num_workers=2)
-        assert len(calls) < 70
+        hl.prepare(hl.json_lines({shards!r}), lambda x: checked(x), "out", num_workers=2)
+        assert len(calls) < 70 and not multiprocessing.active_children()
+        """,
+        cwd=tmp_path,
+    )
+    assert out == "the script runs\n" and contents(tmp_path / "out") == alone
+
+
+@pytest.mark.slow
+def test_workers_read_the_result_and_their_failures_are_explained(shards, tmp_path):
+    out, _ = run_forked(
+        tmp_path,
+        f"""
+        import multiprocessing, signal, threading
+        from tests.prepare.tools import tokenize
+        tokens, lock = hl.prepare(hl.json_lines({shards!r}), tokenize, "out"), threading.Lock()
         with hl.Loader(hl.pack(tokens, 256), 4, num_workers=1) as loader:
             print(sum(int((batch["segment_ids"] > 0).sum()) for batch in loader))
 
@@ -159,8 +174,7 @@ def test_workers_run_a_lambda_from_a_script_with_no_guard(shards, alone, tmp_pat
         """,
         cwd=tmp_path,
     )
-    started, count, died, unpicklable = out.splitlines()
-    assert started == "the script runs" and contents(tmp_path / "out") == alone
+    count, died, unpicklable = out.splitlines()
     assert int(count) == sum(len(x["tokens"]) for x in expected(DOCUMENTS))
     assert re.match("RuntimeError a worker process of hl.prepare died.*0000001.json", died)
     assert unpicklable.startswith("TypeError fn cannot be pickled")
@@ -274,7 +288,7 @@ def test_after_kills_only_unfinished_units_are_done_again(storage, request, tmp_
     else:
         text, folder, options = request.getfixturevalue("shards"), str(tmp_path / "out"), None
     monkeypatch.setenv("ARGUMENTS", json.dumps([text, folder, options]))
-    lines = list(map(json.loads, run_script(tmp_path, KILLS, cwd=tmp_path)[0].splitlines()))
+    lines = list(map(json.loads, run_forked(tmp_path, KILLS, cwd=tmp_path)[0].splitlines()))
     assert [codes for codes, _ in lines[1::2]] == [[-9, -9], [-9, -9], [-9, 0, 0]]
     assert 0 < len(lines[4]) < 15
     for done, (_, logs) in zip(lines[::2], lines[1::2], strict=True):

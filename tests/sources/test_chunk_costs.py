@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import hybrid_loader as hl
-from tests.helpers import run_script
+from tests.forks import run_forked
 
 MEMORY = 2**22
 
@@ -115,7 +115,7 @@ except ValueError as error:
 else:
     raise AssertionError
 """
-    run_script(tmp_path, body)
+    run_forked(tmp_path, body)
 
 
 def test_a_huge_concat_makes_no_table_of_its_chunks():

@@ -321,13 +321,6 @@ def test_a_webdataset_gives_what_it_gives_pytorch(tmp_path):
     assert [[x.tolist() for x in batch] for batch in (first, *rest)] == expected
 
 
-def where(record, rng):
-    time.sleep(0.004 * rng.random())
-    if record == 77:
-        raise OSError("bad record")
-    return np.array([record, rng.integers(2**30), threading.get_native_id()])
-
-
 @pytest.mark.filterwarnings("ignore:on_error")
 @pytest.mark.parametrize(
     "options",
@@ -335,6 +328,12 @@ def where(record, rng):
     ids=str,
 )
 def test_threads_and_workers_share_the_transforms_and_keep_the_order(options):
+    def where(record, rng):  # It is local, so that workers need not import this module.
+        time.sleep(0.004 * rng.random())
+        if record == 77:
+            raise OSError("bad record")
+        return np.array([record, rng.integers(2**30), threading.get_native_id()])
+
     def make(source, **options):
         return hl.Loader(source, 4, transforms=[hl.RandomMap(where)], on_error="skip", **options)
 

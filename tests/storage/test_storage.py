@@ -242,6 +242,6 @@ def test_ctrl_c_ends_a_program_whose_server_has_stalled(tmp_path, server):
         try:
             eventually(lambda: server.active == 2, 100)
             process.send_signal(signal.SIGINT)
-            assert process.wait(urls.SILENCE / 2) == -signal.SIGINT
+            assert process.wait(http_files.SILENCE / 2) == -signal.SIGINT
         finally:
             process.kill()

@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -139,10 +139,18 @@ def _disown_children() -> None:
 os.register_at_fork(after_in_child=_disown_children)
 
 
-def reserve(memory: SharedMemory) -> None:
-    """Allocates the memory now, so that a full `/dev/shm` is an OSError and not a bus error."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(memory._fd, 0, memory.size)  # type: ignore[attr-defined]
+def write_segment(memory: SharedMemory, pieces: Sequence[memoryview]) -> None:
+    """Fills new shared memory with these pieces, one after another.
+
+    Linux can write to it as to a file. That avoids a page fault for every page, and a full
+    `/dev/shm` is then an OSError and not a bus error.
+    """
+    if sys.platform == "linux":
+        with open(memory._fd, "wb", closefd=False) as file:  # type: ignore[attr-defined]
+            file.writelines(pieces)
+    else:
+        data = b"".join(pieces)
+        memory.buf[: len(data)] = data
 
 
 def finalizer(owner: Any, close: Callable[[], None]) -> Callable[[], None]:

@@ -6,7 +6,6 @@ import functools
 import gc
 import multiprocessing
 import os
-import sys
 import threading
 import time
 from multiprocessing.shared_memory import SharedMemory
@@ -92,13 +91,13 @@ def test_a_grain_that_lacks_what_workers_rely_on_is_named_before_a_process_start
         internals.start_worker(WithoutWorkers(), os.devnull)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
-def test_a_segment_can_be_given_its_pages_at_once():
-    with contextlib.closing(SharedMemory(create=True, size=2**20)) as memory:
-        internals.reserve(memory)
-        blocks = os.stat(f"/dev/shm/{memory.name}").st_blocks
+def test_a_segment_holds_the_pieces_that_were_written():
+    pieces = [b"head", b"", os.urandom(2**20), b"tail"]
+    whole = b"".join(pieces)
+    with contextlib.closing(SharedMemory(create=True, size=len(whole))) as memory:
         memory.unlink()
-    assert 512 * blocks >= 2**20
+        internals.write_segment(memory, list(map(memoryview, pieces)))
+        assert bytes(memory.buf[: len(whole)]) == whole
 
 
 @pytest.mark.slow

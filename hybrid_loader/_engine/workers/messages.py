@@ -67,10 +67,8 @@ class Message:
         pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
         edges = np.cumsum([0, *map(len, pieces)]).tolist()
         self._places, size = list(itertools.starmap(slice, itertools.pairwise(edges))), edges[-1]
-        shared = _shared_array(segment_name, size) if size > _SMALL else None
-        self._data = np.zeros(size, np.uint8) if shared is None else shared
-        for place, piece in zip(self._places, pieces, strict=True):
-            self._data[place] = piece
+        shared = _shared_array(segment_name, size, pieces) if size > _SMALL else None
+        self._data = np.frombuffer(b"".join(pieces), np.uint8) if shared is None else shared
 
     def open(self, buffers: Buffers) -> list[Report]:
         """Copies the reports out, since a segment holds two file descriptors while it is in use."""
@@ -147,8 +145,8 @@ def _with_cause(stop: Stop | None, convert: Any) -> Stop | None:
     return stop._replace(failure=dataclasses.replace(stop.failure, cause=cause))
 
 
-def _shared_array(name: str, size: int) -> Any:
-    """An array in shared memory, or None if `/dev/shm` is full.
+def _shared_array(name: str, size: int, pieces: list[memoryview]) -> Any:
+    """The pieces as one array in shared memory, or None if `/dev/shm` is full.
 
     Leaving the copy to Grain would crash with a bus error in that case.
     """
@@ -157,7 +155,7 @@ def _shared_array(name: str, size: int) -> Any:
     except OSError:
         return None
     try:
-        internals.reserve(memory)
+        internals.write_segment(memory, pieces)
     except OSError:
         memory.close()
         memory.unlink()

@@ -58,6 +58,19 @@ class BatchMap:
     fn: Callable[[Any], Any]
 
 
+@dataclasses.dataclass
+class _Key(np.random.bit_generator.ISeedSequence):
+    """Seeds Philox as its argument `key` does, which also gathers and discards entropy.
+
+    That would make a generator several times as slow to create.
+    """
+
+    key: int
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.array([self.key, 0], np.uint64)
+
+
 @dataclasses.dataclass(frozen=True)
 class HostTransforms:
     """All that the user asks of the host, in the order in which it runs."""
@@ -99,7 +112,7 @@ class HostTransforms:
                 record = transform.map(record)
             elif kind is grain.transforms.RandomMap:
                 words = np.array([0, position, *counter], np.uint64)
-                bits = np.random.Philox(key=seed, counter=words)
+                bits = np.random.Philox(_Key(seed), counter=words)
                 record = transform.random_map(record, np.random.Generator(bits))
             elif kind is grain.transforms.MapWithIndex:
                 record = transform.map_with_index(index, record)

@@ -20,6 +20,14 @@ _LOADING = [threading.Lock() for _ in range(61)]
 """Two threads must not load one lazy PIL image at once. An image's id picks its lock."""
 
 
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.resizer = resizer.Resizer()  # It keeps its scratch memory from one image to the next.
+
+
+_local = _Local()
+
+
 class Orientation(NamedTuple):
     """What turns the stored image upright: a swap of its axes, and then two mirrorings."""
 
@@ -146,7 +154,7 @@ def _resize(image: Image.Image | np.ndarray, box: Box, width: int, height: int) 
     source = resizer.ImageData(right - left, bottom - top, kind, data)
     result = resizer.ImageData(width, height, kind)
     crop = resizer.CropBox(box_left, box_top, box_width, box_height)
-    resizer.Resizer().resize(source, result, resizer.ResizeOptions(_BILINEAR, crop_box=crop))
+    _local.resizer.resize(source, result, resizer.ResizeOptions(_BILINEAR, crop_box=crop))
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(height, width, -1)
 
 

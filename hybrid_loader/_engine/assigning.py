@@ -15,9 +15,6 @@ from hybrid_loader._order.base import Order, OrderError
 from hybrid_loader._order.epochs import order_for
 from hybrid_loader._order.words import split_seed
 
-_MOST_LOCATED = 2**16
-"""The most positions for which the order is evaluated in advance and kept."""
-
 
 class _OrderSlice(NamedTuple):
     """The output of the order for some steps, flattened to one entry for each position."""
@@ -108,7 +105,7 @@ class Assigner:
         evaluation makes a few hundred NumPy calls however few the steps are, and each call passes
         the GIL to the training loop and back.
         """
-        last, most = self._last, _MOST_LOCATED // self._plan.width * self._order.is_cheap
+        last, most = self._last, self._order.positions_ahead // self._plan.width
         if last and last.series == series and steps.start >= last.steps.start:
             if steps.stop <= last.steps.stop:
                 return last

@@ -48,8 +48,8 @@ class Order(abc.ABC):
     """The first step that has no batch."""
     repeats = False
     """True if a record may come twice before another has come once."""
-    is_cheap = True
-    """False if the order is too costly to evaluate for steps that may never be requested."""
+    positions_ahead = 2**16
+    """How many rows are worth evaluating at once, before any step asks for them. It may be 0."""
     has_short_batches = False
     """True if any step may have masked rows that `real_rows` does not account for."""
     traceable = False

@@ -47,6 +47,7 @@ class ChunkOrder(EpochOrder):
     """The first record of each chunk and then `num_records`, strictly ascending, as int64."""
     window: int
     traceable = False
+    positions_ahead = 2**14  # Evaluating it takes about 160 bytes for each row.
 
     @property
     def open_records(self) -> int:

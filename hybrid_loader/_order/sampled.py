@@ -45,7 +45,7 @@ class SampledOrder(Order):
 
     num_records: int
     repeats = True
-    is_cheap = False
+    positions_ahead = 0
 
     def __init__(
         self,

@@ -88,12 +88,17 @@ class ChunkWindow:
         age = self.records_read - chunk.last_read
         return chunk.key in self.unfinished and age <= (self.pattern.lifetime or 0)
 
+    def finished_earlier(self) -> list[CachedChunk]:
+        """The chunks whose last records were read before the current read began."""
+        return [x for x in self.finished.values() if x.last_read < self.records_read]
+
     def passed(self) -> list[CachedChunk]:
         """The chunks that the order no longer needs.
 
-        A finished chunk is kept for one more read, since a small source needs it again at once.
+        A finished chunk is kept until the next read ends or decodes another chunk, since a small
+        source needs it again at once.
         """
-        found = [x for x in self.finished.values() if x.last_read < self.records_read]
+        found = self.finished_earlier()
         excess = len(self.unfinished) - self.pattern.capacity
         for chunk, _ in zip(self.unfinished.values(), range(excess), strict=False):
             if self.is_open(chunk):
@@ -165,6 +170,8 @@ class ChunkCache:
             if self._chunks.get(chunk.key) is chunk:
                 chunk.nbytes = nbytes + _OVERHEAD_BYTES
                 self._nbytes += chunk.nbytes
+                for finished in window.finished_earlier():
+                    self._drop(finished)
                 self._make_room(window, spared=chunk)
 
     def trim(self, window: ChunkWindow) -> None:

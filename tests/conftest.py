@@ -15,6 +15,7 @@ os.environ["XLA_FLAGS"] = (
 if importlib.metadata.version("jax").startswith("0.10."):  # Later ones refuse this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+import jax
 import pytest
 
 from tests import forks, views
@@ -53,6 +54,13 @@ def _cache_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    """Each loader compiles its own programs, and many tests make loaders that are alike."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

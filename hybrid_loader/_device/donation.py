@@ -16,10 +16,10 @@ import numpy as np
 def copy_leaves(leaves: Sequence[Any], types: Sequence[Any], home: Any) -> list[jax.Array]:
     """Copies the leaves, so that the user's arrays stay valid.
 
-    `types` are the leaves' types after a step. `home` is the sharding for leaves that are not
-    committed to a device, or None.
+    `types` are the leaves' types after a step. `home` is the sharding for leaves that have
+    no place of their own, or None.
     """
-    places = [x.sharding if getattr(x, "committed", False) else home for x in leaves]
+    places = [x.sharding if _stays(x, home) else home for x in leaves]
     placed = jax.device_put(list(map(_typed_copy, leaves, types)), places)
     # Even with `may_alias=False`, a resharded array may share memory on one of its devices.
     return [
@@ -48,6 +48,17 @@ def take_leaves(
     return [owned[n] if n in owned else _take(x, types[n], home) for n, x in enumerate(leaves)]
 
 
+def _stays(leaf: Any, home: Any) -> bool:
+    """True if the leaf was placed on purpose. Otherwise it moves to `home`.
+
+    A leaf on one device cannot be used with a mesh of several, so it moves even if it is committed.
+    Orbax restores a checkpoint into such leaves.
+    """
+    if not getattr(leaf, "committed", False):
+        return False
+    return home is None or leaf.sharding.num_devices > 1 or home.num_devices == 1
+
+
 def _copy(array: jax.Array) -> jax.Array:
     """Prefers `device_put`, which compiles nothing, but cannot copy keys or multi-host arrays."""
     if isinstance(array.dtype, np.dtype) and array.is_fully_addressable:
@@ -64,7 +75,7 @@ def _addresses(leaf: Any) -> set[tuple[jax.Device, int]]:
 def _take(leaf: jax.Array, after: Any, home: Any) -> jax.Array:
     if (dtype := _promoted(leaf, after)) is not None:
         leaf = _strongly_typed(leaf) if dtype == leaf.dtype else _replace(leaf, leaf.astype(dtype))
-    if home is not None and not leaf.committed:
+    if home is not None and not _stays(leaf, home):
         leaf = _replace(leaf, jax.device_put(leaf, home))
     return leaf
 

@@ -129,6 +129,19 @@ def test_a_leaf_that_has_to_move_is_not_left_behind(sharding):
     assert carry.is_deleted() and after[0] == 28 and jax.devices()[1] in after.devices()
 
 
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_carry_that_was_restored_to_one_device_moves_to_the_mesh(donate):
+    loader = LOADERS["mesh"]()
+    carry = jax.device_put({"w": np.zeros(3, np.int32), "key": jax.random.key(0)}, jax.devices()[1])
+
+    def step(carry, batch, mask):
+        return carry | {"w": carry["w"] + batch.sum()}, None
+
+    carry, _, _ = loader.scan(step, carry, loader.init_state(), donate=donate)
+    assert carry["w"].tolist() == [sum(range(44))] * 3
+    assert carry["w"].devices() == carry["key"].devices() == set(jax.devices())
+
+
 def test_a_step_that_is_traced_again_or_cannot_be_traced_finds_the_carry_whole():
     class Counter(eqx.Module):
         count: int

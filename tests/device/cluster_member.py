@@ -1,5 +1,6 @@
 """One process of a cluster on loopback. It joins at its top level, with no guard."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -21,9 +22,13 @@ rows = jax.NamedSharding(jax.sharding.Mesh(devices, "data"), jax.P("data"))
 report = {}
 
 
+@functools.cache
+def gather_on(mesh):
+    return jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
+
+
 def whole(array):
-    everywhere = jax.NamedSharding(array.sharding.mesh, jax.P())
-    return np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(array)).tolist()
+    return np.asarray(gather_on(array.sharding.mesh)(array)).tolist()
 
 
 def scan(loader, steps, state=None):

@@ -44,7 +44,9 @@ class Packed(Combined):
         self, source: Source, options: PackOptions, lengths: np.ndarray | None, pad_value: Any
     ) -> None:
         self._source, self._options, capacities = source, options, options.capacities
-        self._lengths = compact(measure(source, options.keys) if lengths is None else lengths)
+        self._lengths, is_told = (
+            measure(source, options.keys) if lengths is None else (compact(lengths), True)
+        )
         self._form = DocumentForm(source, self._lengths, options.keys)
         self._layout = RowLayout(self._form, options.keys, capacities, pad_value)
         has_one_array = len(self._form.keys) - len(self._form.scalars) == 1
@@ -57,12 +59,15 @@ class Packed(Combined):
             self._plan = ConcatPlan(kept.lengths[0], capacities[0], options.max_records)
         self.fill = int(kept.lengths.sum(dtype=np.int64)) / (self._plan.rows * sum(capacities))
         self._long_records = Chunks(1)
-        # A record is in no row if the user's `lengths` say that it is empty or must be dropped. If
-        # they are wrong, it would be lost silently. So each record in `_left_out` is read and
-        # checked whenever its packed neighbour in `_checked_with` is read.
+        # A record is in no row if its length says that it is empty or must be dropped. If that came
+        # from `lengths` or `lengths_of` and is wrong, the record would be lost silently. So each
+        # record in `_left_out` is read and checked whenever its neighbour in `_checked_with` is.
         self._left_out = self._checked_with = np.zeros(0, np.int32)
-        if lengths is not None and not (is_packed := kept.lengths.any(0)).all():
-            self._left_out, packed = compact(np.flatnonzero(~is_packed)), np.flatnonzero(is_packed)
+        is_packed = kept.lengths.any(0)
+        # The records that `too_long` has dropped are listed in `dropped`, and may be huge.
+        is_doubtful = ~is_packed if lengths is not None else is_told & ~self._lengths.any(0)
+        if is_doubtful.any():
+            self._left_out, packed = compact(np.flatnonzero(is_doubtful)), np.flatnonzero(is_packed)
             self._checked_with = compact(packed[(packed.searchsorted(self._left_out) - 1).clip(0)])
         super().__init__([source], self._plan.rows)
 

@@ -43,8 +43,12 @@ def given_lengths(given: Any, keys: Keys, count: int) -> np.ndarray:
     return np.stack(rows)
 
 
-def measure(source: Source, keys: Keys) -> np.ndarray:
-    """Asks the source for the lengths, or else reads every record."""
+def measure(source: Source, keys: Keys) -> tuple[np.ndarray, bool]:
+    """Asks the source for the lengths, or else reads every record.
+
+    It also returns whether the source told any length, for a record that was therefore not read.
+    """
+    is_told = False
     lengths = np.empty((len(keys) if keys else 1, len(source)), np.int64)
     size, reading = min(_AT_ONCE, source.longest_chunk() or _AT_ONCE), one_pass(source)
     with _progress(len(source)) as advance, jax_on_cpu():
@@ -55,9 +59,10 @@ def measure(source: Source, keys: Keys) -> np.ndarray:
                 if known is None:
                     known = np.hstack([*_read_lengths(source, indices, keys, advance)])
                 else:
+                    known, is_told = checked_lengths(known, len(indices)), True
                     advance(len(indices))
             lengths[:, start : start + size] = known
-    return lengths
+    return compact(lengths), is_told
 
 
 class Kept(NamedTuple):

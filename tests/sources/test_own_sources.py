@@ -352,6 +352,21 @@ def test_the_optional_methods_are_used_through_the_wrappers(folder):
     assert source.closed
 
 
+def test_pack_loses_no_record_whose_length_the_source_gives_as_zero():
+    class Careless(hl.Source):
+        def __len__(self):
+            return 6
+
+        def read(self, indices):
+            return [np.arange(3) for _ in indices]
+
+        def lengths_of(self, indices):
+            return np.where(indices == 4, 0, 3)
+
+    with pytest.raises(hl.RecordError, match=r"record 4.* has the length 3, but .* say 0"):
+        list(hl.Loader(hl.pack(Careless(), 6), 2))
+
+
 def test_a_fingerprint_passes_through_the_wrappers(folder):
     def prints(text):
         source = Bulk(folder)

@@ -1,6 +1,6 @@
 """Building one batch from its records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,14 +19,18 @@ class CollateError(MismatchError):
     """The batch as a whole is invalid, so no single record can be blamed."""
 
 
-def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
-    """Builds a batch and returns its leaves, or None if it has no rows.
-
-    With `loose`, it returns the batch as a pytree, together with its size in bytes.
-    """
+def from_records(plan: ReadPlan, records: Sequence[Any]) -> list[np.ndarray] | None:
+    """Builds a batch and returns its leaves, or None if it has no rows."""
     schemas = plan.schemas
     if plan.transforms.collate:
-        return _collate(plan, plan.transforms.collate, records, loose)
+        batch = _collate(plan, records)
+        try:
+            return schemas.conform_collated(batch, len(records))
+        except ShapeError as error:
+            raise CollateError(
+                "collate gave a different shape or structure to the batch that starts with this "
+                f"record: {error.finding} when collated alone. {NEEDS_ONE_FORM}"
+            ) from None
     if schemas.rows is None:
         return map_batch(plan, schemas.stacked.stack(records))
 
@@ -40,6 +44,12 @@ def from_records(plan: ReadPlan, records: Sequence[Any], loose: bool) -> Any:
     if plan.transforms.batch:
         leaves = [leaf.copy() for leaf in leaves]
     return map_batch(plan, leaves) if len(leaves[0]) else None
+
+
+def loose_batch(plan: ReadPlan, records: Sequence[Any]) -> tuple[Any, int]:
+    """Collates a loose batch, and returns it together with its size in bytes."""
+    schemas = plan.schemas
+    return loosen(_collate(plan, records), None if schemas.formless else schemas.batch, schemas.x64)
 
 
 def map_batch(plan: ReadPlan, leaves: list[np.ndarray]) -> list[np.ndarray]:
@@ -91,9 +101,8 @@ def padded_element(
     return arrays
 
 
-def _collate(
-    plan: ReadPlan, collate: Callable[[list[Any]], Any], records: Sequence[Any], loose: bool
-) -> Any:
+def _collate(plan: ReadPlan, records: Sequence[Any]) -> Any:
+    assert plan.transforms.collate
     if plan.has_arrays:  # `np.stack` in `collate` would silently drop a masked array's mask.
         for record in records:
             for path, value in jax.tree.leaves_with_path(record, lambda x: type(x) is list):
@@ -108,13 +117,4 @@ def _collate(
         copies = list(records)
     else:
         copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
-    schemas, batch = plan.schemas, plan.transforms.map_batch(collate(copies))
-    if loose:
-        return loosen(batch, None if schemas.formless else schemas.batch, schemas.x64)
-    try:
-        return schemas.conform_collated(batch, len(records))
-    except ShapeError as error:
-        raise CollateError(
-            "collate gave a different shape or structure to the batch that starts with this "
-            f"record: {error.finding} when collated alone. {NEEDS_ONE_FORM}"
-        ) from None
+    return plan.transforms.map_batch(plan.transforms.collate(copies))

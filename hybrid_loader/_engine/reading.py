@@ -53,6 +53,8 @@ class TaskReading:
         """The number of each step's first record."""
         self._chunks = plan.chunks.reading(self._task.series)
         self._bad = BadRecords(assignment, source, plan)
+        build = batching.loose_batch if self._task.series.loose else batching.from_records
+        self._batch = functools.partial(build, plan)
         self._records_read = self._text_bytes = 0
         self._clock = 0.0, 0.0
         self._notices: set[str] = set()
@@ -157,12 +159,13 @@ class TaskReading:
         """Collates each step by itself, but may read several steps and add them as one result."""
         for group in _groups(steps, self._steps_at_once()):
             numbers, batches, nbytes = self._numbers(group), [], 0
+            firsts = self._firsts[group.start - self._task.steps.start :]
             with self._chunks.of(len(numbers)):
                 records = self._records(numbers)
-                for step in _groups(group, 1):
-                    own = self._numbers(step)
-                    loaded = self._transform(own, itertools.islice(records, len(own)))
-                    built = self._bad.build_without(step, *loaded, self._batch)[-1]
+                for step, first, stop in zip(group, firsts, firsts[1:], strict=False):
+                    own = itertools.islice(records, stop - first)
+                    loaded = self._transform(range(first, stop), own)
+                    *_, built = self._bad.build_without(range(step, step + 1), *loaded, self._batch)
                     if self._bad.stop:
                         break
                     batch, size = built or (None, 0)
@@ -216,9 +219,6 @@ class TaskReading:
         read = numbers[: len(loaded) + len(dropped)]
         self._records_read += len(read)
         return [x for x in read if x not in dropped] if dropped else read, loaded
-
-    def _batch(self, records: Sequence[Any]) -> Any:
-        return batching.from_records(self._plan, records, self._task.series.loose)
 
     def _build(self, steps: range, numbers: Sequence[int], items: list[Any], build: Build) -> None:
         """Adds `build(items)` to the job as a result, and stops the task if a record failed."""

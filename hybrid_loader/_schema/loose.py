@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,27 +25,22 @@ _KEPT = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]
 _nbytes = operator.attrgetter("nbytes")
 
 
-class Loose(NamedTuple):
-    batch: Any
-    nbytes: int
-    """The size of the batch's arrays and text."""
-
-
-def loosen(batch: Any, schema: Schema | None, x64: bool) -> Loose:
+def loosen(batch: Any, schema: Schema | None, x64: bool) -> tuple[Any, int]:
     """Copies the batch's arrays to NumPy arrays of JAX's dtypes, and keeps its other values.
 
     A list becomes an array too if `schema` has a leaf there, as it does in a batch of fixed shape.
+    It returns the batch, and the size of its arrays and text in bytes.
     """
     if batch is None:
         raise MismatchError("collate returned None. Check that it returns its result.")
     if type(batch) is dict and all(map(_is_kept, batch.values())):
-        copied = dict(zip(batch, map(np.ndarray.copy, batch.values()), strict=True))
-        return Loose(copied, sum(map(_nbytes, copied.values())))
+        copied = {key: array.copy() for key, array in batch.items()}
+        return copied, sum(map(_nbytes, copied.values()))
     converter = _Converter(x64)
     if schema is not None and not _is_flat(batch):
         with contextlib.suppress(MismatchError):
             batch = schema.treedef.unflatten(map(_stacked, schema.flatten(batch)))
-    return Loose(converter.convert(batch, ()), converter.nbytes)
+    return converter.convert(batch, ()), converter.nbytes
 
 
 def _is_kept(node: Any) -> bool:

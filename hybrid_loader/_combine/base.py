@@ -15,7 +15,7 @@ from hybrid_loader._formats.datasets import RecordList, Records
 from hybrid_loader._formats.detection import open_source
 from hybrid_loader._sources.arrays import LazyArray
 from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
+from hybrid_loader._sources.chunk_context import ChunkContext
 from hybrid_loader._sources.source import Source, walk
 
 
@@ -152,9 +152,9 @@ def is_in_memory(source: Source) -> bool:
     )
 
 
-def one_pass(source: Source) -> Reading:
+def one_pass(source: Source) -> ChunkContext:
     """The context for reading a source in order outside a loader. It caches only a few chunks."""
-    return Reading.in_order(ChunkCache(), source.longest_chunk() or None)
+    return ChunkContext.in_order(ChunkCache(), source.longest_chunk() or None)
 
 
 def finite(given: Any, name: str) -> Source:

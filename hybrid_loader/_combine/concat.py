@@ -21,6 +21,7 @@ from hybrid_loader._combine.fingerprints import fingerprint_of, stable_name
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._order.chunks import MAX_CHUNKS
 from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.chunk_context import current_context
 from hybrid_loader._sources.joining import join
 from hybrid_loader._sources.source import Source
 
@@ -111,7 +112,7 @@ class Concat(Selection):
 
     def _read_parts(self, wanted: list[Any]) -> Iterator[tuple[np.ndarray, Any]]:
         """Reads each part, and gives the positions of its records together with the records."""
-        mixture = chunks.current_reading() if self._mixed else None
+        mixture = current_context() if self._mixed else None
         for number, places, own in wanted:
             with contextlib.ExitStack() as stack:
                 if mixture and mixture.parts:

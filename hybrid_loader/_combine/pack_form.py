@@ -18,14 +18,8 @@ from hybrid_loader._combine.pack_records import (
     lengths_in,
     read_until_failure,
 )
-from hybrid_loader._core.errors import (
-    Failure,
-    MismatchError,
-    Raised,
-    RecordError,
-    inner_error,
-    pass_on_interrupt,
-)
+from hybrid_loader._core.errors import MismatchError, Raised, RecordError, pass_on_interrupt
+from hybrid_loader._core.failures import Failure, inner_error
 from hybrid_loader._schema.leaf import Leaf
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import is_python_number

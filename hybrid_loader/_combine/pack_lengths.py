@@ -16,7 +16,8 @@ from hybrid_loader._combine.integers import compact
 from hybrid_loader._combine.pack_options import PackOptions
 from hybrid_loader._combine.pack_records import Keys, by_key, lengths_in, read_until_failure
 from hybrid_loader._core.arguments import checked_lengths
-from hybrid_loader._core.errors import Failure, MismatchError
+from hybrid_loader._core.errors import MismatchError
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.repeats import RowRepeats

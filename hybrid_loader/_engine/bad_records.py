@@ -3,13 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from hybrid_loader._core.errors import (
-    FILTERED,
-    Failure,
-    MismatchError,
-    is_skippable,
-    pass_on_interrupt,
-)
+from hybrid_loader._core.errors import FILTERED, MismatchError, pass_on_interrupt
+from hybrid_loader._core.failures import Failure, is_skippable
 from hybrid_loader._core.requests import Purpose
 from hybrid_loader._engine.batching import CollateError
 from hybrid_loader._engine.plan import ReadPlan

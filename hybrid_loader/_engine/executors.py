@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 
 from hybrid_loader._core import notices
-from hybrid_loader._core.errors import Failure, pass_on_interrupt
+from hybrid_loader._core.errors import pass_on_interrupt
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._engine.assigning import Assigner
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.read_limit import ReadLimit

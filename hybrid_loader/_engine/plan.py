@@ -10,7 +10,7 @@ import numpy as np
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._core.requests import Purpose, Series
 from hybrid_loader._engine.schemas import Schemas
-from hybrid_loader._sources.chunk_use import ChunkUse
+from hybrid_loader._sources.chunk_context import ChunkUse
 from hybrid_loader._transforms.host import HostTransforms
 
 

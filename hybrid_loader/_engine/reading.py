@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._core import notices
-from hybrid_loader._core.errors import FILTERED, Failure, Raised, pass_on_interrupt
+from hybrid_loader._core.errors import FILTERED, Raised, pass_on_interrupt
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._engine import batching, columns
 from hybrid_loader._engine.bad_records import BadRecords, Build
 from hybrid_loader._engine.plan import ReadPlan
@@ -51,7 +52,7 @@ class TaskReading:
         edges = np.arange(self._task.steps.start, self._task.steps.stop + 1) * plan.width
         self._firsts = self._positions.searchsorted(edges).data
         """The number of each step's first record."""
-        self._chunks = plan.chunks.reading(self._task.series)
+        self._chunks = plan.chunks.context(self._task.series)
         self._bad = BadRecords(assignment, source, plan)
         build = batching.loose_batch if self._task.series.loose else batching.from_records
         self._batch = functools.partial(build, plan)

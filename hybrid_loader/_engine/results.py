@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._engine.plan import ReadPlan
 
 

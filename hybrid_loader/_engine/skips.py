@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.results import Result
 from hybrid_loader._engine.stats import Counters

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._core.errors import Failure, pass_on_interrupt
+from hybrid_loader._core.errors import pass_on_interrupt
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._core.requests import Purpose
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError

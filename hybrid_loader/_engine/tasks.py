@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._core.requests import Series
 from hybrid_loader._engine.results import Result
 from hybrid_loader._engine.stats import Cost

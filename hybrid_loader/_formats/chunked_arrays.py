@@ -15,7 +15,8 @@ from hybrid_loader._formats.encoded_arrays import refuse_encoded
 from hybrid_loader._formats.xarrays import LazyVariable
 from hybrid_loader._sources.arrays import LazyArray, as_array, by_rows, take_rows
 from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Chunks, current_reading
+from hybrid_loader._sources.chunk_context import current_context
+from hybrid_loader._sources.chunks import Chunks
 from hybrid_loader._sources.pickling import by_path
 
 _WIDE_ROW = 2**12
@@ -110,12 +111,12 @@ class ChunkedArray(LazyArray):
         return rows
 
     def _uses_cache(self) -> bool:
-        reading = current_reading()
-        if reading is None or self._chunk_bytes > CHUNK_LIMIT:
+        context = current_context()
+        if context is None or self._chunk_bytes > CHUNK_LIMIT:
             return False
-        if reading.pattern.lifetime is not None and not reading.pattern.in_order:
+        if context.pattern.lifetime is not None and not context.pattern.in_order:
             return True
-        fits = self._chunk_bytes <= reading.cache.memory
+        fits = self._chunk_bytes <= context.cache.memory
         return fits and self.decodes_chunks and not self._is_writable
 
     def _decode(self, number: int) -> tuple[np.ndarray, int]:
@@ -161,15 +162,15 @@ class _Groups(ChunkedArray):
 
     def are_useful(self) -> bool:
         """False once a cache has had to decode a group again, as when other arrays fill it too."""
-        reading = current_reading()
-        if reading is None or not reading.pattern.is_random:
+        context = current_context()
+        if context is None or not context.pattern.is_random:
             return False
-        fits = len(self) * self.stored_row_bytes <= reading.cache.memory
-        return fits and self._decodes.get(reading.cache, 0) <= -(-len(self) // self.chunk_rows)
+        fits = len(self) * self.stored_row_bytes <= context.cache.memory
+        return fits and self._decodes.get(context.cache, 0) <= -(-len(self) // self.chunk_rows)
 
     def _decode(self, number: int) -> tuple[np.ndarray, int]:
-        if reading := current_reading():
-            self._decodes[reading.cache] = self._decodes.get(reading.cache, 0) + 1
+        if context := current_context():
+            self._decodes[context.cache] = self._decodes.get(context.cache, 0) + 1
         return super()._decode(number)
 
 

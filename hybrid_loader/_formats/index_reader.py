@@ -10,6 +10,7 @@ import numpy as np
 from hybrid_loader._core import limits
 from hybrid_loader._formats.file_index import FileIndex, SectionTable
 from hybrid_loader._sources import chunks, results
+from hybrid_loader._sources.chunk_context import current_context
 from hybrid_loader._sources.chunked import ChunkedSource
 from hybrid_loader._sources.joining import join
 from hybrid_loader._storage import forward_reads
@@ -80,19 +81,19 @@ class IndexReader:
         return join([from_chunks, fetched], len(indices))
 
     def _wants_whole_chunk(self, indices: np.ndarray) -> np.ndarray:
-        reading = chunks.current_reading()
-        if reading and reading.pattern.lifetime is not None:
+        context = current_context()
+        if context and context.pattern.lifetime is not None:
             return np.ones(len(indices), bool)  # The order goes through a few chunks at a time.
         numbers = self._section_of(indices)
         cached_size = self.nbytes + _RECORD_OVERHEAD * self.count
-        all_fit = reading is not None and cached_size <= reading.cache.memory
+        all_fit = context is not None and cached_size <= context.cache.memory
         return self._is_compressed[numbers] | (self._is_remote[numbers] & all_fit)
 
     def _goes_forward(self, indices: np.ndarray) -> np.ndarray:
         """Which records lie in a large compressed file that is being read from front to back."""
-        reading, numbers = chunks.current_reading(), self._section_of(indices)
+        context, numbers = current_context(), self._section_of(indices)
         # An order goes back once where its epoch ends. A shuffled subset does so all the time.
-        if (reading and not reading.pattern.in_order) or (np.diff(numbers) < -1).sum() > 2:
+        if (context and not context.pattern.in_order) or (np.diff(numbers) < -1).sum() > 2:
             return np.zeros(len(indices), bool)
         found, places = np.unique(numbers, return_inverse=True)
         owners = [self._owners[number][0] for number in found.tolist()]

@@ -9,7 +9,7 @@ from hybrid_loader._order.base import Order
 from hybrid_loader._order.chunks import ChunkOrder
 from hybrid_loader._order.mixture import MixOrder
 from hybrid_loader._sources.chunk_cache import AccessPattern, ChunkCache
-from hybrid_loader._sources.chunk_use import ChunkUse
+from hybrid_loader._sources.chunk_context import ChunkUse
 from hybrid_loader._sources.source import Source
 
 _RECORDS_PER_THREAD = 256

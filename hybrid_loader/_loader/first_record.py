@@ -14,14 +14,8 @@ import numpy as np
 
 from hybrid_loader._combine.base import parts_of
 from hybrid_loader._core import daemons, notices
-from hybrid_loader._core.errors import (
-    FILTERED,
-    Failure,
-    MismatchError,
-    Raised,
-    RecordError,
-    is_skippable,
-)
+from hybrid_loader._core.errors import FILTERED, MismatchError, Raised, RecordError
+from hybrid_loader._core.failures import Failure, is_skippable
 from hybrid_loader._core.limits import SEARCH_LIMIT
 from hybrid_loader._engine.schemas import Schemas, learn_schemas
 from hybrid_loader._loader import inspection
@@ -31,7 +25,7 @@ from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._schema.schema import Schema
 from hybrid_loader._schema.values import holds_only_text
 from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
+from hybrid_loader._sources.chunk_context import ChunkContext
 from hybrid_loader._sources.reading import read_record
 from hybrid_loader._sources.results import as_columns
 from hybrid_loader._sources.source import Source
@@ -110,7 +104,7 @@ class FirstRecordSearch:
 
     def _search(self, source: Source | Stream) -> Schemas:
         # Discard warnings. They are emitted when the record is read again for a batch.
-        with jax_on_cpu(), notices.collected(), Reading.in_order(self.cache).of(0):
+        with jax_on_cpu(), notices.collected(), ChunkContext.in_order(self.cache).of(0):
             if isinstance(source, Stream):
                 return self._first_good(
                     source.peek(SEARCH_LIMIT, self._options.batch_size or 1), None

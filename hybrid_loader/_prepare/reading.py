@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from hybrid_loader._combine.base import is_in_memory
-from hybrid_loader._core.errors import Failure, Raised, is_skippable
+from hybrid_loader._core.errors import Raised
+from hybrid_loader._core.failures import Failure, is_skippable
 from hybrid_loader._formats.arrow_tables import ArrowTable
 from hybrid_loader._formats.datasets import RecordList
 from hybrid_loader._formats.indexed_files import IndexedFiles
 from hybrid_loader._prepare.encoding import size_of
 from hybrid_loader._prepare.workers import Sent
 from hybrid_loader._sources.chunk_cache import ChunkCache
-from hybrid_loader._sources.chunks import Reading
+from hybrid_loader._sources.chunk_context import ChunkContext
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
 
@@ -54,13 +55,13 @@ class Inputs:
         return self._source.place_of(index - self._first)
 
     @functools.cached_property
-    def _reading(self) -> Reading:
+    def _context(self) -> ChunkContext:
         """It caches only the current chunk, which the next unit may also need."""
-        return Reading.in_order(ChunkCache(), self._source.longest_chunk() or None)
+        return ChunkContext.in_order(ChunkCache(), self._source.longest_chunk() or None)
 
     def _read(self, indices: range) -> list[Any]:
         records, own = [], np.arange(indices.start, indices.stop) - self._first
-        with self._reading.of(len(own)):
+        with self._context.of(len(own)):
             found = read_records(self._source, own, copy=True)
             for index, record in zip(indices, found, strict=True):
                 if type(record) is Raised and not is_skippable(record.error):

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from hybrid_loader._core.errors import FILTERED, MismatchError, Raised, describe, is_skippable
+from hybrid_loader._core.errors import FILTERED, MismatchError, Raised, describe
+from hybrid_loader._core.failures import is_skippable
 from hybrid_loader._prepare.calls import NOT_THE_RECORD, Function
 from hybrid_loader._prepare.encoding import size_of
 from hybrid_loader._prepare.forms import Form

@@ -1,26 +1,15 @@
-"""Reading records through the chunks that hold them."""
+"""Finding the chunks that hold some records, and getting each from the cache or the source."""
 
-import contextlib
-import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from types import TracebackType
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_loader._core.errors import pass_on_interrupt
-from hybrid_loader._sources.chunk_cache import AccessPattern, CachedChunk, ChunkCache, ChunkWindow
+from hybrid_loader._sources.chunk_cache import ChunkCache
+from hybrid_loader._sources.chunk_context import ChunkContext, Decode, current_context
 from hybrid_loader._sources.fetches import AHEAD, RemoteChunk
 from hybrid_loader._storage.files import FetchedRanges
-
-Decode = Callable[[int], tuple[Any, int]]
-"""Decodes the chunk with this number. Returns it, in any form but None, and its size in bytes."""
-_NO_MEMORY = (
-    "No record is at fault: memory ran out while a chunk was decoded. Lower chunk_memory or "
-    "ChunkShuffle's window, or write smaller chunks."
-)
 
 
 class Remote(NamedTuple):
@@ -29,86 +18,6 @@ class Remote(NamedTuple):
     nbytes: np.ndarray
     """For each chunk. It is 0 for one that is not at a URL."""
     fetch: Callable[[int], FetchedRanges]
-
-
-@dataclasses.dataclass
-class Reading:
-    """The cache and the order on whose behalf a thread reads.
-
-    It is not an argument of `read`, so that it reaches a source inside the user's own dataset.
-    """
-
-    cache: ChunkCache
-    window: ChunkWindow
-    parts: Sequence[AccessPattern] = ()
-    """How each source of a mixture is read."""
-    failures: dict[Hashable, tuple[BaseException, TracebackType | None]] = dataclasses.field(
-        default_factory=dict
-    )
-    """The errors of damaged chunks, so that each is not decoded again for every record."""
-    passed: dict[Hashable, range] | None = None
-    """For a pass outside a loader's steps, the run of chunks that it has read of each source."""
-
-    @classmethod
-    def in_order(cls, cache: ChunkCache, lifetime: int | None = None) -> "Reading":
-        """For reads in order that are not for a batch, such as the pass that plans a packing."""
-        window = ChunkWindow(AccessPattern(lifetime, in_order=True))
-        return cls(cache, window, passed=None if lifetime is None else {})
-
-    @property
-    def pattern(self) -> AccessPattern:
-        return self.window.pattern
-
-    @contextlib.contextmanager
-    def of(self, records: int) -> Iterator[None]:
-        """Makes this the thread's current reading, for a read of this many records."""
-        outer, _local.reading = _local.reading, self
-        self.window.records_read += records
-        try:
-            yield
-        finally:
-            _local.reading = outer
-        self.cache.trim(self.window)
-        if records:  # Only now is it known how much memory the open chunks take.
-            self.cache.fetches.set_room(self.cache.room)
-
-    def part(self, number: int) -> "Reading":
-        """The reading of one source of a mixture."""
-        window = self.cache.window(self.window.series, self.parts[number], number)
-        return Reading(self.cache, window, (), self.failures)
-
-    def decoded(self, chunk: CachedChunk, number: int, decode: Decode) -> Any:
-        """The chunk's value, which only one thread decodes."""
-        if chunk.value is not None:
-            return chunk.value
-        if chunk.key in self.failures:
-            failure, traceback = self.failures[chunk.key]
-            raise failure.with_traceback(traceback)
-        with chunk.decoding:
-            try:
-                if chunk.value is None:
-                    fetched = self.cache.fetches.take(chunk.key)
-                    with fetched.serving() if fetched else contextlib.nullcontext():
-                        self.cache.fill(chunk, *decode(number), self.window)
-            except BaseException as error:
-                pass_on_interrupt(error)
-                if isinstance(error, MemoryError):
-                    error.add_note(_NO_MEMORY)
-                self.failures[chunk.key] = error, error.__traceback__
-                raise
-        return chunk.value
-
-
-class _Local(threading.local):
-    reading: Reading | None = None
-
-
-_local = _Local()
-
-
-def current_reading() -> Reading | None:
-    """None outside a loader, as in `source[i]`."""
-    return _local.reading
 
 
 class Visit(NamedTuple):
@@ -141,21 +50,21 @@ class Chunks:
         self, indices: np.ndarray, decode: Decode, remote: Remote | None = None
     ) -> Iterator[Visit]:
         """Each chunk that holds some of the indices, once, in no promised order."""
-        reading = _local.reading or Reading.in_order(self._own_cache)
+        context = current_context() or ChunkContext.in_order(self._own_cache)
         edges, busy = self.edges, []
         wanted: Iterable[tuple[int, np.ndarray, np.ndarray]] = split(edges, indices)
         if remote:
             wanted = list(wanted)
-            self._start_fetches([number for number, _, _ in wanted], remote, reading)
+            self._start_fetches([number for number, _, _ in wanted], remote, context)
         for number, places, offsets in wanted:
             size = edges if isinstance(edges, int) else int(edges[number + 1] - edges[number])
-            chunk = reading.cache.get((self._identity, number), size, offsets, reading.window)
+            chunk = context.cache.get((self._identity, number), size, offsets, context.window)
             if chunk.decoding.locked():  # Another thread is decoding it, so it goes last.
                 busy.append((number, chunk, places, offsets))
             else:
-                yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
+                yield Visit(number, context.decoded(chunk, number, decode), places, offsets)
         for number, chunk, places, offsets in busy:
-            yield Visit(number, reading.decoded(chunk, number, decode), places, offsets)
+            yield Visit(number, context.decoded(chunk, number, decode), places, offsets)
 
     def to_fetch(self, number: int, remote: Remote, cache: ChunkCache) -> RemoteChunk | None:
         """How to fetch a chunk, or None if it is local or the cache has it."""
@@ -167,21 +76,21 @@ class Chunks:
     def close(self) -> None:
         self._own_cache.clear()
 
-    def _start_fetches(self, numbers: list[int], remote: Remote, reading: Reading) -> None:
+    def _start_fetches(self, numbers: list[int], remote: Remote, context: ChunkContext) -> None:
         def missing(numbers: Iterable[int]) -> list[RemoteChunk]:
-            found = (self.to_fetch(number, remote, reading.cache) for number in numbers)
-            return [x for x in found if x and x.key not in reading.failures]
+            found = (self.to_fetch(number, remote, context.cache) for number in numbers)
+            return [x for x in found if x and x.key not in context.failures]
 
         if len(now := missing(numbers)) > 1:
-            reading.cache.fetches.need_now(now)
-        if numbers and reading.passed is not None:
+            context.cache.fetches.need_now(now)
+        if numbers and context.runs_read is not None:
             # Nothing says where this pass will end, so it may waste a quarter of what it has read.
-            run = reading.passed.get(self._identity, range(0))
+            run = context.runs_read.get(self._identity, range(0))
             first = run.start if run and numbers[0] in (run[-1], run.stop) else numbers[0]
             if (new := range(first, numbers[-1] + 1)) != run:
-                reading.passed[self._identity] = new
+                context.runs_read[self._identity] = new
                 stop = min(new.stop + min(len(new) // 4, AHEAD), len(remote.nbytes))
-                reading.cache.fetches.need_later(missing(range(new.stop, stop)))
+                context.cache.fetches.need_later(missing(range(new.stop, stop)))
 
 
 def locate(edges: np.ndarray, index: int) -> tuple[int, int]:

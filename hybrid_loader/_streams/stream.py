@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from hybrid_loader._core import notices
 from hybrid_loader._core.copies import copy_record
-from hybrid_loader._core.errors import Failure, MismatchError
+from hybrid_loader._core.errors import MismatchError
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._streams import digests
 from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks, Origin
 from hybrid_loader._streams.openers import Opener

@@ -8,7 +8,8 @@ from PIL import Image
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._transforms import image_files
 from hybrid_loader._transforms.image_crops import Box
-from hybrid_loader._transforms.image_pixels import UPRIGHT, Orientation, Picture, load, loading
+from hybrid_loader._transforms.image_orientation import UPRIGHT, Orientation, load, load_lock
+from hybrid_loader._transforms.image_pixels import Picture
 
 _EXACT_FORMATS = "PNG", "TIFF", "GIF", "BMP"
 """The others may be lossy, or have values that Pillow rescales."""
@@ -50,7 +51,7 @@ class Mask:
         """The ids, and what turns them upright if the mask's own file says so."""
         if isinstance(value, Image.Image):
             image_files.check_size(*value.size)
-            with loading(value):
+            with load_lock(value):
                 return self._pixels(value)
         if value is None:
             raise ValueError(f"{self._name} is None. Drop such records, or pass on_error='skip'.")

@@ -2,22 +2,28 @@
 
 import math
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import cykooz_resizer as resizer
 import numpy as np
 from PIL import Image
 
 from hybrid_loader._transforms import image_files, image_jpegs
+from hybrid_loader._transforms.image_colours import grey_or_rgb
 from hybrid_loader._transforms.image_crops import Box
+from hybrid_loader._transforms.image_orientation import (
+    BY_EXIF,
+    UPRIGHT,
+    exif_orientation,
+    load,
+    load_lock,
+)
 
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
 _LEAST_SHRINK = 2
 """A JPEG decoder's own scaling causes aliasing, so the filter still shrinks by this much."""
 _LEAST_SCALED = 16
 """In a smaller image two scales may give one size, and simplejpeg chooses a scale by size."""
-_LOADING = [threading.Lock() for _ in range(61)]
-"""Two threads must not load one lazy PIL image at once. An image's id picks its lock."""
 
 
 class _Local(threading.local):
@@ -26,46 +32,6 @@ class _Local(threading.local):
 
 
 _local = _Local()
-
-
-class Orientation(NamedTuple):
-    """What turns the stored image upright: a swap of its axes, and then two mirrorings."""
-
-    swaps: bool
-    mirrors_x: bool
-    mirrors_y: bool
-
-
-_BY_EXIF = {
-    1: Orientation(False, False, False),
-    2: Orientation(False, True, False),
-    3: Orientation(False, True, True),
-    4: Orientation(False, False, True),
-    5: Orientation(True, False, False),
-    6: Orientation(True, True, False),
-    7: Orientation(True, True, True),
-    8: Orientation(True, False, True),
-}
-UPRIGHT = _BY_EXIF[1]
-
-
-def loading(image: Image.Image) -> threading.Lock:
-    """The lock to hold while an image that other threads may have too is loaded."""
-    return _LOADING[id(image) % len(_LOADING)]
-
-
-def load(image: Image.Image) -> tuple[Orientation, Orientation]:
-    """Decodes an image. Returns its file's orientation, and what is left to do of that.
-
-    The two differ for a TIFF, which Pillow turns upright as it loads. It then deletes the tag, so
-    the orientation is kept on the image, which may come again in the next epoch.
-    """
-    if image.format == "TIFF" and getattr(image, "tile", None):
-        vars(image)["_hl_orientation"] = image_files.exif_orientation(image)
-    before: Any = vars(image).get("_hl_orientation")
-    image.load()  # Some formats find their EXIF only as they load.
-    left = _BY_EXIF.get(image_files.exif_orientation(image), UPRIGHT)
-    return _BY_EXIF.get(before, left), left
 
 
 class Picture:
@@ -79,7 +45,7 @@ class Picture:
         self._image: Image.Image | None = None
         if isinstance(value, Image.Image):
             image_files.check_size(*value.size)
-            with loading(value):
+            with load_lock(value):
                 size = self._load(value)
         else:
             size = self._open(image_files.encoded(value))
@@ -113,8 +79,8 @@ class Picture:
             self._jpeg, self._jpeg_size = data, size  # It is decoded once its scale is known.
             exif: Any = None
             if image_jpegs.may_be_turned(data):
-                exif = image_files.exif_orientation(image_files.open_image(data))
-            self.file_orientation = self._orientation = _BY_EXIF.get(exif, UPRIGHT)
+                exif = exif_orientation(image_files.open_image(data))
+            self.file_orientation = self._orientation = BY_EXIF.get(exif, UPRIGHT)
             return size
         image = image_files.open_image(data)
         if image.format in ("JPEG", "MPO"):
@@ -123,7 +89,7 @@ class Picture:
 
     def _resize(self, box: Box, width: int, height: int) -> np.ndarray:
         if self._image is not None:
-            return _resize(image_files.grey_or_rgb(self._image), box, width, height)
+            return _resize(grey_or_rgb(self._image), box, width, height)
         shrink = max(1, int(min(box.width / width, box.height / height) / _LEAST_SHRINK))
         size = self._jpeg_size
         most = min(x // (x // shrink) for x in size) if min(size) >= _LEAST_SCALED else 1

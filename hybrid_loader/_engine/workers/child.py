@@ -17,7 +17,8 @@ import grain
 import jax
 import numpy as np
 
-from hybrid_loader._core.errors import Failure, describe
+from hybrid_loader._core.errors import describe
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._engine.reading import TaskReading
 from hybrid_loader._engine.results import Result, concatenate

@@ -14,7 +14,7 @@ import numpy as np
 
 from hybrid_loader._core import internals
 from hybrid_loader._core.buffers import POOLED_BYTES, Buffers
-from hybrid_loader._core.errors import Failure
+from hybrid_loader._core.failures import Failure
 from hybrid_loader._engine.results import Result
 from hybrid_loader._engine.stats import Cost
 from hybrid_loader._engine.tasks import Assignment, Stop

@@ -66,7 +66,9 @@ def spread(
     *leaves, positions = shares[0]
     # If one share has every row, its leaves need no copy.
     if len(positions) == count and positions[0] == first and positions[-1] == first + count - 1:
-        return [*(x.reshape(shape + x.shape[1:]) for x in leaves), np.ones(shape, bool)]
+        mask = np.empty(shape, bool)
+        mask.fill(True)  # `np.ones` takes three times as long.
+        return [x.reshape(shape + x.shape[1:]) for x in leaves] + [mask]
 
     arrays = plan.empty(len(steps))
     *targets, mask = (x.reshape(count, *x.shape[2:]) for x in arrays)

@@ -80,7 +80,7 @@ class Leaf:
                 return np.array(values, self.dtype)
         if kinds <= NUMBERS or kinds == {list}:
             return self.conform(list(values))
-        plain = all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds)
+        plain = all(issubclass(kind, np.number) for kind in kinds - {np.ndarray})
         if plain and len(set(map(_dtype, values))) == 1:
             try:
                 stacked = np.array(values)

@@ -20,6 +20,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy import ndarray
 
 from hybrid_loader._core.copies import attribute_names, copy_record
 
@@ -30,6 +31,8 @@ _PLACES = frozenset({"__url__", "__local_path__"})
 _WHOLE_BYTES = 2**22
 """A larger array may be a mapped file, so only `_SAMPLED` of its values are read."""
 _SAMPLED = 1024
+_SMALL = 1024
+"""For a value of up to this many bytes, a call of `crc32` costs more than joining the bytes."""
 _PAGE = 256
 
 
@@ -42,7 +45,7 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
     kind = type(value)
     if kind in _SCALARS or (kind is list and set(map(type, value)) <= _SCALARS):
         return zlib.crc32(marshal.dumps(value, 2), checksum)
-    if kind is np.ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject:
+    if kind is ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes(), checksum)
     if kind is bytes or kind is bytearray:
         return zlib.crc32(value, checksum)
@@ -68,17 +71,18 @@ def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
         copied, keys = list(record), range(len(record))
     else:
         return copy_record(record), extend(checksum, record)
+    pieces = []
     for key in keys:
         value = record[key]
         if type(value) in _SCALARS:
-            checksum = zlib.crc32(marshal.dumps(value, 2), checksum)
-        elif (
-            type(value) is np.ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject
-        ):
-            copied[key], checksum = value.copy("K"), zlib.crc32(value.tobytes(), checksum)
+            pieces.append(marshal.dumps(value, 2))
+        elif type(value) is ndarray and value.nbytes <= _SMALL and not value.dtype.hasobject:
+            copied[key] = value.copy("K")
+            pieces.append(value.tobytes())
         else:
-            copied[key], checksum = copy_record(value), extend(checksum, value)
-    return copied if kind is dict else tuple(copied), checksum
+            copied[key] = copy_record(value)
+            pieces, checksum = [], extend(zlib.crc32(b"".join(pieces), checksum), value)
+    return copied if kind is dict else tuple(copied), zlib.crc32(b"".join(pieces), checksum)
 
 
 @functools.lru_cache(64)
@@ -89,7 +93,7 @@ def _counted_keys(keys: tuple[Any, ...]) -> list[Any]:
 
 def _contents(value: Any) -> list[Any] | None:
     """The values to hash for an object, or None if its class is unknown."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, ndarray | np.generic):
         values = np.asarray(value)
         if values.nbytes > _WHOLE_BYTES:
             values = values.flat[:: max(1, values.size // _SAMPLED)]

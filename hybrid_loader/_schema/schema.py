@@ -82,7 +82,9 @@ class Schema:
     @functools.cached_property
     def _keys(self) -> list[Any] | None:
         """The key of each leaf, if a record is a dict with no nesting."""
-        is_flat = type(self._example) is dict and all(x == 0 for x in self._example.values())
+        # `_example` will not do here, since a user's own pytree node may refuse its zeros.
+        node, values = self.treedef.node_data(), self.treedef.children()
+        is_flat = node and node[0] is dict and all(x.node_data() is None for x in values)
         return [leaf.path[0].key for leaf in self.leaves] if is_flat else None
 
     def refuse_host_only(self, where: str) -> None:

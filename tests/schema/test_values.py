@@ -310,3 +310,17 @@ def test_columns_of_text_are_gathered_in_bulk():
 def test_ordered_dicts_stack_by_key():
     records = [collections.OrderedDict(b=1, a=2), collections.OrderedDict(a=4, b=3)]
     assert epoch(records) == collections.OrderedDict(b=[1, 3], a=[2, 4])
+
+
+@pytest.mark.parametrize("wrap", [lambda node: node, lambda node: {"node": node}])
+def test_a_registered_node_is_only_ever_built_from_arrays(wrap):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Pair:
+        values: np.ndarray
+
+        def __post_init__(self):
+            assert self.values.shape[-1] == 2
+
+    (batch,) = hl.Loader([wrap(Pair(np.full(2, number))) for number in range(2)], 2)
+    assert jax.tree.leaves(batch)[0].tolist() == [[0, 0], [1, 1]]

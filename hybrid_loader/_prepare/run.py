@@ -1,6 +1,5 @@
 """One call of `hl.prepare`: finish the folder if need be, check it, and open it."""
 
-import collections
 import concurrent.futures
 import contextlib
 import warnings
@@ -28,7 +27,8 @@ from hybrid_loader._storage.shared_work import share_work
 _MOST_IN_FLIGHT = 1024
 """The most units at a time for an executor that does not tell its size, such as a cluster's."""
 _UNITS_CHECKED = 64
-_LAST_WRITE_SECONDS = 30
+_SECONDS_AFTER_ERROR, _SECONDS_AFTER_CTRL_C = 30, 1
+"""How long a call that fails waits for the units that it is writing. The storage may be stalled."""
 
 
 class Run:
@@ -126,7 +126,7 @@ class Run:
         sent = Sent(settings, "fn")
         supplier = Supplier(source) if executor else None
         theirs = set(numbers)
-        writing = collections.deque[Future[None]](maxlen=2)
+        writing: list[Future[None]] = []
 
         def start(name: str) -> Future[None]:
             theirs.discard(name)
@@ -134,6 +134,7 @@ class Run:
             indices = range(*edges[number : number + 2])
             if executor and supplier:
                 return executor.submit(do_unit, sent, supplier.inputs_for(indices), number, indices)
+            writing[:] = [x for x in writing if not x.done()]
             writing.append(start_unit(settings, self._checker.inputs, number, indices))
             return writing[-1]
 
@@ -141,8 +142,11 @@ class Run:
         try:
             with showing_progress(len(numbers), "units") as show:
                 share_work(self._layout.units, list(numbers), start, progress=show, **options)
-        finally:  # After an error or Ctrl-C, keep the work that is almost stored.
-            concurrent.futures.wait(writing, _LAST_WRITE_SECONDS)
+        except BaseException as error:  # Keep the work that is almost stored.
+            is_error = isinstance(error, Exception)
+            seconds = _SECONDS_AFTER_ERROR if is_error else _SECONDS_AFTER_CTRL_C
+            concurrent.futures.wait(writing, seconds)
+            raise
         return theirs
 
     def _refuse_skipped(self, stored: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hybrid_loader as hl
-from hybrid_loader._prepare import run
+from hybrid_loader._prepare import run, work
 from hybrid_loader._prepare.source import Prepared
 from hybrid_loader._storage import claims
 from tests.forks import run_forked
@@ -96,12 +96,31 @@ def test_a_caller_refuses_the_units_of_a_function_that_differs_only_on_long_reco
         return whole(number)
 
     def only_the_last(folder, units, start, **options):
-        start(units[-1])
+        start(units[-1]).result()
         raise KeyboardInterrupt
 
     for fn in first, whole:
         with pytest.raises(ValueError, match="another result for record 277"):
             hl.prepare(range(300), fn, tmp_path)
+
+
+def test_ctrl_c_does_not_wait_for_a_write_that_has_stalled(tmp_path, monkeypatch):
+    def stall(*_):
+        released.wait(20)
+        ended.set()
+
+    def fn(number):
+        if number == 150:
+            raise KeyboardInterrupt
+        return number
+
+    released, ended = threading.Event(), threading.Event()
+    monkeypatch.setattr(work._Unit, "_write_summary", stall)
+    monkeypatch.setattr(run, "_SECONDS_AFTER_CTRL_C", 0)
+    with pytest.raises(KeyboardInterrupt):
+        hl.prepare(range(300), fn, tmp_path)
+    assert not ended.is_set()
+    released.set()
 
 
 def test_a_full_disk_loses_no_finished_unit(tmp_path):

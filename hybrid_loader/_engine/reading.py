@@ -33,6 +33,8 @@ _CALLER_SECONDS = 0.002
 
 For small batches, it would double the time.
 """
+_LOOSE_SECONDS = 0.01
+"""How long a finished batch may be held back while later ones are collated."""
 _TEXT_LIMIT = 2**24
 """A task stops once it has read this many bytes of text. Its other steps are planned again."""
 _NOT_RECORDS = frozenset({Raised, type(FILTERED)})
@@ -158,7 +160,8 @@ class TaskReading:
 
     def _read_loose(self, steps: range) -> Iterator[None]:
         """Collates each step by itself, but may read several steps and add them as one result."""
-        for group in _groups(steps, self._steps_at_once()):
+        most = max(1, self._steps_at_once())
+        while group := steps[:most]:
             numbers, batches, nbytes = self._numbers(group), [], 0
             firsts = self._firsts[group.start - self._task.steps.start :]
             with self._chunks.of(len(numbers)):
@@ -172,9 +175,12 @@ class TaskReading:
                     batch, size = built or (None, 0)
                     batches.append(batch)
                     nbytes += size
+                    if time.perf_counter() - self._clock[0] > _LOOSE_SECONDS:
+                        break
             if batches:
                 self._add(group[: len(batches)], (), batches, nbytes)
             self._bad.raise_if_stopped()
+            steps = steps[len(batches) :]
             yield
 
     def _records(self, numbers: range) -> Iterator[Any]:

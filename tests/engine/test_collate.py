@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import time
 
 import jax
 import numpy as np
@@ -117,6 +118,19 @@ def test_every_batch_before_a_bad_record_arrives_and_the_source_is_unchanged(bad
             found += batch["firsts"].tolist()
     assert (found, caught.value.index) == (list(range(bad - bad % 2)), bad)
     assert all((x == number).all() for number, x in enumerate(source))
+
+
+def test_a_slow_collate_hands_out_each_batch_before_it_makes_the_next():
+    def collate(records):
+        time.sleep(0.011)
+        collated.append(records[0])
+        return records
+
+    collated, found = [], []
+    for batch in hl.Loader(list(range(8)), 1, collate=collate, num_threads=0):
+        found += list(batch)
+        assert collated[-1] == found[-1]
+    assert found == list(range(8))
 
 
 def test_a_batch_is_the_users_own_and_no_integer_changes():

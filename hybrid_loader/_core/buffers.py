@@ -71,6 +71,7 @@ class Buffers:
 
 class _Local(threading.local):
     read: tuple[Buffers, "weakref.WeakValueDictionary[int, np.ndarray]"] | None = None
+    """The pool of this thread's current read, and by id the arrays that were marked as new."""
 
 
 _local = _Local()
@@ -91,5 +92,5 @@ def mark_new(array: np.ndarray) -> np.ndarray:
 
 
 def is_new(array: np.ndarray) -> bool:
-    """True if this array was marked as new in the current read. Only the first call says so."""
+    """True if this array was marked as new in the current read. The call removes the mark."""
     return _local.read is not None and _local.read[1].pop(id(array), None) is array

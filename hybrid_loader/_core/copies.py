@@ -71,7 +71,7 @@ def attribute_names(value: Any) -> set[str]:
     return {*getattr(value, "__dict__", ()), *slots}
 
 
-def _is_stored(array: np.ndarray) -> bool:
+def _is_file_data(array: np.ndarray) -> bool:
     """True for a view of an `np.memmap` or of a read-only mapping.
 
     Any other mapping may be overwritten later, as a camera's shared memory is.
@@ -101,7 +101,7 @@ def _copy_other(record: Any) -> Any:
     if isinstance(record, np.ndarray):
         if record.dtype == object:
             return _copy_items(record, np.ndindex(record.shape))
-        return record if record.nbytes > _LARGE and _is_stored(record) else record.copy("K")
+        return record if record.nbytes > _LARGE and _is_file_data(record) else record.copy("K")
     if isinstance(record, dict | collections.UserDict):
         return _copy_items(record, list(record))
     if isinstance(record, list | collections.deque | collections.UserList):

@@ -38,7 +38,7 @@ def start(name: str, target: Callable[[], None], stop: Callable[[], None]) -> th
 
 @atexit.register
 def _end_all() -> None:
-    started, seen = time.monotonic(), set()
+    started, interrupted = time.monotonic(), set()
     computing = False
     while running := dict(_stops):
         waited, cpu_before = time.monotonic() - started, time.process_time()
@@ -46,10 +46,9 @@ def _end_all() -> None:
             return
         for thread, stop in running.items():
             stop()
-            if waited > _WAITING_SECONDS / 2 and thread not in seen:
-                # Raise SystemExit in the thread, which ends a long record at its next line of
-                # Python.
-                seen.add(thread)
+            if waited > _WAITING_SECONDS / 2 and thread not in interrupted:
+                # Raise SystemExit in the thread, to end a slow record at its next Python line.
+                interrupted.add(thread)
                 ident, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
         next(iter(running)).join(0.2)

@@ -63,6 +63,12 @@ def table_rows(dataset: Any) -> Any:
     return None if mapping is None else mapping.column(0).to_numpy()
 
 
+def executor_size(executor: Any) -> int | None:
+    """The number of workers in one of Python's own pools, or None for another executor."""
+    size = getattr(executor, "_max_workers", None)
+    return size if isinstance(size, int) else None
+
+
 def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator[Any], Any]:
     """Has Grain run a dataset in a new process, which runs `script` instead of `__main__`.
 
@@ -73,10 +79,10 @@ def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator
     options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
     # `mp_prefetch` hides the worker behind threads that Python would join at exit.
     nodes = _pipeline(dataset.mp_prefetch(options))
-    (single,) = _of_grain(next((x for x in nodes if not x.parents), None), "_datasets")
+    (single,) = _grain_attribute(next((x for x in nodes if not x.parents), None), "_datasets")
     iterator = iter(single)
-    _of_grain(iterator, "_prefetch_process")
-    pipe = _of_grain(_of_grain(iterator, "_buffer"), "_writer")
+    _grain_attribute(iterator, "_prefetch_process")
+    pipe = _grain_attribute(_grain_attribute(iterator, "_buffer"), "_writer")
     with main_script(script):
         iterator.start_prefetch()
     _children.add(iterator._prefetch_process)
@@ -84,7 +90,7 @@ def start_worker(dataset: grain.IterDataset[Any], script: str) -> tuple[Iterator
     return iterator, iterator._prefetch_process
 
 
-def _of_grain(owner: Any, name: str) -> Any:
+def _grain_attribute(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise RuntimeError(
             f"workers rely on Grain's {name}, which grain {importlib.metadata.version('grain')} "
@@ -113,12 +119,6 @@ def main_script(script: str) -> Iterator[None]:
             yield
         finally:
             multiprocessing.spawn.get_preparation_data = original
-
-
-def executor_size(executor: Any) -> int | None:
-    """The number of workers in one of Python's own pools, or None for another executor."""
-    size = getattr(executor, "_max_workers", None)
-    return size if isinstance(size, int) else None
 
 
 def release_worker(iterator: Any) -> None:

@@ -12,6 +12,8 @@ CHUNK_LIMIT = 4 * 2**30
 """The most bytes of one decoded chunk."""
 RECORD_LIMIT = 2**30
 """The most bytes of one record in a file."""
+BLOCK_LIMIT = 4 * 2**30
+"""The most bytes in a block."""
 
 
 def step_limit_error(step: int) -> OverflowError:
@@ -20,7 +22,3 @@ def step_limit_error(step: int) -> OverflowError:
         f"step {step} is outside the limit of 2^31 - 1 steps. Start again from step 0 "
         "with a new seed, or use a larger batch_size."
     )
-
-
-BLOCK_LIMIT = 4 * 2**30
-"""The most bytes in a block."""

@@ -23,6 +23,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def collected() -> Iterator[set[str]]:
+    """Yields a set that receives this thread's messages from `warn`, in place of warnings."""
     outer, _local.messages = _local.messages, set()
     try:
         yield _local.messages

@@ -8,5 +8,6 @@ A batch passes through these modules in this order:
   `reading` reads the records, runs the transforms and stacks the rows.
 - The `results` go back to the cursor, which hands them out in step order.
 
-docs/contributing.md defines the terms series, origin, loose, position and share.
+Start with the types in `tasks`. docs/contributing.md defines terms such as series, origin, loose,
+position and share, and follows one batch through the code.
 """

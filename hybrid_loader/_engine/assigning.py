@@ -38,7 +38,10 @@ class ChunkOwners:
     """The chunk boundaries, if the workers take turns with the chunks when reading in order."""
 
     def of(self, series: Series, indices: np.ndarray, keys: np.ndarray | None) -> np.ndarray | None:
-        """The worker for each of these records, or None if any worker may read them."""
+        """The worker for each of these records, or None if any worker may read them.
+
+        `keys` are the order's `Located.worker_key`s, if it has any.
+        """
         if series.purpose is Purpose.STEPS and self.shuffled_records:
             keys = indices / self.shuffled_records if keys is None else keys
             return (keys * self.workers).astype(np.intp).clip(None, self.workers - 1)
@@ -58,16 +61,20 @@ class Assigner:
         epoch_of: Callable[[int], int] | None = None,
         chunks_from: Callable[[Task], list[tuple[int, int]]] | None = None,
     ) -> None:
-        """`epoch_of` maps an origin of a stream to the number of its pass."""
+        """`epoch_of` maps an origin of a stream to the number of its pass.
+
+        `chunks_from` gives the remote chunks that a task and the following ones will need.
+        """
         self._order, self._plan, self._owners, self._epoch_of = order, plan, owners, epoch_of
         self._chunks_from = chunks_from
         self._repeats = RowRepeats(order, plan)
         self._last: _OrderSlice | None = None
 
     def assign(self, task: Task) -> Assignment:
+        """The task's records. If the user's sampler fails, the task is cut short at that step."""
         series, steps, width = task.series, task.steps, self._plan.width
         try:
-            located = self._covering(series, steps)
+            located = self._slice_covering(series, steps)
         except OrderError as error:
             good = task._replace(steps=range(steps.start, max(steps.start, error.step)))
             failure = Failure(str(error), cause=error.__cause__, kind=ValueError)
@@ -77,7 +84,7 @@ class Assigner:
         own = slice(start, start + len(steps) * width)
         wanted = located.mask[own] | self._repeats.borrowed(series, steps)
         if task.shares > 1:
-            wanted = wanted & (self._shares(task, located, own) == task.share)
+            wanted = wanted & (self._share_of_each(task, located, own) == task.share)
         places = np.flatnonzero(wanted)
         which = own if len(places) == len(wanted) else start + places
         counters = None if located.counters is None else located.counters[which]
@@ -85,7 +92,7 @@ class Assigner:
         ahead = self._chunks_from(task) if self._chunks_from else ()
         return Assignment(task, positions, indices, counters, chunks_ahead=ahead)
 
-    def _shares(self, task: Task, located: _OrderSlice, own: slice) -> np.ndarray:
+    def _share_of_each(self, task: Task, located: _OrderSlice, own: slice) -> np.ndarray:
         """The share that reads each position. Each worker has a consecutive range of shares."""
         width = self._plan.width
         positions = np.arange(task.steps.start * width, task.steps.stop * width)
@@ -98,7 +105,7 @@ class Assigner:
                 return workers * threads + in_turn % threads
         return in_turn % task.shares
 
-    def _covering(self, series: Series, steps: range) -> _OrderSlice:
+    def _slice_covering(self, series: Series, steps: range) -> _OrderSlice:
         """Evaluates the order for at least these steps, and keeps the result for later tasks.
 
         While reads are sequential, each evaluation covers twice as many steps as the one before. An

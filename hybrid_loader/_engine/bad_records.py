@@ -40,7 +40,10 @@ class BadRecords:
         return [entry for entry in skipped if entry[0] in steps]
 
     def drop(self, placeholder: Any, number: int, first: int) -> None:
-        """Handles a `FILTERED` or a `Raised` from a read that began at the record `first`."""
+        """Handles a `FILTERED` or a `Raised` that stands in for the record `number`.
+
+        `first` is the number of the first record in the same read.
+        """
         if placeholder is not FILTERED:
             # If `read` returned the wrong number of records, any of them may belong to another
             # index, so blame the first.

@@ -21,7 +21,9 @@ def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.
     try:
         columns = as_columns(source.read(indices.copy()), len(indices))
         return (
-            None if columns is None else schema.conform(jax.tree.map(_own, columns), len(indices))
+            None
+            if columns is None
+            else schema.conform(jax.tree.map(_unshared, columns), len(indices))
         )
     except MemoryError:
         # Raise now if the leaves alone do not fit. Reading record by record would fill the memory
@@ -36,7 +38,7 @@ def read_leaves(source: Source, indices: np.ndarray, schema: Schema) -> list[np.
 def with_neighbours(
     indices: np.ndarray, places: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Spreads `indices` over `count` rows, and returns the new indices and the mask of `places`.
+    """Puts `indices` at `places` among `count` rows. Returns each row's index, and the mask.
 
     Each masked row repeats a neighbour's index. Reading that record twice is cheaper than moving
     the other rows apart afterwards.
@@ -46,7 +48,7 @@ def with_neighbours(
     return indices[(mask.cumsum() - 1).clip(0)], mask
 
 
-def _own(column: np.ndarray) -> np.ndarray:
+def _unshared(column: np.ndarray) -> np.ndarray:
     """Copies a column, since it may be a view of the source's data, or a buffer that it reuses."""
     if buffers.is_new(column):
         return column

@@ -30,7 +30,9 @@ class Cursor:
     def __init__(self, series: Series, step: int, context: CursorContext) -> None:
         self.series = series
         self._plan, self._sizes, self._repeats, self._submit = context
-        self._first = self.start = step
+        self._first_step = step
+        self.start = step
+        """The first step whose result the cursor still holds."""
         self.ready = step
         """The steps from `start` up to this one have results."""
         self.planned = step
@@ -45,12 +47,12 @@ class Cursor:
         self._jobs: collections.deque[list[Job]] = collections.deque()
         """The jobs in each inner list read different shares of the same steps."""
 
-    def plan(self, request: Request, stop: int) -> None:
+    def plan_tasks(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
         while self.planned < min(stop, request.end) and not self.stop:
-            shares, waited = self._sizes.shares, self._sizes.result_steps(request)
-            steps = self._sizes.task_steps(request, self.planned, self.planned - self._first)
-            tasks = (Task(self.series, steps, waited, share, shares) for share in range(shares))
+            shares, result_steps = self._sizes.shares, self._sizes.result_steps(request)
+            steps = self._sizes.task_steps(request, self.planned, self.planned - self._first_step)
+            tasks = (Task(self.series, steps, result_steps, x, shares) for x in range(shares))
             self._jobs.append(list(map(self._submit, tasks)))
             self.planned = steps.stop
 
@@ -59,16 +61,17 @@ class Cursor:
         while self._jobs:
             jobs = self._jobs[0]
             # Read `done` before `reached`, so that a job seen as done has added all its results.
-            progress = [(job.done.is_set(), job.reached) for job in jobs]
-            reached = min(step for _, step in progress)
+            progress = [(job, job.done.is_set(), job.reached) for job in jobs]
+            reached = min(step for _, _, step in progress)
             if reached > self.ready:
-                self._take_results(jobs, reached)
-            last = [(job, x[0]) for job, x in zip(jobs, progress, strict=True) if x[1] == reached]
-            for job, is_done in last:
+                self._move_results(jobs, reached)
+            slowest = [(job, is_done) for job, is_done, step in progress if step == reached]
+            for job, is_done in slowest:
                 if not is_done:
                     return job
-            stops = [job.stop for job, _ in last if job.stop]
+            stops = [job.stop for job, _ in slowest if job.stop]
             if stops or reached < jobs[0].task.steps.stop:
+                # A job has ended early. If nothing has failed, its steps will be planned again.
                 self.stop = min(stops, key=lambda stop: stop.position, default=None)
                 self.cancel()
             else:
@@ -118,7 +121,8 @@ class Cursor:
     def __del__(self) -> None:
         self.cancel()
 
-    def _take_results(self, jobs: list[Job], reached: int) -> None:
+    def _move_results(self, jobs: list[Job], reached: int) -> None:
+        """Moves the results before step `reached` from the jobs to the cursor, as whole batches."""
         found = []
         for job in jobs:
             while job.results and job.results[0].steps.stop <= reached:

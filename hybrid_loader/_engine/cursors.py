@@ -18,14 +18,18 @@ class Cursors:
     """
 
     def __init__(self, most: int) -> None:
-        self._most, self._wanted = most, 1
+        self._most = most
+        self._wanted = 1
+        """How many loops seem to be reading side by side."""
         # Reentrant, since a signal handler may close an iterator at any point.
         self._lock = threading.RLock()
         self._by_age: dict[Cursor, None] = {}
+        """The cursors as an ordered set, with the least recently used first."""
         self._by_series: dict[Series, list[Cursor]] = collections.defaultdict(list)
         self._dropped: dict[tuple[Series, int], None] = {}
+        """An ordered set of the steps that the cancelled cursors were expecting."""
 
-    def take(self, series: Series, step: int, chains: int) -> Cursor | None:
+    def take_out(self, series: Series, step: int, chains: int) -> Cursor | None:
         """Takes out the cursor that has read or planned this step, if there is one."""
         with self._lock:
             self._wanted = max(self._wanted, chains)
@@ -36,14 +40,14 @@ class Cursors:
                 del self._dropped[series, step]
                 self._wanted += 1
             # Make room now, so that the old cursor's tasks do not delay those of the new one.
-            self._keep(min(self._wanted, self._most) - 1)
+            self._trim_to(min(self._wanted, self._most) - 1)
             return None
 
-    def put(self, cursor: Cursor) -> None:
+    def put_back(self, cursor: Cursor) -> None:
         with self._lock:
             self._by_series[cursor.series].append(cursor)
             self._by_age[cursor] = None
-            self._keep(min(self._wanted, self._most))
+            self._trim_to(min(self._wanted, self._most))
 
     def cancel(self, owner: object = None) -> None:
         """Cancels the cursors that the iterator `owner` used last, or all of them if it is None."""
@@ -51,7 +55,7 @@ class Cursors:
             for cursor in [x for x in list(self._by_age) if owner in (None, x.owner)]:
                 self._remove(cursor).cancel()
 
-    def _keep(self, count: int) -> None:
+    def _trim_to(self, count: int) -> None:
         while len(self._by_age) > count:
             cursor = self._remove(next(iter(self._by_age)))
             cursor.cancel()
@@ -60,7 +64,7 @@ class Cursors:
                 del self._dropped[next(iter(self._dropped))]
 
     def _remove(self, cursor: Cursor) -> Cursor:
-        if self._by_age.pop(cursor, False) is None:
+        if self._by_age.pop(cursor, False) is None:  # A signal handler may have removed it already.
             self._by_series[cursor.series].remove(cursor)
             if not self._by_series[cursor.series]:
                 del self._by_series[cursor.series]

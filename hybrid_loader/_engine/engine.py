@@ -116,38 +116,32 @@ class Engine:
             self._cursors.cancel(owner)
 
     def fetch(
-        self, block: BlockRequest, positions: Sequence[BlockStart]
+        self, block: BlockRequest, starts: Sequence[BlockStart]
     ) -> tuple[list[np.ndarray], list[int]]:
-        """Reads one block for each position.
+        """Reads one block from each of `starts`. Under `vmap` there is one for each chain.
 
-        It returns the leaves and the mask, stacked on a new first axis of positions, and for each
-        block the first step that it lacks. A block ends early at a step that fails. If that step is
-        one of the `block.needed`, its error is raised instead.
+        It returns the leaves and the mask, as [blocks, steps, ...], and for each block the first
+        step that it lacks. A block ends early at a step that fails. If that step is among the first
+        `block.needed`, its error is raised instead, unless `block.may_be_short` and the block has
+        an earlier step.
         """
         interrupts.check()
         end = order_for(block.purpose, self._order).end
         requests = []
-        for seed, step, origin, taken in positions:
+        for seed, step, origin, taken in starts:
             # The loop takes `needed` steps at a time, so it could not use a remainder.
             stop = min(step + block.steps // block.needed * block.needed, end)
             run = range(step - taken, step - taken + block.run)
-            requests.append(
-                Request(
-                    Series(block.purpose, seed, origin),
-                    step,
-                    stop,
-                    min(end, self._read_ahead_end(max(stop, run.stop))),
-                    run,
-                    block.chains,
-                )
-            )
+            series = Series(block.purpose, seed, origin)
+            read_ahead_end = min(end, self._read_ahead_end(max(stop, run.stop)))
+            requests.append(Request(series, step, stop, read_ahead_end, run, block.chains))
 
         with contextlib.ExitStack() as stack:
             # Submit every chain's block before any chain reads ahead. Do so in step order, so that
             # a stream has to be read only once.
             in_order = sorted(dict.fromkeys(requests), key=lambda request: request.step)
             cursors = {x: stack.enter_context(self._cursor(x)) for x in in_order}
-            blocks = {x: self._block(cursors[x], x, block) for x in in_order}
+            blocks = {x: self._wait_for_block(cursors[x], x, block) for x in in_order}
         chains = [blocks[request][0] for request in requests]
         for results in chains:
             for result in results:
@@ -171,14 +165,15 @@ class Engine:
             raise failure.to_error()
 
     def _read_ahead_end(self, stop: int) -> int:
-        """The step at which read-ahead ends: the end of the epoch after that of step `stop - 1`.
+        """The step at which read-ahead ends, for a loop that needs the steps before `stop`.
 
-        With this limit, a change to the user's arrays soon shows in the batches.
+        It reads at most to the end of the next epoch, so that a change to the user's arrays soon
+        shows in the batches.
         """
         length = self._order.steps_per_epoch
         return min(MAX_STEPS, ((stop - 1) // length + 2) * length if length else MAX_STEPS)
 
-    def _block(
+    def _wait_for_block(
         self, cursor: Cursor, request: Request, block: BlockRequest
     ) -> tuple[list[Result], int]:
         """Waits for one chain's block. Returns its results, and the first step that it lacks."""
@@ -187,7 +182,7 @@ class Engine:
         # Past the end of a stream, the block is still complete: the rest of it is padding.
         has_ended = cursor.stop and not cursor.stop.failure
         stop = request.stop if has_ended else min(request.stop, cursor.ready)
-        cursor.expected = stop = self._skips.cache_stop(results, stop, block.needed)
+        cursor.expected = stop = self._skips.block_stop(results, stop, block.needed)
         return [x.cut(request.step, stop) for x in results if x.steps.start < stop], stop
 
     @contextlib.contextmanager
@@ -200,7 +195,7 @@ class Engine:
         step = request.step
         if not 0 <= step < MAX_STEPS:
             raise step_limit_error(step)
-        cursor = self._cursors.take(request.series, step, request.chains)
+        cursor = self._cursors.take_out(request.series, step, request.chains)
         if cursor and step > cursor.ready:
             cursor.collect()
         if not cursor or step > cursor.ready:
@@ -210,13 +205,13 @@ class Engine:
         try:
             cursor.owner = owner
             cursor.drop_before(step)
-            cursor.plan(request, request.stop)
+            cursor.plan_tasks(request, request.stop)
             yield cursor
         except BaseException:
             cursor.cancel()
             raise
         if not self.closed:
-            self._cursors.put(cursor)
+            self._cursors.put_back(cursor)
 
     def _wait(self, cursor: Cursor, request: Request, needed: int) -> None:
         """Waits until the request's steps are ready, a step has failed, or the stream has ended.
@@ -226,7 +221,7 @@ class Engine:
         asked = started = time.perf_counter()
         while True:
             job = cursor.collect() if cursor.ready < request.stop else None
-            cursor.plan(request, request.stop + self._sizes.steps_ahead(request))
+            cursor.plan_tasks(request, request.stop + self._sizes.steps_ahead(request))
             if cursor.ready >= request.stop or cursor.stop:
                 break
             self.check_open()

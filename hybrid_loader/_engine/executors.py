@@ -57,9 +57,11 @@ class LocalExecutor(Executor):
         limit: ReadLimit,
     ) -> None:
         self._assigner, self._source, self._stream, self._plan = assigner, source, stream, plan
-        self._size, self._limit = threads, limit
+        self._num_threads, self._limit = threads, limit
         self._callers: set[object] = set()
-        self._stream_thread, close = None, functools.partial(_close_source, source, plan)
+        """One token for each of the user's threads that is reading now, if `threads` is 0."""
+        self._stream_thread = None
+        close = functools.partial(_close_source, source, plan)
         if stream and threads > 1:  # One thread iterates, and the others share the transforms.
             self._stream_thread = Threads(1, stream.close)
         self._threads = Threads(threads, stream.close if stream and threads <= 1 else close)
@@ -71,10 +73,10 @@ class LocalExecutor(Executor):
     def submit(self, job: Job) -> None:
         if self._stream_thread:
             take = functools.partial(
-                assign_and_read, job, self._assigner, self._stream, self._read_later
+                assign_and_read, job, self._assigner, self._stream, self._queue_read
             )
             self._stream_thread.submit(job, take)
-        elif self._size:
+        elif self._num_threads:
             self._threads.submit(
                 job, functools.partial(assign_and_read, job, self._assigner, None, self._read)
             )
@@ -85,17 +87,17 @@ class LocalExecutor(Executor):
         self._threads.stop()
         if self._stream_thread:
             self._stream_thread.close()
-        if not self._callers:
+        if not self._callers:  # Otherwise the source is closed when `_advance` has ended its read.
             self._threads.close()
 
-    def _read_later(self, job: Job, assignment: Assignment) -> None:
+    def _queue_read(self, job: Job, assignment: Assignment) -> None:
         self._threads.submit(job, functools.partial(self._read, job, assignment))
 
     def _read(self, job: Job, assignment: Assignment) -> None:
         if self._stream and assignment.elements is None:
             assignment = assignment._replace(elements=self._stream.elements(job))
         reading = TaskReading(job, assignment, self._source, self._plan)
-        if self._size:
+        if self._num_threads:
             with self._limit.taken():
                 reading.run()
         else:

@@ -44,7 +44,7 @@ class ReadPlan:
 
     @functools.cached_property
     def width(self) -> int:
-        """How many of the source's elements this process reads for a step."""
+        """How many records this process reads for a step, or 1 if each element is a batch."""
         return len(self.order_rows)
 
     @functools.cached_property
@@ -67,5 +67,6 @@ class ReadPlan:
         return [*leaves, np.zeros((*axes, len(self.rows)), bool)]
 
     def pad(self, leaves: list[np.ndarray], where: Any) -> None:
+        """Writes each leaf's pad value at the NumPy index `where`."""
         for leaf, value in zip(leaves, self.pad_values, strict=True):
             leaf[where] = value

@@ -1,4 +1,4 @@
-"""Limiting how many threads read at once, be they the loader's, the user's or Grain's."""
+"""Limiting how many threads read at once, whether they are the loader's, the user's or Grain's."""
 
 import contextlib
 import os
@@ -19,18 +19,19 @@ class ReadLimit:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        (changed, line), own = self._queue(), object()
+        """Joins the queue, and waits until this thread is among the first `size` in it."""
+        (changed, queue), token = self._of_this_process(), object()
         try:
             with changed:
-                line.append(own)
-                changed.wait_for(lambda: line.index(own) < self._size)
+                queue.append(token)
+                changed.wait_for(lambda: queue.index(token) < self._size)
             yield
         finally:
             with changed, contextlib.suppress(ValueError):
-                line.remove(own)
+                queue.remove(token)
                 changed.notify_all()
 
-    def _queue(self) -> tuple[threading.Condition, list[object]]:
+    def _of_this_process(self) -> tuple[threading.Condition, list[object]]:
         if (pid := os.getpid()) not in self._by_process:
             self._by_process.setdefault(pid, (threading.Condition(), []))
         return self._by_process[pid]

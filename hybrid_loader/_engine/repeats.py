@@ -35,16 +35,14 @@ class RowRepeats:
         if result.loose or not self._applies(series):
             return
         *leaves, mask = result.arrays
-        if self._has_all_rows and 0 not in mask.tobytes():
+        if self._has_all_rows and 0 not in mask.tobytes():  # No row is masked.
             return
         counts, schemas = self._order.real_counts(series.seed, result.steps), self._plan.schemas
         short = np.flatnonzero(~mask.all(1) | (counts < self._order.batch_size))
         is_repeat, originals, is_own = self._originals(counts[short])
         copied = is_repeat & is_own
-        (hole_steps, hole_rows), (steps, rows) = (
-            np.nonzero(~mask[short] & ~copied),
-            np.nonzero(copied),
-        )
+        steps, rows = np.nonzero(copied)
+        hole_steps, hole_rows = np.nonzero(~mask[short] & ~copied)  # These get the first record.
         for number, (leaf, first) in enumerate(zip(leaves, schemas.first_row, strict=True)):
             if number in schemas.rowless:
                 leaf[~mask.any(1)] = first
@@ -54,7 +52,7 @@ class RowRepeats:
         mask[short] &= ~is_repeat
 
     def _applies(self, series: Series) -> bool:
-        """False if the elements are whole batches, which `batching.padded_element` fills."""
+        """True if this class fills the rows. With `batch_size=None`, `padded_element` does."""
         return self._plan.repeats_rows(series) and self._plan.schemas.rows is None
 
     def _originals(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -10,7 +10,10 @@ from hybrid_loader._engine.stats import Counters
 from hybrid_loader._order.base import Order
 
 _DRAWS = 1000
-"""Random draws can hit a few bad records repeatedly, but hardly this many times in a row."""
+"""If records are drawn with replacement, at least this many in a row must fail for an error.
+
+Random draws can hit a few bad records repeatedly, but hardly this many times.
+"""
 
 
 def skip_warning(failure: Failure) -> str:
@@ -29,11 +32,16 @@ class Skips:
         epoch = (order.steps_per_epoch or SEARCH_LIMIT) * order.batch_size
         self._most_records = min(order.num_records or SEARCH_LIMIT, epoch, SEARCH_LIMIT)
         self._most_draws = max(self._most_records, _DRAWS) if order.repeats else None
-        self._records: set[int | None] = set()
-        self._rows = 0
+        self._failed_records: set[int | None] = set()
+        """The indices that have been skipped since the last result that had a record."""
+        self._failed_rows = 0
 
-    def cache_stop(self, results: list[Result], stop: int, needed: int) -> int:
-        """Cuts a block before any later epoch that has skips, which must not be counted yet."""
+    def block_stop(self, results: list[Result], stop: int, needed: int) -> int:
+        """The step at which to end a block, which would otherwise end at `stop`.
+
+        Skips are counted when a block is handed out. So a block ends before a later epoch that has
+        any, unless the first `needed` steps reach that epoch.
+        """
         if not (length := self._steps_per_epoch) or not results:
             return stop
         end = -(-(results[0].steps.start + needed) // length) * length
@@ -42,18 +50,20 @@ class Skips:
 
     def note(self, result: Result) -> Failure | None:
         """Records that this result was handed out. Returns a failure if every record is failing."""
-        if not result.skipped and not self._rows:
+        if not result.skipped and not self._failed_rows:
             return None
         failures = [failure for _, failure in result.skipped]
         if failures and not self._counters.add_skipped(len(failures)):
             warnings.warn(skip_warning(failures[0]), stacklevel=2)
         if result.has_records():
-            self._records, self._rows = set(), 0
+            self._failed_records, self._failed_rows = set(), 0
             return None
-        self._records.update(failure.index for failure in failures)
-        self._rows += len(failures)
-        too_many_draws = self._most_draws is not None and self._rows >= self._most_draws
-        if not failures or not (too_many_draws or len(self._records) >= self._most_records):
+        self._failed_records.update(failure.index for failure in failures)
+        self._failed_rows += len(failures)
+        too_many_draws = self._most_draws is not None and self._failed_rows >= self._most_draws
+        if not failures or not (too_many_draws or len(self._failed_records) >= self._most_records):
             return None
-        summary = f"every one of the last {len(self._records)} records has failed. The last: "
+        summary = (
+            f"every one of the last {len(self._failed_records)} records has failed. The last: "
+        )
         return dataclasses.replace(failures[-1], message=summary + failures[-1].message)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 _BOTTLENECK = 0.1
 """Input is the bottleneck if more than this fraction of the time is spent waiting for it."""
 _NEGLIGIBLE_SECONDS = 0.05
+_COMPUTING = 0.4
+"""Reads are limited by the CPU, and not by I/O, if they use it for more than this fraction."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,17 +96,17 @@ class Counters:
     def snapshot(self) -> Stats:
         with self._lock:
             elapsed = self._last_time - self._first_time
-            share = (self._wait_seconds - self._first_wait) / elapsed if elapsed else 0.0
+            wait_share = (self._wait_seconds - self._first_wait) / elapsed if elapsed else 0.0
             # Threads that wait for the GIL use no CPU time, although their process is busy. So
             # compare with the processes' time too.
             available = min(self._read_seconds, (elapsed + self._first_wait) * self._processes)
-            computing = self._cpu_seconds > 0.4 * available
+            computing = self._cpu_seconds > _COMPUTING * available
             return Stats(
                 self._read,
                 self._skipped,
                 self._blocks,
                 self._read_seconds,
                 self._wait_seconds,
-                min(share, 1.0),
+                min(wait_share, 1.0),
                 self._advice[0 if computing else 1],
             )

@@ -64,8 +64,8 @@ class Job:
     Only the thread that reads the task adds results, and only the task's cursor removes them.
     """
 
-    def __init__(self, task: Task, count: Callable[[Cost], None]) -> None:
-        self.task, self._count = task, count
+    def __init__(self, task: Task, add_cost: Callable[[Cost], None]) -> None:
+        self.task, self._add_cost = task, add_cost
         self.results: collections.deque[Result] = collections.deque()
         self.reached = task.steps.start
         """The first step that has no result yet."""
@@ -74,11 +74,12 @@ class Job:
         self.cancelled = False
         """The reading thread checks this flag before each record."""
         self.on_cancel: Callable[[], None] | None = None
+        """Set if a worker reads the task. Calling it passes the cancel on to that worker."""
         self.advance: Callable[[], None] | None = None
         """Set only if there are no threads. Calling it reads the next results in the caller."""
 
     def add(self, result: Result, cost: Cost) -> None:
-        self._count(cost)
+        self._add_cost(cost)
         self.results.append(result)
         self.reached = result.steps.stop
 

@@ -27,6 +27,7 @@ class Threads:
         self._changed = threading.Condition()
         self._waiting: collections.deque[tuple[Job, Callable[[], None]]] = collections.deque()
         self._running: dict[threading.Thread, Job | None] = {}
+        """Each live thread, and its job if it has one."""
         self._idle = 0
         self.closed = False
 
@@ -54,6 +55,7 @@ class Threads:
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Stops the jobs, and waits up to `CLOSE_SECONDS` for the threads to end."""
         with self._changed:
             self.stop()
             threads = list(self._running)
@@ -75,6 +77,7 @@ class Threads:
             pass
 
     def _run_next(self, thread: threading.Thread) -> bool:
+        """Waits for a job and runs it. Returns False if none came, and the thread should end."""
         with self._changed:
             self._running[thread] = None
             self._idle += 1
@@ -86,7 +89,10 @@ class Threads:
                 del self._running[thread]
             is_last = self.closed and not self._running
         if job and run:
-            job.finish() if job.cancelled else run()
+            if job.cancelled:
+                job.finish()
+            else:
+                run()
         elif is_last:
             self._after_close()
         return job is not None

@@ -1,1 +1,1 @@
-"""`Source` and `ChunkedSource`, and what the loader does once for every source."""
+"""`Source`, `ChunkedSource`, and the reading, caching and pickling that all sources share."""

@@ -1,4 +1,4 @@
-"""Telling an array from other things, and taking rows from any kind of one."""
+"""Recognising the arrays of any library, and taking rows from them."""
 
 import abc
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from hybrid_loader._sources.gather import gather
 
 
 class LazyArray(abc.ABC):
-    """An array of our own, which takes rows in bulk and may lie in chunks."""
+    """A wrapper for an array whose rows are read on demand, many at a time."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     chunk_rows = 0
-    """0 if it has no chunks."""
+    """The most rows in a chunk, or 0 if the array has no chunks."""
     stored_row_bytes = 0
-    """What each row adds to a decoded chunk."""
+    """How many bytes each row takes in a decoded chunk."""
     decodes_chunks = False
-    """True if to read one row costs as much as to read its whole chunk."""
+    """True if reading one row costs as much as reading its whole chunk."""
     is_in_memory = False
 
     @abc.abstractmethod
@@ -47,7 +47,7 @@ def by_rows(value: Any) -> Any:
 
 
 def as_array(rows: Any) -> np.ndarray:
-    """What an array-like gave, in NumPy, with its mask if it has one."""
+    """Converts rows from any kind of array to NumPy. A masked array keeps its mask."""
     if isinstance(rows, np.ma.MaskedArray):
         return rows
     return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
@@ -64,10 +64,10 @@ def take_rows(column: Any, indices: np.ndarray) -> np.ndarray:
     # h5py takes only increasing indices, and is much faster with a slice.
     unique, inverse = np.unique(indices, return_inverse=True)
     first, last = int(unique[0]), int(unique[-1])
-    run = last - first + 1 == len(unique)
-    return as_array(column[first : last + 1] if run else column[unique])[inverse]
+    is_consecutive = last - first + 1 == len(unique)
+    return as_array(column[first : last + 1] if is_consecutive else column[unique])[inverse]
 
 
 def rows_at_once(row_bytes: int) -> int:
-    """How many rows to hold in a form that a transform may yet shrink."""
+    """How many rows to read at once. They are held at full size until a transform shrinks them."""
     return max(1, 2**23 // max(1, row_bytes))

@@ -17,20 +17,25 @@ from hybrid_loader._sources.fetches import Fetches
 
 DEFAULT_MEMORY = 2**30
 _OVERHEAD_BYTES = 512
+"""What an entry is counted as, in addition to its chunk's data."""
 
 
 class AccessPattern(NamedTuple):
     """How an order goes through the chunks."""
 
     lifetime: int | None = None
-    """A chunk is idle once this many records have been read from other chunks only. None if any
-    chunk may be needed at any time."""
+    """A chunk is idle once this many records have been read since its last use.
+
+    It is None if any chunk may be needed at any time.
+    """
     in_order: bool = False
     rereads: bool = False
     """True if a chunk may be needed even after each of its records has been read."""
     capacity: int = 0
-    """Idle chunks with unread records are kept as long as the window has at most this many chunks.
-    A `ChunkShuffle` reads part of some chunks at an epoch's start, and the rest at its end."""
+    """Idle chunks with unread records are kept while at most this many chunks are unfinished.
+
+    A `ChunkShuffle` reads part of some chunks at an epoch's start, and the rest at its end.
+    """
     remedy: str = "Use shuffle=hl.ChunkShuffle()"
     """What a user can do about random reads of chunks that do not fit."""
 
@@ -41,6 +46,8 @@ class AccessPattern(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class CachedChunk:
+    """One chunk's entry in the cache."""
+
     key: Hashable
     value: Any = None
     """None until it has been decoded."""
@@ -48,7 +55,7 @@ class CachedChunk:
     decoding: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     window: "ChunkWindow | None" = None
     unread: Any = None
-    """While it is in a window, a boolean for each of its records."""
+    """While the chunk is in a window, whether each of its records is still unread."""
     last_read: int = 0
     """The window's `records_read` when it was last used."""
 
@@ -84,7 +91,7 @@ class ChunkWindow:
         chunk.window = None
 
     def is_open(self, chunk: CachedChunk) -> bool:
-        """True if the chunk is about to be read again."""
+        """True if the chunk has unread records and is not idle, so it will be read again soon."""
         age = self.records_read - chunk.last_read
         return chunk.key in self.unfinished and age <= (self.pattern.lifetime or 0)
 
@@ -92,7 +99,7 @@ class ChunkWindow:
         """The chunks whose last records were read before the current read began."""
         return [x for x in self.finished.values() if x.last_read < self.records_read]
 
-    def passed(self) -> list[CachedChunk]:
+    def unneeded(self) -> list[CachedChunk]:
         """The chunks that the order no longer needs.
 
         A finished chunk is kept until the next read ends or decodes another chunk, since a small
@@ -108,13 +115,13 @@ class ChunkWindow:
 
 
 class ChunkCache:
-    """Decoded chunks by key, within `memory` bytes unless the open ones alone take more."""
+    """Decoded chunks by key. They take at most `memory` bytes, unless the open ones need more."""
 
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = memory
         self.fetches = Fetches(memory // 4)
         """The remote chunks that are not decoded yet. They count towards `memory`."""
-        # The garbage collector may close a loader, and so clear this, in a thread that holds it.
+        # Reentrant, since the garbage collector may close a loader at any point.
         self._lock = threading.RLock()
         self._chunks: collections.OrderedDict[Hashable, CachedChunk] = collections.OrderedDict()
         self._windows: dict[Hashable, ChunkWindow] = {}
@@ -148,12 +155,13 @@ class ChunkCache:
         """A chunk's entry, which may not be decoded yet. Notes which records are being read."""
         with self._lock:
             chunk = self._chunks.get(key)
-            # A pass in order must not drop what random reads have decoded.
-            is_borrowed = chunk is not None and not chunk.window and window.pattern.in_order
+            # A window drops its chunks after use, so a pass in order must not take over a chunk
+            # that random reads have decoded.
+            stays_outside = chunk is not None and not chunk.window and window.pattern.in_order
             if chunk is None:
                 chunk = self._chunks[key] = CachedChunk(key)
             self._chunks.move_to_end(key)
-            if window.pattern.lifetime is not None and not is_borrowed:
+            if window.pattern.lifetime is not None and not stays_outside:
                 window.add(chunk, size, offsets)
             elif chunk.window:
                 chunk.window.remove(chunk)
@@ -165,6 +173,7 @@ class ChunkCache:
         return chunk is None or (chunk.value is None and not chunk.decoding.locked())
 
     def fill(self, chunk: CachedChunk, value: Any, nbytes: int, window: ChunkWindow) -> None:
+        """Stores a chunk's decoded value, and drops other chunks to make room for it."""
         with self._lock:
             chunk.value = value
             if self._chunks.get(chunk.key) is chunk:
@@ -179,7 +188,7 @@ class ChunkCache:
         if not (window.unfinished or window.finished):
             return
         with self._lock:
-            for chunk in window.passed():
+            for chunk in window.unneeded():
                 self._drop(chunk)
             self._make_room(window)
             if self._nbytes > self.memory and not window.pattern.in_order:
@@ -203,8 +212,10 @@ class ChunkCache:
         for chunk in self._chunks.values():
             if excess <= 0:
                 break
-            holder = chunk.window
-            is_open = holder and holder.series == window.series and holder.is_open(chunk)
+            its_window = chunk.window
+            is_open = (
+                its_window and its_window.series == window.series and its_window.is_open(chunk)
+            )
             if chunk.nbytes and chunk is not spared and not is_open:
                 dropped.append(chunk)
                 excess -= chunk.nbytes

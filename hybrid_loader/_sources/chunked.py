@@ -52,16 +52,16 @@ class ChunkedSource(Source):
     def close(self) -> None:
         self._hl_chunks.close()
 
-    # These names have a prefix, so that those of a user's subclass do not hide them.
+    # These names have a prefix, so that they cannot clash with those of a user's subclass.
 
     _hl_copies_chunks = True
-    """A cached chunk must not change when `read_chunk` fills the same buffer with the next."""
+    """True if chunks are copied into the cache, since `read_chunk` may reuse its buffers."""
 
     _hl_remote_bytes: np.ndarray | None = None
     """If any chunk is at a URL, how many bytes `_hl_fetch` gets for each. 0 for a local chunk."""
 
     def _hl_fetch(self, number: int) -> FetchedRanges:
-        """Reads the bytes that `read_chunk` is going to read. Many threads may call it at once."""
+        """Downloads the bytes that `read_chunk` will need. Many threads may call it at once."""
         raise NotImplementedError
 
     def _hl_is_streamed(self, number: int) -> bool:
@@ -84,12 +84,13 @@ class ChunkedSource(Source):
         return Chunks(np.append(0, sizes.cumsum(dtype=np.int64)))
 
     def _hl_decode(self, number: int) -> tuple[Any, int]:
+        """Calls `read_chunk` and checks its result. Returns the chunk and its size in bytes."""
         first, stop = self._hl_chunks.edges[number : number + 2].tolist()
         try:
             result = self.read_chunk(number)
             chunk = results.settled(result, stop - first, copy=self._hl_copies_chunks)
         except OSError as error:
-            # A decoder reports bad bytes without an errno. A failed system call is no bad record.
+            # A decoder reports bad bytes without an errno. With one, the storage has failed.
             if error.errno is None and not isinstance(error, ConnectionError | TimeoutError):
                 raise
             where = error.filename or f"chunk {number} of {type(self).__name__}"
@@ -111,7 +112,10 @@ def is_streamed(source: ChunkedSource, number: int) -> bool:
 
 
 def fetch_ahead(source: Source, chunks: Sequence[tuple[int, int]], cache: ChunkCache) -> None:
-    """Each chunk is the place of its source in `walk(source)`, and its number in that source."""
+    """Starts to download remote chunks that later reads will need.
+
+    Each chunk is a pair: the place of its source in `walk(source)`, and its number in that source.
+    """
     sources: list[Any] = list(walk(source))
     found = (
         sources[place]._hl_chunks.to_fetch(number, sources[place]._hl_remote, cache)
@@ -121,7 +125,7 @@ def fetch_ahead(source: Source, chunks: Sequence[tuple[int, int]], cache: ChunkC
 
 
 def _nbytes(value: Any) -> int:
-    """About how much memory a chunk, or a value in one, holds."""
+    """Estimates the memory that a chunk, or a value in one, takes."""
     if isinstance(value, np.ndarray):
         return value.nbytes + (_total_bytes(value.ravel()) if value.dtype == object else 0)
     if isinstance(value, dict):
@@ -137,6 +141,6 @@ def _nbytes(value: Any) -> int:
 
 
 def _total_bytes(values: Any) -> int:
-    """From a sample, since to measure every record would cost more than to decode it."""
+    """Estimates the size from a sample, since measuring every record is slower than decoding."""
     sample = values[:: max(1, len(values) // _SAMPLED)]
     return sum(map(_nbytes, sample)) * len(values) // max(1, len(sample))

@@ -16,27 +16,27 @@ class Remote(NamedTuple):
     """How to fetch the stored bytes of a source's chunks."""
 
     nbytes: np.ndarray
-    """For each chunk. It is 0 for one that is not at a URL."""
+    """The stored size of each chunk, or 0 for a local one."""
     fetch: Callable[[int], FetchedRanges]
 
 
 class Visit(NamedTuple):
-    """A chunk, and the wanted records that lie in it."""
+    """A decoded chunk, and the requested records that it holds."""
 
     number: int
     chunk: Any
-    """As `decode` gave it. It is shared, so the user's code may only get copies."""
+    """What `decode` returned. The cache shares it, so the user's code must get only copies."""
     places: np.ndarray
-    """The positions, among the indices that were asked for, of the records in this chunk."""
+    """The places of this chunk's records among the requested indices."""
     offsets: np.ndarray
-    """The positions of those records within the chunk."""
+    """The places of those records within the chunk."""
 
 
 class Chunks:
     """The chunks of one source, where chunk c has the records `edges[c]:edges[c + 1]`.
 
-    An int stands for chunks of that many records each. Outside a loader it has a cache of its
-    own, of the default size.
+    If `edges` is an int, every chunk has that many records. Reads outside a loader use a cache that
+    belongs to this object and has the default size.
     """
 
     def __init__(self, edges: Sequence[int] | np.ndarray | int) -> None:
@@ -49,7 +49,7 @@ class Chunks:
     def visit(
         self, indices: np.ndarray, decode: Decode, remote: Remote | None = None
     ) -> Iterator[Visit]:
-        """Each chunk that holds some of the indices, once, in no promised order."""
+        """Yields each chunk that holds any of the indices, once, in no particular order."""
         context = current_context() or ChunkContext.in_order(self._own_cache)
         edges, busy = self.edges, []
         wanted: Iterable[tuple[int, np.ndarray, np.ndarray]] = split(edges, indices)
@@ -84,7 +84,8 @@ class Chunks:
         if len(now := missing(numbers)) > 1:
             context.cache.fetches.need_now(now)
         if numbers and context.runs_read is not None:
-            # Nothing says where this pass will end, so it may waste a quarter of what it has read.
+            # It is unknown where this pass will end, so fetch ahead by only a quarter of the chunks
+            # that it has read in a row.
             run = context.runs_read.get(self._identity, range(0))
             first = run.start if run and numbers[0] in (run[-1], run.stop) else numbers[0]
             if (new := range(first, numbers[-1] + 1)) != run:
@@ -94,7 +95,7 @@ class Chunks:
 
 
 def locate(edges: np.ndarray, index: int) -> tuple[int, int]:
-    """The number of the chunk between the edges that holds an index, and the offset within it."""
+    """The number of the chunk that holds an index, and the index's offset within that chunk."""
     number = int(edges.searchsorted(index, side="right")) - 1
     return number, int(index - edges[number])
 
@@ -102,9 +103,9 @@ def locate(edges: np.ndarray, index: int) -> tuple[int, int]:
 def split(
     edges: np.ndarray | int, indices: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Groups the indices by the chunks between the edges.
+    """Groups the indices by the chunk that holds them.
 
-    For each chunk that has any, it gives the chunk's number, their places among the indices, and
+    For each chunk that has any, it yields the chunk's number, their places among the indices, and
     their offsets in the chunk.
     """
     if isinstance(edges, int):

@@ -1,4 +1,4 @@
-"""Fetching the stored bytes of remote chunks side by side, before they are decoded.
+"""Fetching the stored bytes of remote chunks in parallel, before they are decoded.
 
 Only the requests run on these threads. A chunk is still decoded by the thread that reads it, so a
 fetch takes a known amount of memory and never runs the user's code.
@@ -18,7 +18,7 @@ AT_ONCE = 32
 AHEAD = 64
 """The most chunks that are held for later reads. As many more may be held for the current ones."""
 _STALE_AFTER = 8
-"""A chunk that so many requests in a row have not named is dropped once its room is needed."""
+"""A chunk may be dropped once this many calls of `need_now` or `need_later` have not named it."""
 
 
 class RemoteChunk(NamedTuple):
@@ -33,8 +33,8 @@ class RemoteChunk(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class _Fetch:
     nbytes: int
-    asked: int
-    """The number of the last request that named it."""
+    last_call: int
+    """The number of the last call of `need_now` or `need_later` that named the chunk."""
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
     result: FetchedRanges | Exception | None = None
 
@@ -45,12 +45,12 @@ class Fetches:
     def __init__(self, memory: int) -> None:
         self.nbytes = 0
         self._memory, self._room = memory, 0
-        # The garbage collector may close a loader, and so clear this, in a thread that holds it.
+        # Reentrant, since the garbage collector may close a loader at any point.
         self._lock = threading.RLock()
         self._now: dict[Hashable, RemoteChunk] = {}
         self._later: dict[Hashable, RemoteChunk] = {}
         self._started: dict[Hashable, _Fetch] = {}
-        self._running = self._requests = 0
+        self._running = self._calls = 0
 
     def need_now(self, chunks: Iterable[RemoteChunk]) -> None:
         """Fetches chunks that the current read is about to decode, in this order."""
@@ -59,13 +59,13 @@ class Fetches:
             self._start_some()
 
     def need_later(self, chunks: Iterable[RemoteChunk]) -> None:
-        """Fetches the chunks that the order comes to next, in the place of those named before."""
+        """Fetches chunks for later reads. They replace those from the last call that still wait."""
         with self._lock:
             self._later = self._not_started(chunks)
             self._start_some()
 
     def set_room(self, nbytes: int) -> None:
-        """Says how much memory the decoded chunks leave. Chunks for later take no more."""
+        """Limits the chunks for later reads to `nbytes`, the memory that decoded chunks leave."""
         with self._lock:
             self._room = nbytes
             self._start_some()
@@ -89,18 +89,19 @@ class Fetches:
         return fetch.result
 
     def clear(self) -> None:
-        """Starts nothing more. Requests that are under way end by themselves."""
+        """Forgets all chunks. Requests that are under way run to their end."""
         with self._lock:
             self._now, self._later, self._started, self.nbytes = {}, {}, {}, 0
 
     def _not_started(self, chunks: Iterable[RemoteChunk]) -> dict[Hashable, RemoteChunk]:
+        """The chunks that need a fetch and can fit. Marks the started ones as still needed."""
         found = {}
         for chunk in chunks:
             if fetch := self._started.get(chunk.key):
-                fetch.asked = self._requests + 1
+                fetch.last_call = self._calls + 1
             elif chunk.nbytes <= self._memory:
                 found[chunk.key] = chunk
-        self._requests += 1
+        self._calls += 1
         return found
 
     def _start_some(self) -> None:
@@ -117,9 +118,9 @@ class Fetches:
             self._start(chunk)
 
     def _make_room(self, chunk: RemoteChunk, memory: int, count: int) -> bool:
-        """Drops chunks that a loop has left behind, as when it ended early, until this one fits."""
-        oldest = self._requests - _STALE_AFTER
-        stale = (key for key, x in list(self._started.items()) if x.asked < oldest)
+        """Drops stale chunks, such as those of an abandoned loop. Returns True if `chunk` fits."""
+        oldest = self._calls - _STALE_AFTER
+        stale = (key for key, x in list(self._started.items()) if x.last_call < oldest)
         while self.nbytes + chunk.nbytes > memory or len(self._started) >= count:
             if (key := next(stale, None)) is None:
                 return False
@@ -131,7 +132,7 @@ class Fetches:
             self.nbytes -= fetch.nbytes
 
     def _start(self, chunk: RemoteChunk) -> None:
-        fetch = _Fetch(chunk.nbytes, self._requests)
+        fetch = _Fetch(chunk.nbytes, self._calls)
         try:
             daemons.start("fetch", functools.partial(self._run, chunk, fetch), stop=self.clear)
         except RuntimeError:  # The system has no thread to spare.

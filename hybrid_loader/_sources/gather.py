@@ -9,11 +9,11 @@ import numpy as np
 
 from hybrid_loader._core import buffers
 
-_BYTES_A_THREAD = 2**22
-"""To copy this takes about ten times as long as to start a thread."""
+_BYTES_PER_THREAD = 2**22
+"""Copying this much takes about ten times as long as starting a thread."""
 _MAX_THREADS = 16
 """More would only wait for the memory bus."""
-_BYTES_A_SLICE = 2**20
+_BYTES_PER_SLICE = 2**20
 
 
 def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -28,29 +28,29 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
         else:  # Here `take` would first copy the whole array.
             rows[which] = array[indices[which]]
 
-    if rows.nbytes <= _BYTES_A_SLICE or array.dtype.hasobject:
+    if rows.nbytes <= _BYTES_PER_SLICE or array.dtype.hasobject:
         fill(slice(None))
         return rows
-    threads = min(rows.nbytes // _BYTES_A_THREAD, _MAX_THREADS, available_cores())
+    threads = min(rows.nbytes // _BYTES_PER_THREAD, _MAX_THREADS, available_cores())
     if threads < 2 and can_take:
         fill(slice(None))
         return rows
-    size = max(1, _BYTES_A_SLICE * len(rows) // rows.nbytes)
+    size = max(1, _BYTES_PER_SLICE * len(rows) // rows.nbytes)
     _on_threads(fill, [slice(x, x + size) for x in range(0, len(rows), size)], threads)
     return rows
 
 
 def available_cores() -> int:
-    """1 in a worker, ours or Grain's, since the other workers use the other cores."""
+    """The cores that this process may use. A worker gets 1, since other workers use the rest."""
     if multiprocessing.current_process().daemon:
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _on_threads(fill: Callable[[slice], None], slices: list[slice], threads: int) -> None:
-    """Each thread takes the next slice that is left, so a busy core holds nobody up.
+    """Calls `fill` on each slice. Threads take one at a time, so a slow one delays no other.
 
-    A `ThreadPoolExecutor` will not do, since it refuses work once the main thread has ended.
+    A `ThreadPoolExecutor` is not used because it refuses work once the main thread has ended.
     """
     remaining = iter(slices)
     errors: list[Exception] = []

@@ -1,4 +1,4 @@
-"""Joining what several chunks or sources gave into one result."""
+"""Joining the records from several chunks or sources into the result of one read."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -13,20 +13,20 @@ from hybrid_loader._schema.leaf import jax_dtype
 from hybrid_loader._sources.results import RecordsOrColumns, as_records, take
 
 Placed = tuple[np.ndarray, Any]
-"""The positions of some records in the joined result, and those records as `settled` gives them."""
+"""The places of some records in the joined result, and those records as a list or as columns."""
 
 
 def join(results: Iterable[Placed], count: int) -> Any:
-    """One result of `count` records. It is columns if all the results are columns of one form.
+    """Joins results into one of `count` records, as columns if their structure and types agree.
 
-    Otherwise it gives records, so that no record's dtype depends on those that are read with it.
+    Otherwise it returns records, so that no record's dtype depends on those that are read with it.
     """
     remaining, joined = iter(results), _JoinedColumns(count)
     for places, result in remaining:
         if len(places) == count:
             return result
         if not joined.add(places, result):
-            every = [*joined.split(), (places, result), *remaining]
+            every = [*joined.added(), (places, result), *remaining]
             if _differ_only_in_width([result for _, result in every]):
                 return _Widened(every, count)
             return _join_records(every, count)
@@ -34,7 +34,7 @@ def join(results: Iterable[Placed], count: int) -> Any:
 
 
 class _JoinedColumns:
-    """Takes the rows of one result at a time, so that the next result can reuse their memory."""
+    """Copies the rows of one result at a time, so that the next result can reuse their memory."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -58,13 +58,13 @@ class _JoinedColumns:
     def columns(self) -> Any:
         return self._form[0].unflatten(self._columns) if self._form else []
 
-    def split(self) -> list[Placed]:
+    def added(self) -> list[Placed]:
         """The results that were added."""
         return [(places, take(self.columns(), places)) for places in self._places]
 
 
 class _Widened(RecordsOrColumns):
-    """Results that differ only as int32 and int64 do. In a batch they get the same dtype anyway."""
+    """Columns whose dtypes differ only in width, as int32 and int64 do. A batch has just one."""
 
     def __init__(self, results: list[Placed], count: int) -> None:
         self._results, self._count = results, count
@@ -83,7 +83,7 @@ class _Widened(RecordsOrColumns):
 
 
 def _flatten(result: Any) -> tuple[list[np.ndarray], Any]:
-    """The columns, and their structure and types. That is None for records and masked arrays."""
+    """The columns, and their structure and types, which are None for records or masked arrays."""
     if isinstance(result, list):
         return [], None
     columns, treedef = jax.tree.flatten(result)

@@ -1,4 +1,4 @@
-"""Pickling sources for other processes: files go by their paths, and arrays without a copy."""
+"""Pickling sources for other processes. Files are sent as paths, and arrays without a copy."""
 
 import bisect
 import contextlib
@@ -15,7 +15,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-_LARGE = 2**16
+_OUT_OF_BAND_BYTES = 2**16
+"""An array of at least this size is passed to pickle as a buffer, which avoids a copy."""
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]] | None
 
@@ -27,7 +28,7 @@ def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | No
 
 
 def by_path(array: Any) -> Any:
-    """What to pickle in the place of an array, so that any pickler sends a file by its path."""
+    """Wraps a memmap or an HDF5 array so that any pickler stores its path and not its data."""
     reduced = _reduce_memmap(array, _Mappings()) or _reduce_hdf5(array)
     return _Reduction(reduced) if reduced else array
 
@@ -59,7 +60,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Mappings:
-    """Which file each memmap has mapped. Its `filename` may name another by now."""
+    """Finds the file that a memmap has mapped, since its `filename` may now name another."""
 
     @functools.cached_property
     def _paths(self) -> list[tuple[int, str]]:
@@ -69,7 +70,7 @@ class _Mappings:
         return []
 
     def path_of(self, array: np.memmap) -> str | None:
-        """None if no path leads to the file any more."""
+        """The path of the mapped file, or None if it has been deleted or replaced."""
         path = os.fspath(array.filename or "")
         if self._paths:
             after = bisect.bisect(self._paths, array.ctypes.data, key=lambda item: item[0])
@@ -116,7 +117,11 @@ def _check_same_file(path: str, inode: int) -> None:
 
 
 def _reduce_array(array: Any) -> _Reduced:
-    if type(array) not in (np.ndarray, np.memmap) or array.dtype.hasobject or array.nbytes < _LARGE:
+    if (
+        type(array) not in (np.ndarray, np.memmap)
+        or array.dtype.hasobject
+        or array.nbytes < _OUT_OF_BAND_BYTES
+    ):
         return None
     # A broadcast axis is sent once. NumPy would copy any strided array into the pickle.
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
@@ -133,7 +138,7 @@ def _from_buffer(
 
 def _reduce_tensor(tensor: Any) -> _Reduced:
     torch = sys.modules.get("torch")
-    if torch is None or type(tensor) is not torch.Tensor or tensor.nbytes < _LARGE:
+    if torch is None or type(tensor) is not torch.Tensor or tensor.nbytes < _OUT_OF_BAND_BYTES:
         return None
     try:
         return torch.from_numpy, (tensor.numpy(),)
@@ -152,7 +157,7 @@ def _reduce_hdf5(node: Any) -> _Reduced:
     path, access = os.path.abspath(file.filename), file.id.get_access_plist()
     descriptor = file.id.get_vfd_handle() if file.driver == "sec2" else None
     if os.path.isfile(actual := os.path.realpath(f"/proc/self/fd/{descriptor}")):
-        path = actual  # A relative one may date from before a `chdir`.
+        path = actual  # A relative `filename` may date from before a `chdir`.
     inode = os.stat(path if descriptor is None else descriptor).st_ino
     _, slots, nbytes, w0 = access.get_cache()
     locks, lenient = access.get_file_locking()

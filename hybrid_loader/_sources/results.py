@@ -1,4 +1,4 @@
-"""What `Source.read` returns, as columns or as records."""
+"""Checking what `Source.read` returns, and converting it to columns or to records."""
 
 import abc
 from collections.abc import Iterable, Iterator, Mapping
@@ -69,7 +69,7 @@ def as_records(result: Any, count: int, *, copy: bool = False) -> Iterator[Any]:
     treedef: Any
     columns, treedef = jax.tree.flatten(as_columns(result, count))
     if copy:
-        columns = list(map(_own_rows, columns))
+        columns = list(map(_copied_rows, columns))
     return map(treedef.unflatten, zip(*columns, strict=True))
 
 
@@ -85,16 +85,16 @@ def settled(result: Any, count: int, *, copy: bool = False) -> Any:
 
 
 def take(result: Any, offsets: np.ndarray) -> Any:
-    """Some records of what `settled` has returned."""
+    """The records at these offsets in a result from `settled`."""
     if isinstance(result, list):
         return list(map(result.__getitem__, offsets.tolist()))
-    # `take` is the faster, but would first copy the whole of an array that is not contiguous.
+    # `take` is faster, but would first copy the whole of an array that is not contiguous.
     return jax.tree.map(
         lambda x: x.take(offsets, axis=0) if x.flags.c_contiguous else x[offsets], result
     )
 
 
-def _own_rows(column: np.ndarray) -> Iterable[Any]:
+def _copied_rows(column: np.ndarray) -> Iterable[Any]:
     """The rows of a column, as `copy_record` would give each."""
     if column.dtype == object or is_mapped(column):
         return map(copy_record, column)

@@ -1,4 +1,4 @@
-"""The class on which every format is written, ours and the user's."""
+"""The base class of every format, built in or written by a user."""
 
 import abc
 import operator
@@ -40,28 +40,28 @@ class Source(abc.ABC):
         """
 
     def fingerprint(self) -> str | None:
-        """A text that says which data this is, or None if that is not known."""
+        """A string that identifies the data, or None. Checkpoints store and compare it."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of open files. A later read opens them again."""
+        """Closes any open files. A later read opens them again."""
 
     def file_of(self, index: int) -> str | None:
         """The path of the file that holds a record, for errors and `provenance`."""
         return None
 
     def place_of(self, index: int) -> str | None:
-        """Where a record lies in its file, such as "line 7", for errors."""
+        """Where a record is in its file, such as "line 7", for errors."""
         return None
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray | None:
-        """The length of each record, if that is cheaper than to read them. `pack` asks for it."""
+        """The length of each record, for `pack`, or None if finding it means reading them."""
         return None
 
     def chunk_edges(self) -> np.ndarray | None:
-        """The first record of each chunk and then `len(self)`, or None if it has no chunks.
+        """The index of each chunk's first record, followed by `len(self)`. None means no chunks.
 
-        The order of a `ChunkShuffle` follows from them, so for the same data they must not change.
+        The order of a `ChunkShuffle` depends on them, so for the same data they must not change.
         """
         return None
 
@@ -82,7 +82,7 @@ class Source(abc.ABC):
         return ()
 
     def __repr__(self) -> str:
-        """The same in every process, as Grain's checkpoints need."""
+        """This must be the same in every process, because Grain's checkpoints compare it."""
         return f"{type(self).__name__}({len(self)} records)"
 
     def __getitem__(self, index: int) -> Any:

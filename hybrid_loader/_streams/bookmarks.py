@@ -1,4 +1,4 @@
-"""The readings of a stream, and the saved iterator states to which it can rewind."""
+"""The origins of a stream, and the saved iterator states to which it can rewind."""
 
 import bisect
 import collections
@@ -19,15 +19,24 @@ _RECENT = 64
 _LEFT_OFF = 4096
 """How many bookmarks are kept for positions at which a loop will continue."""
 
-_Place: TypeAlias = tuple[int, int]
+_Key: TypeAlias = tuple[int, int]
 """An origin and a position."""
 
 
 class Bookmark(NamedTuple):
+    """The state of a stream's iterator after `position` records."""
+
     position: int
     state: Any
     checksum: int | None
     """The checksum of the records before `position`, or None if the checkpoint had none."""
+
+
+class ResumePoint(NamedTuple):
+    """A position that a checkpoint has verified, and the checksum of the records before it."""
+
+    position: int
+    checksum: int
 
 
 @dataclasses.dataclass
@@ -38,10 +47,11 @@ class Origin:
     first_state: Any
     digests: Digests
     has_own_keys: bool
-    """False if a `DeviceMap` must get the keys of pass 0, as a restored checkpoint's run did."""
-    resumed: tuple[int, int] | None = None
-    """The position and the checksum of the checkpoint that was restored last."""
+    """False if a `DeviceMap` must get pass 0's keys, because the checkpoint's own run used them."""
+    resumed: ResumePoint | None = None
+    """From the checkpoint that was restored last."""
     restarts: int = 0
+    """How often the stream was started over to reach a distant record of this origin."""
 
 
 class Bookmarks:
@@ -58,10 +68,10 @@ class Bookmarks:
         self._newest: collections.deque[Origin] = collections.deque(maxlen=_NEWEST)
         self._of_states: dict[int, Origin] = {}
         self._numbers = itertools.count()
-        self._restored: dict[_Place, Bookmark] = {}
-        self._recent: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
-        self._left_off: collections.OrderedDict[_Place, Bookmark] = collections.OrderedDict()
-        self._places: list[_Place] = []
+        self._restored: dict[_Key, Bookmark] = {}
+        self._recent: collections.OrderedDict[_Key, Bookmark] = collections.OrderedDict()
+        self._left_off: collections.OrderedDict[_Key, Bookmark] = collections.OrderedDict()
+        self._keys: list[_Key] = []
         """The sorted keys of `_restored`, `_recent` and `_left_off`."""
         self.keep(self.new_origin(0, first_state))
 
@@ -92,10 +102,10 @@ class Bookmarks:
             number = next(self._numbers)
             self._newest.append(Origin(epoch, first_state, Digests(self._batch_size), has_own_keys))
             self._origins[number] = self._newest[-1]
-            for place in [x for x in self._places if x[0] not in self._origins]:
-                self._places.remove(place)
+            for key in [x for x in self._keys if x[0] not in self._origins]:
+                self._keys.remove(key)
                 for table in self._tables:
-                    table.pop(place, None)
+                    table.pop(key, None)
             if bookmark:
                 self._add(self._restored, number, bookmark)
             return number
@@ -103,10 +113,10 @@ class Bookmarks:
     def before(self, origin: int, position: int) -> Bookmark:
         """The nearest bookmark at or before this position."""
         with self._lock:
-            after = bisect.bisect(self._places, (origin, position))
-            if not after or (place := self._places[after - 1])[0] != origin:
+            after = bisect.bisect(self._keys, (origin, position))
+            if not after or (key := self._keys[after - 1])[0] != origin:
                 return Bookmark(0, self.origin(origin).first_state, 0)
-            return next(x[place] for x in self._tables if place in x)
+            return next(x[key] for x in self._tables if key in x)
 
     def remember(self, origin: int, bookmark: Bookmark, *, left_off: bool = False) -> None:
         """Adds a bookmark. `left_off` marks where a loop will continue, and keeps it for longer."""
@@ -116,16 +126,16 @@ class Bookmarks:
             self._add(table, origin, bookmark)
             table.move_to_end((origin, bookmark.position))
             if len(table) > most:
-                place, _ = table.popitem(last=False)
-                if not any(place in x for x in self._tables):
-                    del self._places[bisect.bisect_left(self._places, place)]
+                key, _ = table.popitem(last=False)
+                if not any(key in x for x in self._tables):
+                    del self._keys[bisect.bisect_left(self._keys, key)]
 
     @property
-    def _tables(self) -> tuple[dict[_Place, Bookmark], ...]:
+    def _tables(self) -> tuple[dict[_Key, Bookmark], ...]:
         return self._recent, self._left_off, self._restored
 
-    def _add(self, table: dict[_Place, Bookmark], origin: int, bookmark: Bookmark) -> None:
-        table[place := (origin, bookmark.position)] = bookmark
-        at = bisect.bisect_left(self._places, place)
-        if self._places[at : at + 1] != [place]:
-            self._places.insert(at, place)
+    def _add(self, table: dict[_Key, Bookmark], origin: int, bookmark: Bookmark) -> None:
+        table[key := (origin, bookmark.position)] = bookmark
+        at = bisect.bisect_left(self._keys, key)
+        if self._keys[at : at + 1] != [key]:
+            self._keys.insert(at, key)

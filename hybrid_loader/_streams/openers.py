@@ -12,6 +12,8 @@ import numpy as np
 
 
 class Opener(abc.ABC):
+    """Makes the iterators of a stream, and gets their states."""
+
     repeats: bool
     """True if every pass is the same, and any state restores exactly."""
 
@@ -56,13 +58,13 @@ class IterableOpener(Opener):
         self._given = self._source = source
         self._start = start
         self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        # A Hugging Face stream applies a loaded state to every later pass, so each pass uses a
-        # copy.
+        # A Hugging Face stream applies a loaded state to all later passes, so each gets a copy.
         self._is_copied = isinstance(
             source, getattr(sys.modules.get("datasets"), "IterableDataset", ())
         )
         self._first_state = None if self._is_copied else self.state(None)
         self._is_midway = False
+        """True if the latest pass has begun and has not reached its end."""
         self._after_load: str | None = None
         """The source's state one record after the most recent `load_state_dict`."""
 
@@ -74,7 +76,7 @@ class IterableOpener(Opener):
 
     def _begin(self, epoch: int, state: Any) -> Iterator[Any]:
         self._source = source = _shallow_copy(self._given) if self._is_copied else self._given
-        # Otherwise the source might continue from where the last pass stopped.
+        # Rewind the source, or it might continue from where the last pass stopped.
         if self._is_midway and self._first_state is not None:
             source.load_state_dict(copy.deepcopy(self._first_state))
         if hasattr(source, "set_epoch"):
@@ -121,7 +123,7 @@ def _call(function: Callable[[], Any]) -> Any:
 
 
 def _shallow_copy(source: Any) -> Any:
-    """A shallow copy. With `copy.copy`, a Hugging Face stream shares its very `__dict__`."""
+    """A shallow copy. With `copy.copy`, a Hugging Face stream would share its `__dict__`."""
     copied = object.__new__(type(source))
     vars(copied).update(vars(source))
     return copied

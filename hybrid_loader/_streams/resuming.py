@@ -10,25 +10,36 @@ from typing import Any
 
 from hybrid_loader._core.limits import MAX_ORIGINS
 from hybrid_loader._streams import state_json
-from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks
+from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks, ResumePoint
 
 
 class Resumer:
-    """Saves a position in a stream as JSON values, and restores an origin from such values."""
+    """Saves a position in a stream as JSON values, and restores an origin from such values.
+
+    A `number` is an origin's. The saved dict has these keys, of which only the first two are always
+    present:
+
+    - "position" and "state": the bookmark from which reading resumes.
+    - "check": a hash of those two, if the position is not 0.
+    - "start": the iterator's first state, if the position is 0.
+    - "records": the checksum at the bookmark, then a later position, then the checksum there.
+    - "pass": the number of the pass. A Grain stream has none.
+    - "own_keys": `Origin.has_own_keys`, in a pass other than the first.
+    """
 
     def __init__(self, bookmarks: Bookmarks, repeats: bool) -> None:
         self._bookmarks, self._repeats = bookmarks, repeats
         self._lock = threading.Lock()
         self._origins: collections.OrderedDict[str, int] = collections.OrderedDict()
-        """The origin of each checkpoint that was saved or restored, by its `_name`."""
+        """The origin of each checkpoint that was saved or restored, by its `_identity`."""
 
-    def save(self, origin: int, position: int) -> dict[str, Any]:
+    def save(self, number: int, position: int) -> dict[str, Any]:
         """Encodes a bookmark before `position`, and the checksum of the records up to there."""
-        reading = self._bookmarks.origin(origin)
-        checked = min(position, reading.digests.furthest)
-        checksum = reading.digests.at(checked)
+        origin = self._bookmarks.origin(number)
+        checked = min(position, origin.digests.furthest)
+        checksum = origin.digests.at(checked)
         bookmark = self._bookmarks.before(
-            origin, position if checksum is None else checked - MARGIN
+            number, position if checksum is None else checked - MARGIN
         )
         try:
             saved = _encode(bookmark)
@@ -40,14 +51,14 @@ class Resumer:
         if checksum is not None and bookmark.checksum is not None:
             saved["records"] = [bookmark.checksum, checked, checksum]
         if not self._repeats:
-            saved["pass"] = reading.epoch
-        if reading.epoch and reading.has_own_keys:
+            saved["pass"] = origin.epoch
+        if origin.epoch and origin.has_own_keys:
             saved["own_keys"] = True
-        self._note(_name(saved), origin)
+        self._register(_identity(saved), number)
         return saved
 
     def restore(self, saved: Mapping[str, Any]) -> int:
-        """Returns the origin that continues from what `save` returned, in any loader."""
+        """Takes what any loader's `save` returned. Returns the origin that continues from it."""
         bookmark = self._decode(saved)
         if self._repeats and bookmark.state is None and "records" not in saved:
             return 0
@@ -55,25 +66,26 @@ class Resumer:
             # If origin 0 gives the same checkpoint, this call registers it for the lookup below.
             with contextlib.suppress(TypeError):
                 self.save(0, saved["records"][1] if "records" in saved else bookmark.position)
-        origin, resumed = self._origins.get(_name(saved)), tuple(saved.get("records", ())[1:])
-        origin = origin if self._bookmarks.has_origin(origin) else None
-        if origin is not None and resumed:  # A later pass may have given other records.
-            is_same = self._bookmarks.origin(origin).digests.at(resumed[0]) == resumed[1]
-            origin = origin if is_same else None
-        if origin is None:
+        resumed = ResumePoint(*saved["records"][1:]) if "records" in saved else None
+        number = self._origins.get(_identity(saved))
+        number = number if self._bookmarks.has_origin(number) else None
+        if number is not None and resumed:  # A later pass may have given other records.
+            checksum = self._bookmarks.origin(number).digests.at(resumed.position)
+            number = number if checksum == resumed.checksum else None
+        if number is None:
             own = self._bookmarks.origin(0).first_state
             first_state = own if bookmark.position or bookmark.state is None else bookmark.state
             kept = bookmark if bookmark.position else None
             epoch, has_own_keys = saved.get("pass", 0), bool(saved.get("own_keys"))
-            origin = self._bookmarks.new_origin(epoch, first_state, kept, has_own_keys)
-        self._note(_name(saved), origin)
+            number = self._bookmarks.new_origin(epoch, first_state, kept, has_own_keys)
+        self._register(_identity(saved), number)
         if resumed:
-            reading = self._bookmarks.origin(origin)
-            reading.resumed = resumed
-            reading.digests.put(*resumed)
+            origin = self._bookmarks.origin(number)
+            origin.resumed = resumed
+            origin.digests.put(*resumed)
         if bookmark.position:
-            self._bookmarks.remember(origin, bookmark, left_off=True)
-        return origin
+            self._bookmarks.remember(number, bookmark, left_off=True)
+        return number
 
     def _decode(self, saved: Mapping[str, Any]) -> Bookmark:
         position, own = saved["position"], self._bookmarks.origin(0).first_state
@@ -82,7 +94,7 @@ class Resumer:
                 "the checkpoint and the loader differ in their source: only one has a Grain "
                 "stream. Build the pipeline that it was saved from."
             )
-        if position and saved.get("check", _check(saved)) != _check(saved):
+        if position and saved.get("check", _pair_hash(saved)) != _pair_hash(saved):
             raise ValueError(
                 f"the checkpoint is damaged: its stream position {position} and its stream "
                 "state are not the pair that was saved. Restore an earlier one."
@@ -95,10 +107,10 @@ class Resumer:
             )
         return Bookmark(position, state, saved["records"][0] if "records" in saved else None)
 
-    def _note(self, name: str, origin: int) -> None:
+    def _register(self, identity: str, number: int) -> None:
         with self._lock:
-            self._origins[name] = origin
-            self._origins.move_to_end(name)
+            self._origins[identity] = number
+            self._origins.move_to_end(identity)
             if len(self._origins) > MAX_ORIGINS:
                 self._origins.popitem(last=False)
 
@@ -107,21 +119,21 @@ def _encode(bookmark: Bookmark) -> dict[str, Any]:
     saved: dict[str, Any] = {"position": bookmark.position, "state": None}
     if bookmark.position:
         saved["state"] = state_json.encode(bookmark.state)
-        saved["check"] = _check(saved)
+        saved["check"] = _pair_hash(saved)
     elif bookmark.state is not None:
         with contextlib.suppress(TypeError):  # Most streams start the same way without it.
             saved["start"] = state_json.encode(bookmark.state)
     return saved
 
 
-def _check(saved: Mapping[str, Any]) -> str:
+def _pair_hash(saved: Mapping[str, Any]) -> str:
     """A hash of the position and the iterator's state, which detects a mismatched pair."""
     state = saved["state"] if saved["position"] else saved.get("start")
     text = json.dumps([saved["position"], state_json.encode(state)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _name(saved: Mapping[str, Any]) -> str:
-    """A key that is equal for two checkpoints if they resume the same reading at one place."""
+def _identity(saved: Mapping[str, Any]) -> str:
+    """A key that is equal for two checkpoints if they resume the same origin at one place."""
     records = list(saved.get("records", ()))
-    return f"{_check(saved)} {saved.get('pass')} {saved.get('own_keys')} {records}"
+    return f"{_pair_hash(saved)} {saved.get('pass')} {saved.get('own_keys')} {records}"

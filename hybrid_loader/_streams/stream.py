@@ -32,28 +32,34 @@ class Stream:
     from a checkpoint.
     """
 
-    num_records = None
     bookmarks: Bookmarks
     """Set by `peek`."""
-    _reading: Origin
+    _origin: Origin
 
     def __init__(self, opener: Opener) -> None:
         self._opener, self.repeats = opener, opener.repeats
         self._iterator: Iterator[Any] | None = None
         self._ended = False
         self._peeked: collections.deque[Any] = collections.deque()
-        self._origin = self.position = self._start = self._target = 0
+        self._origin_number = self.position = 0
+        self._opened_at = 0
+        """The position at which the iterator began. Above 0, it was restored from a state."""
+        self._target = 0
+        """The position that the latest `seek` asked for."""
         self._batch_size = 1
         self._checksum: int | None = 0
+        """The checksum of the records before `position`, or None if it is unknown."""
         self._trusts_states = True
+        """False once a restored state has given the wrong records."""
         self._is_unclaimed = True
+        """True until the first `seek`. See `_claim`."""
 
     def peek(self, most: int, batch_size: int) -> Iterator[tuple[int, Any]]:
         """Yields (index, element) from the start, and buffers the elements for `read` to return."""
         self._iterator, self._batch_size = self._opener.open(0, 0, None), batch_size
         state = self._opener.state(self._iterator) if self.repeats else None
         self.bookmarks = Bookmarks(state, batch_size)
-        self._reading = self.bookmarks.origin(0)
+        self._origin = self.bookmarks.origin(0)
         for index in range(most):
             try:
                 element = next(self._iterator)
@@ -67,27 +73,27 @@ class Stream:
                 self.read(1, None)
 
     def new_pass(self, epoch: int) -> int:
-        """Returns the origin for a new loop over the stream."""
+        """Returns the number of the origin for a new loop over the stream."""
         return 0 if self.repeats else self.bookmarks.new_origin(epoch, None)
 
-    def epoch_of(self, origin: int) -> int:
-        return self.bookmarks.origin(origin).epoch
+    def epoch_of(self, origin_number: int) -> int:
+        return self.bookmarks.origin(origin_number).epoch
 
-    def salt_of(self, origin: int) -> int:
+    def salt_of(self, origin_number: int) -> int:
         """A value to xor into the device's seed, so that each pass has different random keys.
 
         It is needed because steps restart at 0 in each pass, and a `DeviceMap`'s key depends only
         on the seed and the step.
         """
-        reading = self.bookmarks.origin(origin)
-        return reading.epoch * 0x9E3779B97F4A7C15 % 2**64 if reading.has_own_keys else 0
+        origin = self.bookmarks.origin(origin_number)
+        return origin.epoch * 0x9E3779B97F4A7C15 % 2**64 if origin.has_own_keys else 0
 
-    def seek(self, origin: int, position: int, job: Cancellable) -> bool:
+    def seek(self, origin_number: int, position: int, job: Cancellable) -> bool:
         """Moves to this position. Returns False if the stream ends sooner, or on a cancel."""
-        is_there = (self._origin, self.position) == (origin, position)
+        is_there = (self._origin_number, self.position) == (origin_number, position)
         if not is_there and not self.position % self._batch_size:
             self.remember(left_off=True)
-        self._approach(origin, position)
+        self._approach(origin_number, position)
         while self.position < position and not self._ended and not job.cancelled:
             self.read(self._batch_size - self.position % self._batch_size, job)
         return self.position == position
@@ -118,11 +124,11 @@ class Stream:
                 and not self._checksum_matches(self.position, checksum)
             ):
                 self.position -= 1  # The error then names the batch's last record.
-                self._on_other_records("gave different records than")
+                self._restart_or_raise("gave different records than")
                 return []
         if len(elements) < count and not (job and job.cancelled):
             if self._has_more_records():
-                self._on_other_records("ended sooner than")
+                self._restart_or_raise("ended sooner than")
                 return []
             self._ended = True
         return elements
@@ -135,30 +141,32 @@ class Stream:
         peeked = (self._peeked.popleft() for _ in range(len(self._peeked)))
         return itertools.chain(peeked, elements)
 
-    def _approach(self, origin: int, position: int) -> None:
+    def _approach(self, origin_number: int, position: int) -> None:
         """Moves as close to `position` as it can without reading, and without passing it."""
-        reading, self._target = self.bookmarks.origin(origin), position
+        origin, self._target = self.bookmarks.origin(origin_number), position
         if self._is_unclaimed:
-            self._claim(origin, reading)
+            self._claim(origin_number, origin)
         latest = position
         if not self.repeats:
-            latest = min(position, reading.digests.furthest) - MARGIN if self._trusts_states else 0
-        elif reading.resumed and reading.resumed[0] == position:
+            latest = min(position, origin.digests.furthest) - MARGIN if self._trusts_states else 0
+        elif origin.resumed and origin.resumed.position == position:
             latest -= MARGIN
-        bookmark = self.bookmarks.before(origin, latest)
-        is_on_way = origin == self._origin and bookmark.position <= self.position <= position
+        bookmark = self.bookmarks.before(origin_number, latest)
+        is_on_way = (
+            origin_number == self._origin_number and bookmark.position <= self.position <= position
+        )
         if self._iterator is None or not is_on_way:
-            self._origin, self._reading = origin, reading
+            self._origin_number, self._origin = origin_number, origin
             self._open(bookmark)
             self._count_restart(position)
 
     def remember(self, *, left_off: bool = False) -> None:
         """Bookmarks the current position, unless the iterator is ahead of it or has no state."""
         is_exact = self._iterator is not None and not self._peeked and not self._ended
-        is_of_use = is_exact and self.position and self._trusts_states
-        if is_of_use and (state := self._opener.state(self._iterator)) is not None:
+        is_useful = is_exact and self.position and self._trusts_states
+        if is_useful and (state := self._opener.state(self._iterator)) is not None:
             bookmark = Bookmark(self.position, state, self._checksum)
-            self.bookmarks.remember(self._origin, bookmark, left_off=left_off)
+            self.bookmarks.remember(self._origin_number, bookmark, left_off=left_off)
 
     def close(self) -> None:
         """Drops the iterator. The next `seek` makes a new one."""
@@ -168,17 +176,17 @@ class Stream:
         if iterator is not None:
             self._opener.close(iterator, has_ended)
 
-    def _claim(self, origin: int, reading: Origin) -> None:
+    def _claim(self, origin_number: int, origin: Origin) -> None:
         """Lets the first loop over pass 0 continue with the iterator that `peek` opened."""
         self._is_unclaimed = False
-        if not (self.repeats or reading.epoch or reading.resumed or self._reading.resumed):
-            self._reading.digests, reading.digests = reading.digests, self._reading.digests
-            self._origin, self._reading = origin, reading
+        if not (self.repeats or origin.epoch or origin.resumed or self._origin.resumed):
+            self._origin.digests, origin.digests = origin.digests, self._origin.digests
+            self._origin_number, self._origin = origin_number, origin
 
     def _count_restart(self, target: int) -> None:
         if not self.repeats and not self.position and target >= _FAR:
-            self._reading.restarts += 1
-            if self._reading.restarts == _RESTARTS:
+            self._origin.restarts += 1
+            if self._origin.restarts == _RESTARTS:
                 notices.warn(
                     "the stream is being read again from its start over and over, because several "
                     "loops or states are taking turns with it. Give each its own loader."
@@ -186,39 +194,39 @@ class Stream:
 
     def _open(self, bookmark: Bookmark) -> None:
         self.close()
-        self.position = self._start = bookmark.position
+        self.position = self._opened_at = bookmark.position
         self._checksum = bookmark.checksum
-        self._iterator = self._opener.open(self._reading.epoch, bookmark.position, bookmark.state)
+        self._iterator = self._opener.open(self._origin.epoch, bookmark.position, bookmark.state)
 
     def _checksum_matches(self, position: int, checksum: int) -> bool:
         """Stores the checksum and returns True, unless another is known for this position."""
-        reading = self._reading
-        known = None if self.repeats else reading.digests.at(position)
-        if reading.resumed and reading.resumed[0] == position <= self._target:
-            known = reading.resumed[1]
+        origin = self._origin
+        known = None if self.repeats else origin.digests.at(position)
+        if origin.resumed and origin.resumed.position == position <= self._target:
+            known = origin.resumed.checksum
         # A restored state may be giving the wrong records, until it reproduces the checkpoint's
         # checksum. Store no checksums before then.
-        is_unproven = self._start and reading.resumed and position < reading.resumed[0]
+        is_unproven = self._opened_at and origin.resumed and position < origin.resumed.position
         if known in (None, checksum) and (self.repeats or not is_unproven):
-            reading.digests.put(position, checksum)
+            origin.digests.put(position, checksum)
         return known in (None, checksum)
 
     def _has_more_records(self) -> bool:
         """True if the stream is known to have more records, so that ending here is an error."""
-        reading = self._reading
-        if reading.resumed and self.position < reading.resumed[0] <= self._target:
+        origin = self._origin
+        if origin.resumed and self.position < origin.resumed.position <= self._target:
             return True
         if not self.repeats and not self.position:
             raise MismatchError(
-                f"pass {reading.epoch} of the stream is empty, though the first was not. The "
+                f"pass {origin.epoch} of the stream is empty, though the first was not. The "
                 "stream seems to wrap an iterator that works only once. Create a new iterator for "
                 "each pass."
             )
-        return not self.repeats and self.position < reading.digests.furthest
+        return not self.repeats and self.position < origin.digests.furthest
 
-    def _on_other_records(self, how: str) -> None:
+    def _restart_or_raise(self, how: str) -> None:
         """Handles a reread that gave other records: restarts without saved states, or raises."""
-        if self._start and not self.repeats:
+        if self._opened_at and not self.repeats:
             # The saved state is incomplete. Hugging Face's, for example, omits its shuffle buffer.
             self._trusts_states = False
             if self.position < self._target:

@@ -151,7 +151,10 @@ def _checked_masks(masks: Any, image_key: Any) -> tuple[Any, ...]:
 
 
 def _find(record: Any, key: Any, option: str) -> tuple[Any, Callable[[Any], Any]]:
-    """The value at the key, and a function that gives a copy of the record with another there."""
+    """Returns the value at `key`, and a function that copies the record with a new value there.
+
+    `option` names the argument that gave the key, for errors.
+    """
     keys: list[Any]
     if isinstance(record, Mapping):
         if key in record:

@@ -1,4 +1,4 @@
-"""The transforms that run on the host: on each record, and on rows in bulk."""
+"""The transforms that run on the host, on each record or on each batch."""
 
 import contextlib
 import dataclasses
@@ -21,8 +21,10 @@ GRAIN_TRANSFORMS = (
 
 
 def jax_on_cpu() -> contextlib.AbstractContextManager[Any]:
-    """For the user's code. On an accelerator, its JAX calls would queue behind the very
-    program that waits for them."""
+    """A context in which the JAX calls of the user's code run on the CPU.
+
+    On an accelerator, they would queue behind the program that is waiting for their batch.
+    """
     platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
     return jax.default_device("cpu") if "cpu" in platforms.split(",") else contextlib.nullcontext()
 
@@ -60,9 +62,10 @@ class BatchMap:
 
 @dataclasses.dataclass
 class _Key(np.random.bit_generator.ISeedSequence):
-    """Seeds Philox as its argument `key` does, which also gathers and discards entropy.
+    """Gives Philox the same key as its argument `key` would.
 
-    That would make a generator several times as slow to create.
+    With that argument, NumPy also gathers entropy and discards it, which makes a generator several
+    times as slow to create.
     """
 
     key: int
@@ -73,7 +76,7 @@ class _Key(np.random.bit_generator.ISeedSequence):
 
 @dataclasses.dataclass(frozen=True)
 class HostTransforms:
-    """All that the user asks of the host, in the order in which it runs."""
+    """The user's record transforms, `collate` and `BatchMap`s, which run in this order."""
 
     record: tuple[Any, ...] = ()
     collate: Callable[[list[Any]], Any] | None = None
@@ -97,22 +100,25 @@ class HostTransforms:
 
     @functools.cached_property
     def _kinds(self) -> list[tuple[int, type | None, Any]]:
-        """Worked out once, since checks against Grain's abstract classes are slow."""
+        """Each record transform with its place and its Grain class, or None for a function.
+
+        It is cached because `isinstance` is slow for Grain's abstract classes.
+        """
         return [
-            (position, next((k for k in GRAIN_TRANSFORMS if isinstance(item, k)), None), item)
-            for position, item in enumerate(self.record)
+            (place, next((k for k in GRAIN_TRANSFORMS if isinstance(item, k)), None), item)
+            for place, item in enumerate(self.record)
         ]
 
     def apply(self, record: Any, index: int, seed: int, counter: Sequence[int]) -> Any:
         """Runs the record transforms. `counter` is (epoch, record), or (step, row)."""
-        for position, kind, transform in self._kinds:
+        for place, kind, transform in self._kinds:
             if kind is None:
                 record = transform(record)
             elif kind is grain.transforms.Map:
                 record = transform.map(record)
             elif kind is grain.transforms.RandomMap:
-                words = np.array([0, position, *counter], np.uint64)
-                bits = np.random.Philox(_Key(seed), counter=words)
+                words = np.array([0, place, *counter], np.uint64)
+                bits = np.random.Philox(_Key(seed), counter=words)  # type: ignore[arg-type]
                 record = transform.random_map(record, np.random.Generator(bits))
             elif kind is grain.transforms.MapWithIndex:
                 record = transform.map_with_index(index, record)

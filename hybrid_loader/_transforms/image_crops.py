@@ -16,7 +16,7 @@ class Box(NamedTuple):
 
 
 def center_box(width: int, height: int, aspect: float, fraction: float = 1.0) -> Box:
-    """A centred box with this width over its height, and `fraction` of the largest one's sides."""
+    """The largest centred box with this aspect ratio, its sides multiplied by `fraction`."""
     across, down = fraction * min(width, height * aspect), fraction * min(height, width / aspect)
     return Box((width - across) / 2, (height - down) / 2, across, down)
 
@@ -24,10 +24,10 @@ def center_box(width: int, height: int, aspect: float, fraction: float = 1.0) ->
 def random_box(
     width: int, height: int, scale: tuple[float, float], rng: np.random.Generator
 ) -> Box:
-    """A box whose part of the image's area lies within `scale`.
+    """A random box that covers a fraction of the image's area within `scale`.
 
     Among the boxes that fit, the area is uniform, and so is the logarithm of the aspect ratio. If
-    no attempt fits, it is the largest centred box within the ratios and the upper bound.
+    no attempt fits, it returns the largest centred box with an allowed aspect ratio and area.
     """
     least, most = scale
     for _ in range(_ATTEMPTS):

@@ -19,14 +19,14 @@ from hybrid_loader._storage.files import LocalFile
 
 PIXEL_LIMIT = 2**27
 _FORMATS = "JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000"
-"""Of Pillow's others, some start a program, and some decode before their size is known."""
+"""Pillow's other formats are left out: some start a program, or decode before the size is known."""
 _PNG = b"\x89PNG\r\n\x1a\n"
 _ORIENTING_TEXTS = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
 _IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.DOTALL)
 
 
 def encoded(value: Any) -> bytes:
-    """The bytes of an image. Hugging Face leaves those of a local file where they are."""
+    """The bytes of an encoded image. For a local file, Hugging Face gives only its path."""
     if isinstance(value, Mapping) and "bytes" in value:
         if value["bytes"] is None and value.get("path"):
             return _read(os.fsdecode(value["path"]))
@@ -64,12 +64,18 @@ def _read(path: str) -> bytes:
 
 @functools.lru_cache(64)
 def _zip(file: LocalFile) -> zipfile.ZipFile:
-    """It holds no descriptor. fsspec would read the zip's whole directory again for each image."""
+    """An open zip, cached because fsspec would read its whole directory again for each image.
+
+    It holds no file descriptor.
+    """
     return zipfile.ZipFile(file.open())
 
 
 def _checked_png(data: bytes) -> bytes:
-    """Pillow skips the checksums of the pixels, and refuses a large colour profile or text."""
+    """Verifies the checksums of the pixels, which Pillow skips, and removes unneeded metadata.
+
+    Pillow would refuse a large colour profile or text.
+    """
     view, place = memoryview(data), len(_PNG)
     kept = [view[:place]]
     while (end := place + 12 + int.from_bytes(view[place : place + 4])) <= len(data):

@@ -1,8 +1,8 @@
-"""JPEGs, through simplejpeg.
+"""Decoding JPEGs with simplejpeg.
 
-It gives the same pixels as Pillow, with which a photo takes about 30% longer. Unlike Pillow, it
-reports damage, and does not make up what is missing. It also refuses flaws that harm no pixel, so
-where a function here gives None, the caller uses Pillow.
+It gives the same pixels as Pillow, which takes about 30% longer for a photo. Unlike Pillow, it
+reports damage instead of filling in what is missing. It also refuses some flaws that affect no
+pixel, so when a function here returns None, the caller uses Pillow.
 """
 
 import re
@@ -14,7 +14,7 @@ _APP1, _START_OF_SCAN, _FILL = b"\xff\xe1", b"\xff\xda", b"\xff\xff"
 _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 _DAMAGE = re.compile(r"premature end|bad \w+ code|instead of RST|\d\d+ extraneous", re.IGNORECASE)
-"""In libjpeg's words. Some cameras leave a few extraneous bytes, but damage leaves many."""
+"""libjpeg's messages for damage. Some cameras leave a few extraneous bytes, damage leaves many."""
 
 
 def size_of(data: bytes) -> tuple[int, int] | None:
@@ -27,7 +27,7 @@ def size_of(data: bytes) -> tuple[int, int] | None:
 
 
 def may_be_turned(data: bytes) -> bool:
-    """False if it has neither EXIF nor XMP, both of which lie in an APP1 segment."""
+    """False if the JPEG has no APP1 segment, and so no EXIF or XMP that could rotate it."""
     place = 2
     while (marker := data[place : place + 2]) != _START_OF_SCAN:
         if marker in (_APP1, _FILL) or not marker.startswith(b"\xff"):
@@ -37,7 +37,7 @@ def may_be_turned(data: bytes) -> bool:
 
 
 def decode(data: bytes, width: int, height: int) -> np.ndarray | None:
-    """The pixels at the smallest scale that has this size. Raises if they are damaged."""
+    """Decodes at the smallest scale that gives at least this size. Raises if there is damage."""
     try:
         return simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
     except (ValueError, LookupError):
@@ -56,9 +56,9 @@ def refuse_damage(data: bytes) -> None:
 
 
 def _without_harmless_flaws(data: bytes) -> bytes:
-    """libjpeg reports only its first complaint, so one about the header would hide the damage.
+    """Removes the metadata, stray bytes between the segments, and padding before the end.
 
-    This leaves out the metadata, stray bytes between the segments, and padding before the end.
+    libjpeg reports only the first problem that it finds, so one of these would hide real damage.
     """
     kept, place = [data[:2]], 2
     while (found := _SEGMENT.search(data, place)) and found[0] != _START_OF_SCAN:

@@ -1,4 +1,4 @@
-"""Segmentation masks: their class ids, under the orientation, crop and flip of their image."""
+"""Decoding segmentation masks, with the same orientation, crop and flip as their image."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from hybrid_loader._transforms.image_orientation import UPRIGHT, Orientation, lo
 from hybrid_loader._transforms.image_pixels import Picture
 
 _EXACT_FORMATS = "PNG", "TIFF", "GIF", "BMP"
-"""The others may be lossy, or have values that Pillow rescales."""
+"""Other formats may be lossy, or have values that Pillow rescales."""
 _STRETCHED = {"L;2": 85, "L;4": 17}
 """Pillow multiplies grey values of 2 and 4 bits by these, so that they reach 255."""
 _INT32 = np.iinfo(np.int32)
@@ -22,7 +22,7 @@ class Mask:
     """The class id of each pixel of a picture."""
 
     def __init__(self, value: Any, key: Any, picture: Picture) -> None:
-        """`key` is the mask's in its record, for errors."""
+        """`key` is the mask's key in its record, for errors."""
         self._name = f"the mask {key!r}"
         ids, orientation = self._decode(value)
         swaps, mirrors_x, mirrors_y = orientation or picture.file_orientation
@@ -48,7 +48,7 @@ class Mask:
         return np.ascontiguousarray(ids, np.int32)
 
     def _decode(self, value: Any) -> tuple[np.ndarray, Orientation | None]:
-        """The ids, and what turns them upright if the mask's own file says so."""
+        """The class ids, and how to turn them upright, or None if their file has no orientation."""
         if isinstance(value, Image.Image):
             image_files.check_size(*value.size)
             with load_lock(value):
@@ -70,9 +70,9 @@ class Mask:
 
     def _pixels(self, image: Image.Image) -> tuple[np.ndarray, Orientation | None]:
         stretch = _stretch(image)
-        own, left = load(image)
+        of_file, remaining = load(image)
         ids = self._checked(np.asarray(image))
-        return ids if stretch == 1 else ids // stretch, None if own == UPRIGHT else left
+        return ids if stretch == 1 else ids // stretch, None if of_file == UPRIGHT else remaining
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:
         if ids.ndim != 2 or ids.dtype.kind not in "biu":
@@ -94,7 +94,7 @@ class Mask:
 
 
 def _stretch(image: Image.Image) -> int:
-    """By how much Pillow will multiply the stored values. It forgets this once it has loaded."""
+    """The factor by which Pillow will multiply the stored values. Call it before loading."""
     tiles = getattr(image, "tile", None)
     arguments = tiles[0][3] if tiles else None
     raw_mode = arguments[0] if isinstance(arguments, tuple) and arguments else arguments

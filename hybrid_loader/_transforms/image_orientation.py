@@ -11,7 +11,7 @@ _LOAD_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 class Orientation(NamedTuple):
-    """What turns the stored image upright: a swap of its axes, and then two mirrorings."""
+    """How to turn a stored image upright: first swap its axes, and then mirror it."""
 
     swaps: bool
     mirrors_x: bool
@@ -32,12 +32,12 @@ UPRIGHT = BY_EXIF[1]
 
 
 def load_lock(image: Image.Image) -> threading.Lock:
-    """The lock to hold while an image that other threads may have too is loaded."""
+    """The lock to hold while loading an image that other threads may share."""
     return _LOAD_LOCKS[id(image) % len(_LOAD_LOCKS)]
 
 
 def load(image: Image.Image) -> tuple[Orientation, Orientation]:
-    """Decodes an image. Returns its file's orientation, and what is left to do of that.
+    """Decodes an image. Returns its file's orientation, and the part that is not applied yet.
 
     The two differ for a TIFF, which Pillow turns upright as it loads. It then deletes the tag, so
     the orientation is kept on the image, which may come again in the next epoch.
@@ -46,8 +46,8 @@ def load(image: Image.Image) -> tuple[Orientation, Orientation]:
         vars(image)["_hl_orientation"] = exif_orientation(image)
     before: Any = vars(image).get("_hl_orientation")
     image.load()  # Some formats find their EXIF only as they load.
-    left = BY_EXIF.get(exif_orientation(image), UPRIGHT)
-    return BY_EXIF.get(before, left), left
+    remaining = BY_EXIF.get(exif_orientation(image), UPRIGHT)
+    return BY_EXIF.get(before, remaining), remaining
 
 
 def exif_orientation(image: Image.Image) -> Any:

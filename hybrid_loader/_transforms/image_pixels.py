@@ -1,4 +1,4 @@
-"""From an image to a crop of it, upright and resized. It imports the optional libraries."""
+"""Cropping and resizing an image, and turning it upright. It imports the optional libraries."""
 
 import math
 import threading
@@ -21,9 +21,13 @@ from hybrid_loader._transforms.image_orientation import (
 
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
 _LEAST_SHRINK = 2
-"""A JPEG decoder's own scaling causes aliasing, so the filter still shrinks by this much."""
+"""A JPEG decoder's own scaling causes aliasing, so this much shrinking is left to the filter."""
 _LEAST_SCALED = 16
-"""In a smaller image two scales may give one size, and simplejpeg chooses a scale by size."""
+"""An image with a shorter side than this is decoded at full size.
+
+simplejpeg chooses a scale by the size that it gives, and in a tiny image two scales may give the
+same size.
+"""
 
 
 class _Local(threading.local):
@@ -35,10 +39,10 @@ _local = _Local()
 
 
 class Picture:
-    """An image whose `width` and `height`, and the boxes in it, are those that a viewer shows.
+    """An image as a viewer shows it: `width`, `height` and boxes refer to the upright image.
 
     Attributes:
-        file_orientation: What turns the pixels upright, as they lie in the image's file.
+        file_orientation: How to turn the pixels in the image's file upright.
     """
 
     def __init__(self, value: Any) -> None:
@@ -57,10 +61,10 @@ class Picture:
         left = self.width - box.left - box.width if mirrors_x else box.left
         top = self.height - box.top - box.height if mirrors_y else box.top
         if swaps:
-            result = self._resize(Box(top, left, box.height, box.width), height, width)
+            result = self._decode_and_resize(Box(top, left, box.height, box.width), height, width)
             result = result.swapaxes(0, 1)
         else:
-            result = self._resize(Box(left, top, box.width, box.height), width, height)
+            result = self._decode_and_resize(Box(left, top, box.width, box.height), width, height)
         result = result[:: -1 if mirrors_y else 1, :: -1 if mirrors_x != flip else 1]
         if result.flags.c_contiguous and result.shape[2] == 3:
             return result.copy()
@@ -87,7 +91,7 @@ class Picture:
             image_jpegs.refuse_damage(data)
         return self._load(image)
 
-    def _resize(self, box: Box, width: int, height: int) -> np.ndarray:
+    def _decode_and_resize(self, box: Box, width: int, height: int) -> np.ndarray:
         if self._image is not None:
             return _resize(grey_or_rgb(self._image), box, width, height)
         shrink = max(1, int(min(box.width / width, box.height / height) / _LEAST_SHRINK))

@@ -117,7 +117,7 @@ def _serve(address: str, outbox: _Outbox) -> None:
         connection = Connection(client.detach())
         config = connection.recv()
         try:
-            source, plan = _load(descriptor, config)
+            source, plan = _set_up(descriptor, config)
         except BaseException as error:
             connection.send(describe(error))
             return
@@ -149,7 +149,7 @@ def _run_commands(
         threads.submit(job, TaskReading(job, assignment, source, plan).run)
 
 
-def _load(descriptor: int, config: WorkerConfig) -> tuple[Source | None, ReadPlan]:
+def _set_up(descriptor: int, config: WorkerConfig) -> tuple[Source | None, ReadPlan]:
     for name, value in config.jax_config.items():
         jax.config.update(name, value)
     source, transforms = load(descriptor, config.user_code)

@@ -35,19 +35,24 @@ class WorkerExecutor(Executor):
         workers: int,
         threads: int,
     ) -> None:
-        self._assigner, self._stream, self._pickles, self._size = assigner, stream, pickles, workers
+        self._assigner, self._stream, self._pickles, self._num_workers = (
+            assigner,
+            stream,
+            pickles,
+            workers,
+        )
         self._buffers = plan.buffers
-        bare = dataclasses.replace(plan, transforms=HostTransforms())
+        without_transforms = dataclasses.replace(plan, transforms=HostTransforms())
         options = {name: getattr(jax.config, name) for name in _JAX_OPTIONS}
         self._config = WorkerConfig(
-            user_code, pickles.add(bare, "the record's structure"), threads, options
+            user_code, pickles.add(without_transforms, "the record's structure"), threads, options
         )
         self._assigning = Threads(1, stream.close if stream else lambda: None)
         # Reentrant, since the garbage collector may close a loader at any point.
         self._lock = threading.RLock()
         self._workers: list[Worker] = []
         try:
-            self._started()
+            self._start_missing_workers()
         except BaseException:
             self.close()
             raise
@@ -58,11 +63,11 @@ class WorkerExecutor(Executor):
 
     @property
     def starting(self) -> bool:
-        return sum(worker.is_ready for worker in self._workers) < self._size
+        return sum(worker.is_ready for worker in self._workers) < self._num_workers
 
-    def _started(self) -> list[Worker]:
+    def _start_missing_workers(self) -> list[Worker]:
         with self._lock:
-            while len(self._workers) < self._size and not self.closed:
+            while len(self._workers) < self._num_workers and not self.closed:
                 self._workers.append(Worker(self._pickles.fileno(), self._config, self._buffers))
             return self._workers
 
@@ -94,10 +99,10 @@ class WorkerExecutor(Executor):
         self._pickles.close()
 
     def _send(self, job: Job, assignment: Assignment) -> None:
-        if job.cancelled or len(workers := self._started()) < self._size:
+        if job.cancelled or len(workers := self._start_missing_workers()) < self._num_workers:
             return job.finish()
-        if job.task.shares == self._size * self._config.threads:
+        if job.task.shares == self._num_workers * self._config.threads:
             # A share always goes to the same worker, which may have its chunks cached.
             workers[job.task.share // self._config.threads].send(job, assignment)
         else:
-            min(workers, key=Worker.load).send(job, assignment)
+            min(workers, key=Worker.job_count).send(job, assignment)

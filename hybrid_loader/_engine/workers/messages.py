@@ -21,7 +21,7 @@ from hybrid_loader._engine.tasks import Assignment, Stop
 from hybrid_loader._engine.workers.shared_pickles import Pickled
 from hybrid_loader._sources import pickling
 
-_SMALL = 2048
+_PIPE_BYTES = 2048
 """Messages up to this many bytes go through Grain's pipe, in one atomic write."""
 _IN_FLIGHT = 8
 """An upper bound on the segments that a worker has created and its parent not yet received."""
@@ -67,7 +67,7 @@ class Message:
         pieces = [memoryview(head), *(buffer.raw() for buffer in buffers)]
         edges = np.cumsum([0, *map(len, pieces)]).tolist()
         self._places, size = list(itertools.starmap(slice, itertools.pairwise(edges))), edges[-1]
-        shared = _shared_array(segment_name, size, pieces) if size > _SMALL else None
+        shared = _shared_array(segment_name, size, pieces) if size > _PIPE_BYTES else None
         self._data = np.frombuffer(b"".join(pieces), np.uint8) if shared is None else shared
 
     def open(self, buffers: Buffers) -> list[Report]:
@@ -125,17 +125,17 @@ def _portable(report: Report) -> Report:
             report = report._replace(is_done=True, stop=Stop(Failure(message, kind=TypeError)))
         skipped = [(step, dataclasses.replace(x, cause=None)) for step, x in result.skipped]
         result = result._replace(loose=loose, skipped=skipped) if result.steps else None
-    return report._replace(result=result, stop=_with_cause(report.stop, cloudpickle.dumps))
+    return report._replace(result=result, stop=_convert_cause(report.stop, cloudpickle.dumps))
 
 
 def _restored(report: Report) -> Report:
     result = report.result
     if result is not None and result.loose:
         result = result._replace(loose=list(map(pickle.loads, result.loose)))
-    return report._replace(result=result, stop=_with_cause(report.stop, pickle.loads))
+    return report._replace(result=result, stop=_convert_cause(report.stop, pickle.loads))
 
 
-def _with_cause(stop: Stop | None, convert: Any) -> Stop | None:
+def _convert_cause(stop: Stop | None, convert: Any) -> Stop | None:
     """Pickles or unpickles a failure's cause, or drops it. The message still has its text."""
     if not (stop and stop.failure and stop.failure.cause is not None):
         return stop

@@ -49,21 +49,19 @@ class Worker:
             listener.listen()
             cleanup.callback(os.close, descriptor := os.dup(descriptor))
             spawned: Future[Any] = Future()
-            self._sender = _thread(self._send, listener, descriptor, config)
-            self._receiver = _thread(self._receive, address, spawned)
+            self._sender = _thread(self._send_commands, listener, descriptor, config)
+            self._receiver = _thread(self._receive_reports, address, spawned)
             self._receiver.start()
             self._process = spawned.result()
             self._handshake = cleanup.pop_all()
             self._sender.start()
 
-    def load(self) -> int:
+    def job_count(self) -> int:
         return len(self._jobs)
 
     def send(self, job: Job, assignment: Assignment) -> None:
-        number, data = (
-            next(self._numbers),
-            messages.pickle_assignment(assignment._replace(stop=None)),
-        )
+        number = next(self._numbers)
+        data = messages.pickle_assignment(assignment._replace(stop=None))
         self._jobs[number] = job, assignment._replace(elements=None)
         self._commands.put(Command(number, data))
         job.on_cancel = functools.partial(self._commands.put, Command(number))
@@ -79,7 +77,8 @@ class Worker:
         self._commands.put(None)
         with contextlib.suppress(KeyError):
             while True:
-                self._jobs.popitem()[1][0].finish()
+                _, (job, _) = self._jobs.popitem()
+                job.finish()
 
     def join(self, deadline: float) -> None:
         """Waits until `deadline` for the process to exit, and then kills it. Call `stop` first."""
@@ -90,7 +89,10 @@ class Worker:
         for thread in threads:
             thread.join(2.0)
 
-    def _send(self, listener: socket.socket, descriptor: int, config: WorkerConfig) -> None:
+    def _send_commands(
+        self, listener: socket.socket, descriptor: int, config: WorkerConfig
+    ) -> None:
+        """Accepts the worker's connection, sends it the pickles' file, and then its commands."""
         with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as cleanup:
             with self._handshake:
                 if listener not in wait([listener, self._process.sentinel]):
@@ -107,7 +109,7 @@ class Worker:
                     connection.send(command)
                 connection.send(None)  # Closing is not enough: a fork may hold the socket open.
 
-    def _receive(self, address: str, spawned: Future[Any]) -> None:
+    def _receive_reports(self, address: str, spawned: Future[Any]) -> None:
         """Spawns the worker, and receives its reports until it ends.
 
         One thread does both, because Linux kills the worker when the thread that spawned it ends.

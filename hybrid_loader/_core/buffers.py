@@ -53,7 +53,7 @@ class Buffers:
         # NumPy sets a view's base to the last array in its chain of bases. The memoryview ends that
         # chain at `root`, so `root` lives exactly as long as any view of it.
         root = np.frombuffer(memory, np.uint8, size)
-        weakref.finalize(root, spare.append, memory).atexit = False
+        weakref.finalize(root, _give_back, weakref.ref(spare), memory).atexit = False
         return root.view(dtype).reshape(shape)
 
     def clear(self) -> None:
@@ -67,6 +67,12 @@ class Buffers:
             yield
         finally:
             _local.read = outer
+
+
+def _give_back(reference: "weakref.ref[collections.deque[memoryview]]", memory: memoryview) -> None:
+    """The reference is weak, so that one kept batch does not keep a closed loader's buffers."""
+    if (spare := reference()) is not None:
+        spare.append(memory)
 
 
 class _Local(threading.local):

@@ -1,6 +1,6 @@
 """All the code that relies on undocumented behaviour of Grain, Hugging Face, xarray or Python.
 
-Each function has a test, and `pyproject.toml` allows only the Grain releases that pass them.
+`pyproject.toml` allows only the Grain releases that pass the tests of these functions.
 """
 
 import contextlib

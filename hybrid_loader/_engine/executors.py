@@ -127,7 +127,7 @@ def assign_and_read(
     try:
         with notices.collected() as messages, jax_on_cpu():
             assignment = assigner.assign(job.task)
-            assignment = stream.filled(job, assignment) if stream else assignment
+            assignment = stream.with_elements(job, assignment) if stream else assignment
         read(job, assignment._replace(notices=frozenset(messages)))
     except BaseException as error:
         pass_on_interrupt(error)

@@ -52,15 +52,15 @@ class TaskSizes:
         found = result.text_bytes / len(result.steps)
         self._text_bytes = found if self._text_bytes is None else (self._text_bytes + found) / 2
 
-    def task_steps(self, request: Request, start: int, planned: int) -> range:
-        """The steps of the next task, for a cursor that has already planned `planned` steps."""
+    def task_steps(self, request: Request, start: int, earlier: int) -> range:
+        """The steps of the next task, for a cursor that has planned `earlier` steps so far."""
         block, side_by_side = self.block(request), self.readers // self.shares
         steps = -(-block // side_by_side)
         if request.run is None and self.one_batch:
             steps = 1
         elif request.run is None:
             # An iterator's first tasks are short, so that its first batch comes soon.
-            steps = min(steps, max(1, 3 * planned // side_by_side))
+            steps = min(steps, max(1, 3 * earlier // side_by_side))
         elif side_by_side == 1:
             # End the task where a block ends, since a block within one result needs no copy. Blocks
             # restart with each run: runs of 10 steps in blocks of 4 end blocks at 4, 8, 10, 14, ...
@@ -84,8 +84,8 @@ class TaskSizes:
         block = self.block(request)
         if request.chains > 1:
             return block
-        records = min(2 * self.readers // self.shares, _BUDGET_BYTES // self._real_step_bytes())
-        return max(2 * block, records)
+        for_readers = min(2 * self.readers // self.shares, _BUDGET_BYTES // self._real_step_bytes())
+        return max(2 * block, for_readers)
 
     def most_cursors(self) -> int:
         return max(1, _BUDGET_BYTES // (3 * self.blocks * self.cache_size * self.step_bytes))

@@ -46,7 +46,7 @@ class StreamSteps:
         for step in job.task.steps:
             yield itertools.chain.from_iterable(self._elements_of(job, step))
 
-    def filled(self, job: Job, assignment: Assignment) -> Assignment:
+    def with_elements(self, job: Job, assignment: Assignment) -> Assignment:
         """Reads the job's elements now, so that another thread or a worker can process them."""
         steps, elements, stop = job.task.steps, [], None
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_loader._combine.base import is_in_memory
+from hybrid_loader._combine.base import is_in_memory, one_pass
 from hybrid_loader._core.errors import Raised
 from hybrid_loader._core.failures import Failure, is_skippable
 from hybrid_loader._formats.arrow_tables import ArrowTable
@@ -16,7 +16,6 @@ from hybrid_loader._formats.datasets import RecordList
 from hybrid_loader._formats.indexed_files import IndexedFiles
 from hybrid_loader._prepare.encoding import size_of
 from hybrid_loader._prepare.workers import Sent
-from hybrid_loader._sources.chunk_cache import ChunkCache
 from hybrid_loader._sources.chunk_context import ChunkContext
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
@@ -57,7 +56,7 @@ class Inputs:
     @functools.cached_property
     def _context(self) -> ChunkContext:
         """It caches only the current chunk, which the next unit may also need."""
-        return ChunkContext.in_order(ChunkCache(), self._source.longest_chunk() or None)
+        return one_pass(self._source)
 
     def _read(self, indices: range) -> list[Any]:
         records, own = [], np.arange(indices.start, indices.stop) - self._first

@@ -11,6 +11,7 @@ import mmap
 import operator
 import sys
 import types
+from array import ArrayType
 from collections.abc import Iterator
 from typing import Any
 
@@ -106,8 +107,10 @@ def _copy_other(record: Any) -> Any:
         return _copy_items(record, list(record))
     if isinstance(record, list | collections.deque | collections.UserList):
         return _copy_items(record, range(len(record)))
-    if isinstance(record, set | bytearray | np.void):
+    if isinstance(record, set | bytearray | np.void | ArrayType):
         return copy.copy(record)
+    if isinstance(record, memoryview):
+        return copy_record(np.asarray(record)).data
     if isinstance(record, types.SimpleNamespace) or dataclasses.is_dataclass(type(record)):
         return _copy_fields(record)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(record, pillow.Image):

@@ -102,7 +102,6 @@ class Parquet(ChunkedSource):
         if key not in self._kinds:
             return None
         narrowed = copy.copy(self)
-        vars(narrowed).pop("_hl_chunks", None)  # It must not share the original's cached chunks.
         narrowed._kinds = {key: self._kinds[key]}
         return narrowed
 

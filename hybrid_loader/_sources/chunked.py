@@ -2,9 +2,9 @@
 
 import abc
 import dataclasses
-import functools
 import reprlib
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +21,7 @@ from hybrid_loader._storage import errors
 from hybrid_loader._storage.files import FetchedRanges
 
 _SAMPLED = 64
+_replacing = threading.RLock()
 
 
 class ChunkedSource(Source):
@@ -73,15 +74,26 @@ class ChunkedSource(Source):
         nbytes = self._hl_remote_bytes
         return None if nbytes is None else Remote(nbytes, self._hl_fetch)
 
-    @functools.cached_property
+    @property
     def _hl_chunks(self) -> Chunks:
+        """A `copy.copy` of this source makes its own, or it would get this one's cached chunks."""
+        chunks = vars(self).get("_hl_made")
+        if chunks and chunks.belong_to(self):
+            return chunks
+        made = Chunks(self._hl_edges(), owner=self)
+        with _replacing:  # Threads that get here together must end up with the same one.
+            if vars(self).get("_hl_made") is chunks:
+                vars(self)["_hl_made"] = made
+        return vars(self)["_hl_made"]
+
+    def _hl_edges(self) -> np.ndarray:
         sizes = np.asarray(given := getattr(self, "chunk_sizes", None))
         if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
             raise ValueError(
                 f"{type(self).__name__}.chunk_sizes must be a list of the number of records in "
                 f"each chunk, but is {reprlib.repr(given)}."
             )
-        return Chunks(np.append(0, sizes.cumsum(dtype=np.int64)))
+        return np.append(0, sizes.cumsum(dtype=np.int64))
 
     def _hl_decode(self, number: int) -> tuple[Any, int]:
         """Calls `read_chunk` and checks its result. Returns the chunk and its size in bytes."""

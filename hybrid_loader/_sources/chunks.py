@@ -1,6 +1,7 @@
 """Finding the chunks that hold some records, and getting each from the cache or the source."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,12 +40,16 @@ class Chunks:
     belongs to this object and has the default size.
     """
 
-    def __init__(self, edges: Sequence[int] | np.ndarray | int) -> None:
+    def __init__(self, edges: Sequence[int] | np.ndarray | int, owner: object = None) -> None:
+        self._owner = None if owner is None else weakref.ref(owner)
         self.edges: Any = edges if isinstance(edges, int) else np.asarray(edges, np.int64)
         self._own_cache, self._identity = ChunkCache(), object()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self.edges,)
+
+    def belong_to(self, source: object) -> bool:
+        return self._owner is not None and self._owner() is source
 
     def visit(
         self, indices: np.ndarray, decode: Decode, remote: Remote | None = None

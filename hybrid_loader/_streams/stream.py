@@ -68,7 +68,7 @@ class Stream:
                 return
             except Exception as error:
                 raise Failure.of_record(error, index, None).to_error() from error
-            yield index, copy.deepcopy(self._peeked[-1])
+            yield index, _spare_copy(self._peeked[-1])
             if len(self._peeked) == _PEEKED:
                 self.read(1, None)
 
@@ -237,3 +237,15 @@ class Stream:
             "randomness (from set_epoch, if passes should differ), or move the randomness into a "
             "RandomMap. To resume anyway, delete ['stream']['records'] from the checkpoint."
         )
+
+
+def _spare_copy(element: Any) -> Any:
+    """A copy for the constructor to try the transforms on, since they may use an element up."""
+    try:
+        return copy.deepcopy(element)
+    except TypeError as error:
+        raise TypeError(
+            f"an element of the stream cannot be copied ({error}), but the loader tries its "
+            "transforms on a copy of the first. Yield data such as bytes, arrays or paths, and "
+            "not open files or memoryviews."
+        ) from None

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import mmap
 import types
+from array import ArrayType
 
 import h5py
 import numpy as np
@@ -36,6 +37,7 @@ WRAPPERS = [
     Box,
 ]
 LEAVES = [[1, 2], np.array(1), np.ones(2), np.ma.masked_equal([1, 2], 2), bytearray(b"ab")]
+LEAVES += [ArrayType("i", [1, 2])]
 
 
 def test_a_change_at_any_depth_of_the_original_does_not_reach_the_copy():
@@ -47,6 +49,37 @@ def test_a_change_at_any_depth_of_the_original_does_not_reach_the_copy():
         before, copied = repr(record), copy_record(record)
         leaf[() if isinstance(leaf, np.ndarray) else 0] = 9
         assert repr(copied) == before != repr(record)
+
+
+def test_views_of_a_reused_buffer_give_each_record():
+    class Reader(hl.Source):
+        def __len__(self):
+            return 4
+
+        def read(self, indices):
+            buffer = bytearray(2)
+            for buffer[0] in indices.tolist():
+                yield memoryview(buffer)
+
+    assert next(iter(hl.Loader(Reader(), 4)))[:, 0].tolist() == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="element of the stream cannot be copied"):
+        hl.Loader(lambda: Reader().read(np.arange(4)), 4)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_chunked_source_has_its_own_chunks(clone):
+    class Run(hl.ChunkedSource):
+        first, chunk_sizes = 0, (4,)
+
+        def read_chunk(self, number):
+            return self.first + np.arange(self.chunk_sizes[number])
+
+    original = Run()
+    assert original[3] == 3
+    other = clone(original)
+    other.first, other.chunk_sizes = 100, (2,)
+    (batch,) = hl.Loader(hl.concat([original, other]), 6)
+    assert batch.tolist() == [0, 1, 2, 3, 100, 101]
 
 
 def test_only_a_large_view_of_a_mapped_file_stays_a_view(tmp_path):

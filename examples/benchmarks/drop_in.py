@@ -47,8 +47,13 @@ def padded_texts(results: Results, _: peers.Columns) -> None:
     theirs = DataLoader(texts, batch_sampler=EachEpoch(sampler), collate_fn=pad)
     # A rare width may first come in a timed epoch, so the step is compiled for all of them now.
     loop(pad([np.ones(width, np.int32)] * BATCH) for width in range(8, lengths.max() + 8, 8))
-    with hl.Loader(texts, BATCH, sampler=sampler, collate=pad) as ours:
-        runs = {"hybrid-loader": lambda: loop(ours), "PyTorch": lambda: loop(theirs)}
+    in_caller = hl.Loader(texts, BATCH, sampler=sampler, collate=pad, num_threads=0)
+    with hl.Loader(texts, BATCH, sampler=sampler, collate=pad) as ours, in_caller:
+        runs = {
+            "hybrid-loader": lambda: loop(ours),
+            "PyTorch": lambda: loop(theirs),
+            "hybrid-loader, num_threads=0": lambda: loop(in_caller),
+        }
         work = f"{count:,} texts, grouped by length and padded"
         in_order = stored([np.array([text.sum() for text in texts]), lengths], BATCH)
         race = results.race(work, runs, in_order, repeat=3)
@@ -57,6 +62,8 @@ def padded_texts(results: Results, _: peers.Columns) -> None:
         "padded texts, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 0.9, 1.3
     )
     results.at_most("padded texts, padding over 10% of the tokens", 10 * (1 - share), 1, 0.3)
+    ratio = race.ratio("PyTorch", "hybrid-loader, num_threads=0")
+    results.facts["Padded texts with num_threads=0, speed over PyTorch"] = f"{ratio:.2f}x"
     results.facts["Share of real tokens: by_length"] = f"{share:.1%}"
 
 

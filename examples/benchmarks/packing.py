@@ -88,7 +88,12 @@ def planning(results: Results, _: peers.Columns) -> None:
     lengths = document_lengths(10 * count)
     for method in "fit", "concat":
         # Ten small plans are kept at once, so that they need fresh memory as the large one does.
-        (small, few), (large, many) = (cost(method, np.split(lengths, x)) for x in (10, 1))
+        # One round of "concat" is so short that its first page faults would decide the result.
+        rounds = [
+            [cost(method, np.split(lengths, parts)) for parts in (10, 1)]
+            for _ in range(5 if method == "concat" else 1)
+        ]
+        (small, few), (large, many) = np.median(rounds, 0)
         name = f'"{method}", planning'
         results.at_most(f"{name} time a document at 10 times as many", large / small, 1.25)
         results.at_most(f"{name} keeps for each document, over 32 bytes", max(few, many) / 32, 1)

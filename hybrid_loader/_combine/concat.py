@@ -71,11 +71,11 @@ class Concat(Selection):
         return found
 
     def file_of(self, index: int) -> str | None:
-        number, own = self._find(index)
+        number, own = chunks.locate(self.starts, index)
         return self.sources[number].file_of(own)
 
     def place_of(self, index: int) -> str:
-        number, own = self._find(index)
+        number, own = chunks.locate(self.starts, index)
         place = self.sources[number].place_of(own) or f"record {own}"
         return f"{place} of part {self._keys[number]!r}"
 
@@ -99,12 +99,7 @@ class Concat(Selection):
         return max(source.longest_chunk() for source in self.sources)
 
     def _part_keys(self, index: int) -> tuple[Any, ...]:
-        return (self._keys[self._find(index)[0]],)
-
-    def _find(self, index: int) -> tuple[int, int]:
-        """The number of the part that holds a record, and the record's index in that part."""
-        number = int(self.starts.searchsorted(index, side="right")) - 1
-        return number, index - int(self.starts[number])
+        return (self._keys[chunks.locate(self.starts, index)[0]],)
 
     @functools.cached_property
     def _listed(self) -> list[bool]:

@@ -15,6 +15,7 @@ from hybrid_loader._core import notices
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._formats.bounded_reads import read_bounded
 from hybrid_loader._formats.file_index import CHUNK_BYTES
+from hybrid_loader._sources.chunks import locate
 from hybrid_loader._sources.source import Source
 from hybrid_loader._storage import errors, open_files, urls
 from hybrid_loader._storage.files import LocalFile
@@ -65,7 +66,7 @@ class ArrayRecords(Source):
         return hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def file_of(self, index: int) -> str:
-        return self._files[int(np.searchsorted(self._starts, index, side="right")) - 1].path
+        return self._files[locate(self._starts, index)[0]].path
 
     def chunk_edges(self) -> np.ndarray:
         firsts = []

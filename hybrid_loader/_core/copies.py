@@ -18,8 +18,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid_loader._core.errors import FILTERED
+
 _NUMBERS = frozenset({int, float})
-_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), object}).union(
+_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), type(FILTERED)}).union(
     kind for kind in np.sctypeDict.values() if kind is not np.void
 )
 _LARGE = 2**22

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_loader._storage import errors
-from hybrid_loader._storage.files import FolderEntry
+from hybrid_loader._storage.files import FolderEntry, version_of
 from hybrid_loader._storage.paths import ListFolder, may_be_lost_folder
 
 SUFFIXES = (
@@ -115,7 +115,7 @@ def _local_version(path: str) -> str | None:
         found = os.stat(path)
     except OSError:  # The error is raised when the image is read.
         return None
-    return f"{found.st_size} {found.st_mtime_ns}"
+    return version_of(found.st_size, str(found.st_mtime_ns))
 
 
 def short_version(version: str) -> int:

@@ -17,6 +17,11 @@ ByteRange = tuple[int, int]
 """The start and stop of some bytes in a file."""
 
 
+def version_of(size: int, stamp: str) -> str:
+    """A `File.version`. A listing's must be spelt the same, or its files would seem changed."""
+    return f"{size} {stamp}"
+
+
 class FolderEntry(NamedTuple):
     name: str
     path: str
@@ -40,7 +45,7 @@ class File(abc.ABC):
     @property
     def version(self) -> str | None:
         """A text that changes with the file. It is the same on every host and under any name."""
-        return self.stamp and f"{self.size} {self.stamp}"
+        return self.stamp and version_of(self.size, self.stamp)
 
     @property
     def address(self) -> str:

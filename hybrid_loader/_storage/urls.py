@@ -13,7 +13,7 @@ from hybrid_loader._core import extras
 from hybrid_loader._core.errors import StorageError
 from hybrid_loader._storage import errors, file_systems, url_errors
 from hybrid_loader._storage.file_systems import FileSystem, Info, RangeAnswer, stamp_of
-from hybrid_loader._storage.files import ByteRange, File, FolderEntry
+from hybrid_loader._storage.files import ByteRange, File, FolderEntry, version_of
 from hybrid_loader._storage.http_files import Http
 from hybrid_loader._storage.hub_files import Hub
 from hybrid_loader._storage.threads import at_once
@@ -148,7 +148,7 @@ class Store:
         path, stamp = info["name"], stamp_of(info)
         name = (shown(path) if self.is_http else path).rstrip("/").rpartition("/")[2]
         name = urllib.parse.unquote(name) if self.is_http else name
-        version = stamp and f"{info['size']} {stamp}"
+        version = stamp and version_of(info["size"], stamp)
         return FolderEntry(name, path, info["type"] == "directory", version=version)
 
     def _retry(self, path: str | None, call: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ how the real services behave.
 import contextlib
 import hashlib
 import json
+import select
 import urllib.parse
 from pathlib import Path
 
@@ -31,8 +32,15 @@ class _CloudStorage(_ApiHandler):
     def do_GET(self):
         # With each lookup, gcsfs asks whether the path is a folder, and does not wait for the
         # answer. That request may arrive at any later time, so it is not counted.
-        if self.parts()[1].get("maxResults") != "1":
+        query = self.parts()[1]
+        if query.get("maxResults") != "1":
             return super().do_GET()
+        # If the answer is "no" and comes first, gcsfs looks the file up again, and that request
+        # could be counted late. So for a file, let the client hang up instead.
+        is_file = Path(self.directory, query.get("prefix", "")).is_file()
+        if is_file and not self.server.refusal and select.select([self.connection], [], [], 5)[0]:
+            self.close_connection = True
+            return None
         return self.send(*self.server.refusal) if self.server.refusal else self.answer(False)
 
     def answer(self, is_short):

@@ -101,6 +101,8 @@ def environment(devices=1, optimize=False):
     env = {**os.environ, "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
     env["PYTHONWARNINGS"] = _deprecations_as_errors()
     env.pop("PJRT_NPROC", None)
+    if devices > 1:  # Only a CPU can simulate them.
+        env["JAX_PLATFORMS"] = "cpu"
     return env
 
 

@@ -158,12 +158,14 @@ class Loader:
 
     def zeros(self) -> Any:
         """A batch of zeros, shaped like those of `iterate`, for initialising a model."""
+        placement = self._components.placement
 
         def zeros(spec: jax.ShapeDtypeStruct) -> Any:
-            if self._components.on_device:
-                with jax.transfer_guard("allow"):  # JAX sends the scalar zero from the host.
-                    return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
-            return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
+            if not self._components.on_device:
+                return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
+            sharding = placement.sharding_of(spec.ndim)
+            with jax.transfer_guard("allow"):  # JAX sends the scalar zero from the host.
+                return placement.deliver(jax.numpy.zeros(spec.shape, spec.dtype, device=sharding))
 
         return jax.tree.map(zeros, self.element_spec)
 

@@ -13,6 +13,7 @@ import pytest
 from jax import NamedSharding, P
 
 import hybrid_loader as hl
+from tests.devices import other_device
 from tests.helpers import Numbers, failing
 
 SIZE = 4 * 12_289
@@ -122,17 +123,17 @@ def test_a_weakly_typed_leaf_keeps_its_memory():
     assert addresses(loader.scan(add, weak, loader.init_state(), donate=True)[0]) == before
 
 
-@pytest.mark.parametrize("sharding", [lambda: jax.devices()[1], rows], ids=["device", "mesh"])
+@pytest.mark.parametrize("sharding", [other_device, rows], ids=["device", "mesh"])
 def test_a_leaf_that_has_to_move_is_not_left_behind(sharding):
     loader, carry = hl.Loader(np.arange(8), 4, sharding=sharding()), jnp.zeros(SIZE, jnp.int32)
     after = loader.scan(add, carry, loader.init_state(), donate=True)[0]
-    assert carry.is_deleted() and after[0] == 28 and jax.devices()[1] in after.devices()
+    assert carry.is_deleted() and after[0] == 28 and other_device() in after.devices()
 
 
 @pytest.mark.parametrize("donate", [False, True])
 def test_a_carry_that_was_restored_to_one_device_moves_to_the_mesh(donate):
     loader = LOADERS["mesh"]()
-    carry = jax.device_put({"w": np.zeros(3, np.int32), "key": jax.random.key(0)}, jax.devices()[1])
+    carry = jax.device_put({"w": np.zeros(3, np.int32), "key": jax.random.key(0)}, other_device())
 
     def step(carry, batch, mask):
         return carry | {"w": carry["w"] + batch.sum()}, None
@@ -152,7 +153,7 @@ def test_a_step_that_is_traced_again_or_cannot_be_traced_finds_the_carry_whole()
 
     seen = []
     log = hl.HostCallback(lambda batch, mask: seen.append(int(batch[0])) or batch)
-    loader = hl.Loader(np.arange(8), 4, transforms=[log], sharding=jax.devices()[1])
+    loader = hl.Loader(np.arange(8), 4, transforms=[log], sharding=other_device())
     counter = Counter(0, jnp.full(3, 0))
     with pytest.raises(AttributeError, match="typo"):
         loader.scan(

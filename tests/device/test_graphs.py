@@ -10,6 +10,7 @@ from jax import NamedSharding, P
 
 import hybrid_loader as hl
 from tests import views
+from tests.devices import other_device
 from tests.views import assert_same
 
 RECORDS = [np.full((size % 3 + 1, 2), size, np.float32) for size in range(1, 11)]
@@ -37,7 +38,7 @@ def expected(steps, change=lambda graph: graph):
 
 @pytest.fixture(params=["default", "device", "mesh of one"])
 def make(request):
-    device = jax.devices()[1]
+    device = other_device()
     mesh = NamedSharding(jax.sharding.Mesh([device], "data"), P("data"))
     sharding = {"default": None, "device": device, "mesh of one": mesh}[request.param]
     return lambda **more: hl.Loader(

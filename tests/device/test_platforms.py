@@ -9,18 +9,19 @@ from jax.sharding import AxisType
 
 import hybrid_loader as hl
 from tests import reference, views
+from tests.devices import make_mesh, other_device
 from tests.helpers import BATCH, Numbers, eventually
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_reader_threads_run_jax_on_the_cpu_whatever_the_default_device(threads):
     def device_of_jax(record):
-        return np.int32(jnp.zeros(()).device.id)
+        return np.int32(jnp.zeros(()).device != jax.devices("cpu")[0])
 
-    jax.config.update("jax_default_device", jax.devices()[3])
+    jax.config.update("jax_default_device", other_device(3))
     try:
         loader = hl.Loader(Numbers(40), 4, transforms=[device_of_jax], num_threads=threads)
-        assert device_of_jax(None) == 3
+        assert device_of_jax(None)
         assert not views.iterator(loader, 10)[0][1:].any()
     finally:
         jax.config.update("jax_default_device", None)
@@ -39,11 +40,11 @@ def test_platforms_without_cpu_are_refused_only_where_a_callback_is_needed():
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray], ids=["host", "resident"])
-@pytest.mark.parametrize("devices", [1, 4])
-def test_the_memory_kind_holds_in_both_views(convert, devices):
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[1])
-    if devices == 4:
-        sharding = NamedSharding(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), P("data"))
+@pytest.mark.parametrize("place", ["default device", "other device", "mesh"])
+def test_the_memory_kind_holds_in_both_views(convert, place):
+    sharding = jax.sharding.SingleDeviceSharding(other_device(int(place == "other device")))
+    if place == "mesh":
+        sharding = NamedSharding(make_mesh((4,), ("data",), (AxisType.Auto,)), P("data"))
     loader = hl.Loader(convert(np.arange(8)), 4, sharding=sharding.with_memory_kind("pinned_host"))
     taken = [
         next(loader.iterate()),
@@ -67,7 +68,7 @@ def test_the_memory_kind_holds_in_both_views(convert, devices):
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray], ids=["host", "resident"])
 @pytest.mark.parametrize("rows", [None, "data"])
 def test_chains_may_be_sharded_on_an_explicit_axis(convert, rows):
-    mesh = jax.make_mesh((2, 2), ("chains", "data"), (AxisType.Explicit,) * 2)
+    mesh = make_mesh((2, 2), ("chains", "data"), (AxisType.Explicit,) * 2)
     sharding = rows and NamedSharding(mesh, P(rows))
     loader = hl.Loader(
         convert(np.arange(3 * BATCH)), BATCH, shuffle=True, cache_size=2, sharding=sharding

@@ -15,6 +15,7 @@ from jax import NamedSharding, P
 
 import hybrid_loader as hl
 from tests import reference, views
+from tests.devices import make_mesh, other_device
 from tests.forks import run_forked
 from tests.helpers import Numbers, columns, failing, run_script
 
@@ -184,7 +185,7 @@ def test_a_gradient_is_that_of_the_same_batches_in_an_array(kind):
     ],
 )
 def test_new_lengths_and_starts_stop_compiling(kind, devices, donate):
-    rows = NamedSharding(jax.make_mesh((4,), ("data",)), P("data"))
+    rows = NamedSharding(make_mesh((4,), ("data",)), P("data"))
     loader, traces = make(kind, LONG, sharding=rows if devices == 4 else None), []
 
     def fn(carry, batch, mask):
@@ -394,7 +395,7 @@ def test_without_jit_each_step_runs_once_on_real_values():
 
 
 def test_it_runs_where_its_state_is():
-    loader, device = make(), jax.devices()[1]
+    loader, device = make(), other_device()
     state = jax.device_put(loader.init_state(), device)
     results = loader.scan(lambda c, batch, mask: (c + 1, mask), 0, state)
     assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results))

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 
 import hybrid_loader as hl
 from tests import reference, views
+from tests.devices import make_mesh, other_device
 from tests.helpers import BATCH, SIZE, Numbers, columns, failing
 from tests.views import assert_same
 
@@ -18,11 +19,11 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 def named(shape, spec, *types):
     names = ("data", "model")[: len(shape)]
-    return NamedSharding(jax.make_mesh(shape, names, types or (AUTO,) * len(shape)), spec)
+    return NamedSharding(make_mesh(shape, names, types or (AUTO,) * len(shape)), spec)
 
 
 SHARDINGS = {
-    "device": lambda: jax.devices()[2],
+    "device": lambda: other_device(2),
     "one axis": lambda: named((4,), P("data")),
     "one explicit axis": lambda: named((4,), P("data"), EXPLICIT),
     "replicated": lambda: named((4,), P()),
@@ -224,7 +225,7 @@ def test_a_for_loop_is_refused_at_once_if_a_short_batch_could_not_be_sharded(sou
     with pytest.raises(ValueError, match=r"loader\.iterate\(\).*remainder='drop'"):
         iter(loader)
     assert loader.epoch == 0
-    on_one = hl.Loader(source, 8, sharding=jax.devices()[1], **options)
+    on_one = hl.Loader(source, 8, sharding=other_device(), **options)
     assert (
         np.concatenate(list(on_one)).tolist() == np.concatenate(list(hl.Loader(source, 8))).tolist()
     )

@@ -13,6 +13,7 @@ import hybrid_loader as hl
 from hybrid_loader._core.buffers import Buffers
 from hybrid_loader._device.placement import place
 from hybrid_loader._device.transfer import send, send_tree
+from tests.devices import other_device, several_devices
 from tests.helpers import Numbers, failing
 
 SHAPE = 4, 2**15
@@ -24,7 +25,7 @@ def rows():
 
 @pytest.fixture(params=["default", "device", "mesh"])
 def sharding(request):
-    device = jax.sharding.make_single_device_sharding(jax.devices()[1])
+    device = jax.sharding.make_single_device_sharding(other_device())
     return {"default": None, "device": device, "mesh": rows()}[request.param]
 
 
@@ -80,6 +81,7 @@ def test_a_batch_of_any_form_has_its_numbers_sent_and_the_rest_kept():
 
 
 def test_a_leaf_that_cannot_be_split_is_named():
+    several_devices()
     with pytest.raises(ValueError, match=r"leaf \['edges'\] from collate has shape \(6, 2\).*4 eq"):
         send_tree(place(rows(), 4), {"edges": np.zeros((6, 2), np.int32)})
 

@@ -12,6 +12,7 @@ from jax import lax
 import hybrid_loader as hl
 from hybrid_loader._device import refill
 from tests import reference, views
+from tests.devices import several_devices
 from tests.forks import run_forked
 from tests.helpers import BATCH, SIZE, Numbers, columns
 from tests.views import assert_same
@@ -148,14 +149,14 @@ def test_pure_works_where_jax_refuses_io_callback(way):
 
 
 def test_pmap_and_shard_map_run_chains_on_devices(kind):
-    loader, seeds = make(kind), [1, 2, 3, 4]
+    devices, loader, seeds = several_devices(), make(kind), [1, 2, 3, 4]
     wanted = np.stack([expected(seed) for seed in seeds])
     keys = jax.vmap(jax.random.PRNGKey)(jnp.array(seeds))
     states = jax.pmap(loader.init_state)(keys)
     assert_same(np.asarray(jax.pmap(lambda state: by_scan(loader, state))(states)), wanted)
     assert loader.save_state(states)["seed"] == seeds
 
-    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "chains"), jax.P("chains")
+    mesh, spec = jax.sharding.Mesh(devices[:2], "chains"), jax.P("chains")
     run = jax.vmap(lambda key: by_scan(loader, loader.init_state(key)))
     sharded = jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec)
     assert_same(np.asarray(jax.jit(sharded)(keys)), wanted)
@@ -169,7 +170,7 @@ def test_a_gradient_through_shard_map_sums_over_the_chains(kind):
         batch, _, _ = loader.next(loader.init_state(jax.random.key(seeds[0])))
         return lax.psum((w * batch["x"]).sum(), "chains")
 
-    mesh, specs = jax.sharding.Mesh(jax.devices(), "chains"), (jax.P(), jax.P("chains"))
+    mesh, specs = jax.sharding.Mesh(several_devices(), "chains"), (jax.P(), jax.P("chains"))
     sharded = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
     wanted = sum(expected(seed, 1).sum() for seed in range(4))
     np.testing.assert_allclose(jax.jit(jax.grad(sharded))(1.0, np.arange(4)), wanted, rtol=1e-5)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import hybrid_loader as hl
+from tests.devices import make_mesh, other_device
 from tests.helpers import Keep, eventually
 
 TEXTS = [list(range(1, size + 1)) for size in np.random.default_rng(0).integers(1, 9, 23)]
@@ -158,7 +159,7 @@ def test_the_views_with_a_mask_say_that_collate_broke_the_shape():
 
 @pytest.mark.parametrize("name", ["pad_sequence", "a scalar", "a graph", "any object"])
 def test_batches_that_vary_go_to_the_device(name):
-    device = jax.devices()[1]
+    device = other_device()
     found = list(hl.Loader(TEXTS, 4, collate=COLLATES[name], sharding=device))
     expected = torch.utils.data.DataLoader(TEXTS, 4, collate_fn=COLLATES[name])
     assert list(map(plain, found)) == list(map(plain, expected))
@@ -170,7 +171,7 @@ def test_batches_that_vary_are_sent_ahead_and_split_over_a_mesh():
     def collate(records):
         return np.full((4, 300 + records[0]), records[0])
 
-    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    sharding = jax.NamedSharding(make_mesh((4,), ("data",)), jax.P("data"))
     batches = iter(hl.Loader(range(2001), 4, collate=collate, sharding=sharding))
 
     def is_ahead():
@@ -182,7 +183,7 @@ def test_batches_that_vary_are_sent_ahead_and_split_over_a_mesh():
 
 
 def test_a_batch_that_cannot_be_split_fails_at_its_own_step():
-    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    sharding = jax.NamedSharding(make_mesh((4,), ("data",)), jax.P("data"))
     batches = iter(hl.Loader(range(10), 4, collate=np.array, sharding=sharding))
     assert [np.asarray(next(batches)).tolist() for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     with pytest.raises(ValueError, match="cannot be split"):
@@ -199,7 +200,7 @@ def padded_graph(records):
     }
 
 
-@pytest.mark.parametrize("sharding", [None, jax.devices()[1]], ids=str)
+@pytest.mark.parametrize("sharding", [None, other_device()], ids=str)
 def test_what_collate_returns_needs_no_row_axis(view, sharding):
     loader = hl.Loader(TEXTS, 4, collate=padded_graph, sharding=sharding, cache_size=4)
     found, masks = view(loader, 6)

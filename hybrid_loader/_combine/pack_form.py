@@ -123,8 +123,9 @@ class DocumentForm:
                 if is_scalar(values[key]) != (key in self.scalars):
                     raise MismatchError(
                         f"its {key!r} is {'an array' if key in self.scalars else 'a scalar'}, "
-                        f"unlike that of record {leaf.origin}. Give it one form with hl.mapped."
-                    ).against(leaf.origin)
+                        f"unlike that of record {leaf.learnt_from}. Give it one form with "
+                        "hl.mapped."
+                    ).against(leaf.learnt_from)
                 array = leaf.conform(rows) if len(rows) else np.empty((0, *leaf.shape), leaf.dtype)
                 arrays.append(array[0] if key in self.scalars else array)
         except MismatchError as error:
@@ -147,7 +148,7 @@ class DocumentForm:
                 _, other = self._first(range(len(lengths)), lengths)
                 values[key] = _as_rows(other).get(key, values[key])
         self.schema = Schema.learn(
-            values, batched=True, origin=index, x64=jax.config.read("jax_enable_x64")
+            values, batched=True, learnt_from=index, x64=jax.config.read("jax_enable_x64")
         )
         if any(len(leaf.path) > 1 or leaf.host_only for leaf in self.schema.leaves):
             raise MismatchError(

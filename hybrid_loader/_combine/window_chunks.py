@@ -83,8 +83,8 @@ def chunk_bytes(source: Source, first_rows: np.ndarray) -> np.ndarray | None:
     """The decoded size of the source's chunks from each of these rows to the next."""
     rows = np.unique(np.asarray(source.chunk_edges()))[:-1]
     sizes = np.zeros(len(rows), np.int64)
-    for origin, places, own in trace(source, rows):
-        if origin.longest_chunk() and (known := origin.chunk_bytes()) is not None:
-            numbers = np.asarray(origin.chunk_edges()).searchsorted(own, side="right") - 1
+    for base, places, own in trace(source, rows):
+        if base.longest_chunk() and (known := base.chunk_bytes()) is not None:
+            numbers = np.asarray(base.chunk_edges()).searchsorted(own, side="right") - 1
             sizes[places] = np.asarray(known)[numbers]
     return np.add.reduceat(sizes, rows.searchsorted(first_rows)) if sizes.any() else None

@@ -38,11 +38,11 @@ class StorageError(OSError):
 class MismatchError(ValueError):
     """A record or batch has the wrong structure, shape or dtype. It is never skipped."""
 
-    origin: int | None = None
+    learnt_from: int | None = None
     """The index of the record that set the schema, which may be the one that is really wrong."""
 
-    def against(self, origin: int) -> Self:
-        self.origin = origin
+    def against(self, learnt_from: int) -> Self:
+        self.learnt_from = learnt_from
         return self
 
 

@@ -40,8 +40,9 @@ class Failure:
         where = _where(source, index)
         name = f"record {index}" + (f" (in {where})" if where else "")
         if isinstance(error, MismatchError):
-            origin = None if error.origin in (None, index) else _where(source, error.origin)
-            other = f" Record {error.origin} is in {origin}." if origin else ""
+            first = error.learnt_from
+            its_place = None if first in (None, index) else _where(source, first)
+            other = f" Record {first} is in {its_place}." if its_place else ""
             return cls(f"{name}: {error}{other}", index, file)
         if isinstance(error, MemoryError):
             return cls._of_memory(error, name)

@@ -56,12 +56,12 @@ class Compiled:
         with passing_arguments():
             return init(seed, step)
 
-    def state_at(self, position: BlockStart, device: Any = None) -> State:
+    def state_at(self, start: BlockStart, device: Any = None) -> State:
         """A state for one chain. `device` is where it goes if the loader has no sharding."""
-        state = self.init(split_seed(position.seed), np.int32(position.step), position.origin)
+        state = self.init(split_seed(start.seed), np.int32(start.step), start.origin)
         return state if device is None else jax.device_put(state, device)
 
-    def position(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def starts_of(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The seeds, steps and origins of a state's chains, on the host."""
         if not is_concrete(state.seed, state.step):
             raise TypeError(
@@ -102,9 +102,9 @@ class Compiled:
         """Applies the device transforms for an iterator. A `HostCallback` runs in this thread."""
         batch, mask = self.stepper.treedef.unflatten(arrays[:-1]), arrays[-1]
         if self.stepper.stages:
-            position = self._send_seed_and_step(seed, step)
+            seed_and_step = self._send_seed_and_step(seed, step)
             for stage in self.stepper.stages:
-                batch, _ = stage.eager(batch, mask, *position)
+                batch, _ = stage.eager(batch, mask, *seed_and_step)
         return batch, mask
 
     def finish_stack(self, arrays: Sequence[jax.Array], seed: int, step: int) -> tuple[Any, Any]:

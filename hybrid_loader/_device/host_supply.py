@@ -22,7 +22,7 @@ from hybrid_loader._order.words import join_seed
 
 Fetched = tuple[list[np.ndarray], list[int]]
 Fetch = Callable[[BlockRequest, Sequence[BlockStart]], Fetched]
-"""Reads one block for each position, and raises if a needed step fails.
+"""Reads one block from each start, and raises if a needed step fails.
 
 It returns this process's rows of the leaves and the mask, as [blocks, steps, rows, ...], and the
 first step that each block lacks.
@@ -117,17 +117,17 @@ class HostSupply:
         """Restores the shapes of the leaves and the mask of one step of a block."""
         return [x.reshape(spec.shape) for x, spec in zip(arrays, self._specs, strict=True)]
 
-    def blocks(self, request: BlockRequest, position: BlockStart) -> list[list[np.ndarray]]:
-        """Fetches the block at a position as NumPy arrays, and returns it in a list.
+    def blocks(self, request: BlockRequest, start: BlockStart) -> list[list[np.ndarray]]:
+        """Fetches the block from `start` as NumPy arrays, and returns it in a list.
 
         If a bad record cuts the block short, the good steps are returned as blocks of one step
         each, so that no program has to be compiled for an unusual length.
         """
-        arrays, (stop,) = self._fetch(request, [position])
+        arrays, (stop,) = self._fetch(request, [start])
         flat = [x.reshape(request.steps, *self._flat(x.shape[2:])) for x in arrays]
-        if stop - position.step == request.steps:
+        if stop - start.step == request.steps:
             return [flat]
-        return [[x[step : step + 1] for x in flat] for step in range(stop - position.step)]
+        return [[x[step : step + 1] for x in flat] for step in range(stop - start.step)]
 
     def _flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A batch's shape inside a block. XLA copies one long axis faster than many short ones."""
@@ -173,9 +173,9 @@ class HostSupply:
     def _on_host(self, request: BlockRequest, devices: int, argument: np.ndarray) -> Cache:
         words, chains = argument.reshape(-1, refill.WORDS), argument.shape[:-1]
         device, headers = int(words[0, refill.DEVICE]), words[:, refill.HEADER :].astype(np.int32)
-        origins, starts = self.origin_of(headers), refill.step_of(words)
-        columns = join_seed(words), starts, origins, words[:, refill.TAKEN]
-        positions = tuple(map(BlockStart, *(column.tolist() for column in columns)))
+        origins, steps = self.origin_of(headers), refill.step_of(words)
+        columns = join_seed(words), steps, origins, words[:, refill.TAKEN]
+        starts = tuple(map(BlockStart, *(column.tolist() for column in columns)))
 
         def shard(array: np.ndarray) -> np.ndarray:
             flat = array.reshape(len(words), request.steps, *self._flat(array.shape[2:]))
@@ -185,7 +185,7 @@ class HostSupply:
         if has_failed(headers).any():
             raise self._errors.carried_on()
         with self._errors.reporting():
-            fetch = functools.partial(self._fetch, request, positions)
-            arrays, stops = self._shared((request, positions), device, devices, fetch)
-        headers = np.stack([self._identities().start + origins, starts, stops], 1).astype(np.int32)
+            fetch = functools.partial(self._fetch, request, starts)
+            arrays, stops = self._shared((request, starts), device, devices, fetch)
+        headers = np.stack([self._identities().start + origins, steps, stops], 1).astype(np.int32)
         return Cache(headers.reshape(*chains, 3), tuple(map(shard, arrays)))

@@ -31,7 +31,7 @@ _LENGTHS = 1024, 32, 1
 class _Start(NamedTuple):
     """Where a loop starts, on the host and on the device."""
 
-    position: BlockStart
+    on_host: BlockStart
     seed: Any
     step: Any
     device: Any
@@ -57,12 +57,12 @@ class PythonLoop:
         self, carry: Carry, state: State, steps: int, options: loops.LoopOptions
     ) -> tuple[Carry, Any, State]:
         """Returns the last carry, which may still be computing, the `y`s and the last state."""
-        position = BlockStart(*map(int, self._compiled.position(state)))
+        on_host = BlockStart(*map(int, self._compiled.starts_of(state)))
         is_placed = getattr(state.step, "committed", False) and not self._stepper.placement.sharding
-        start = self._start(position, state.step.sharding if is_placed else None)
+        start = self._start(on_host, state.step.sharding if is_placed else None)
 
         def state_after(steps: int) -> State:
-            after = position._replace(step=position.step + steps)
+            after = on_host._replace(step=on_host.step + steps)
             return self._compiled.state_at(after, start.device)
 
         calls: Iterable[Call]
@@ -86,14 +86,14 @@ class PythonLoop:
 
     def run_pass(
         self,
-        position: BlockStart,
+        on_host: BlockStart,
         steps: int,
         rows: int | None,
         steps_left: StepsLeft | None,
         carry: Carry,
     ) -> tuple[Carry, Any]:
         """Runs `map` or `reduce`. It keeps `rows` of the `y`s. `steps_left` may end it early."""
-        start = self._start(position, None)
+        start = self._start(on_host, None)
         calls = one_ahead(self._blocks(start, steps, 1, steps_left))
         return self._run(Runner(self._own(carry, start), False, None), calls, rows)
 
@@ -101,10 +101,10 @@ class PythonLoop:
         ys = runner.run(calls)
         return runner.carry, self._compiled.joiner.join(ys, rows) if ys else None
 
-    def _start(self, position: BlockStart, device: Any) -> _Start:
-        arrays = split_seed(position.seed), np.array(position.step, np.int32)
+    def _start(self, on_host: BlockStart, device: Any) -> _Start:
+        arrays = split_seed(on_host.seed), np.array(on_host.step, np.int32)
         seed, step = transfer.as_arguments(self._stepper.placement, arrays, REPLICATED, device)
-        return _Start(position, seed, step, device)
+        return _Start(on_host, seed, step, device)
 
     def _own(self, carry: Carry, start: _Start, donate: bool = False, state: Any = None) -> Carry:
         """A carry that the loop may donate: the user's own with `donate`, and otherwise a copy."""
@@ -143,8 +143,8 @@ class PythonLoop:
                 taken += count
                 continue
             request = BlockRequest(self._purpose, count, count, steps, may_be_short=may_be_short)
-            position = start.position._replace(step=start.position.step + taken, taken=taken)
-            for arrays in supply.blocks(request, position):
+            block_start = start.on_host._replace(step=start.on_host.step + taken, taken=taken)
+            for arrays in supply.blocks(request, block_start):
                 block = transfer.as_arguments(stepper.placement, arrays, 1, start.device)
                 yield self._call(start, taken, len(arrays[-1]), block, unroll)
                 taken += len(arrays[-1])
@@ -163,7 +163,7 @@ class PythonLoop:
         stepper, first = self._stepper, start.step
         # Only a device transform and a resident gather use the step's number.
         if taken and (stepper.stages or not isinstance(stepper.supply, HostSupply)):
-            number = np.array(start.position.step + taken, np.int32)
+            number = np.array(start.on_host.step + taken, np.int32)
             (first,) = transfer.as_arguments(stepper.placement, [number], REPLICATED, start.device)
         program = functools.partial(self._run_block, count, unroll, data, start.seed, first)
         return Call(count, program)

@@ -36,7 +36,7 @@ class Schemas:
 
     @classmethod
     def without_form(cls, why: str, x64: bool) -> "Schemas":
-        placeholder = Schema.learn(np.zeros((1, 0), np.uint8), batched=True, origin=0, x64=x64)
+        placeholder = Schema.learn(np.zeros((1, 0), np.uint8), batched=True, learnt_from=0, x64=x64)
         return cls(placeholder, placeholder, x64, (), formless=why)
 
     def specs(self, rows: int) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -75,7 +75,10 @@ def learn_schemas(
     if transforms.collate:
         return _learn_collated(record, index, transforms, batch_size or 1, x64)
 
-    stacked, rows = Schema.learn(record, batched=batch_size is None, origin=index, x64=x64), None
+    stacked, rows = (
+        Schema.learn(record, batched=batch_size is None, learnt_from=index, x64=x64),
+        None,
+    )
     if listed:
         stacked = stacked.promoted(listed)
     if batch_size is None:
@@ -91,7 +94,7 @@ def learn_schemas(
         return Schemas(narrowed, narrowed, x64, _first_row(narrowed, leaves), rows)
 
     batch = transforms.map_batch(stacked.treedef.unflatten(map(np.array, leaves)))
-    schema = Schema.learn(batch, batched=True, origin=index, x64=x64)
+    schema = Schema.learn(batch, batched=True, learnt_from=index, x64=x64)
     first_row = _first_row(schema.narrowed(), schema.conform(batch, rows or 1))
     return Schemas(stacked, schema.narrowed(), x64, first_row, rows)
 

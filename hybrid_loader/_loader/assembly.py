@@ -118,12 +118,10 @@ def assemble(given: Any, options: Options) -> Components:
 
 
 def _fetch_from_stream(
-    engine: Engine, stream: Stream, block: BlockRequest, positions: Sequence[BlockStart]
+    engine: Engine, stream: Stream, block: BlockRequest, starts: Sequence[BlockStart]
 ) -> Any:
     """Removes the salt from the device's seeds before fetching. See `Stream.salt_of`."""
-    return engine.fetch(
-        block, [x._replace(seed=x.seed ^ stream.salt_of(x.origin)) for x in positions]
-    )
+    return engine.fetch(block, [x._replace(seed=x.seed ^ stream.salt_of(x.origin)) for x in starts])
 
 
 def _resident_columns(source: Any, options: Options) -> list[jax.Array]:

@@ -95,7 +95,7 @@ class Components:
 
     def position_of(self, state: State) -> tuple[Any, Any, Any]:
         """A state's seed, step and origin, as ints, or as nested lists of them for chains."""
-        seed, step, origin = self.compiled.position(state)
+        seed, step, origin = self.compiled.starts_of(state)
         if self.stream:
             seed = seed ^ np.vectorize(self.stream.salt_of, [np.uint64])(origin)
         return seed.tolist(), step.tolist(), origin.tolist()

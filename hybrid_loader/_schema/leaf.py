@@ -38,12 +38,12 @@ def jax_dtype(dtype: np.dtype, x64: bool) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """The shape and dtype of one leaf in every record, learnt from the record at index `origin`."""
+    """The shape and dtype of one leaf in every record, as the record `learnt_from` has them."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: np.dtype
-    origin: int
+    learnt_from: int
     x64: bool
     was_none: bool = dataclasses.field(default=False, compare=False)
     """True if that record has None here. It is assumed to be text, but may be a null number."""
@@ -104,15 +104,15 @@ class Leaf:
             raise MismatchError(f"{self.name} {'holds' if array.ndim else 'is'} None. {FILL_NULLS}")
         if self.was_none and array.dtype != OBJECT and not all(map(is_null, array.flat)):
             raise MismatchError(
-                f"{self.name} has dtype {array.dtype}, but is None in record {self.origin}. "
+                f"{self.name} has dtype {array.dtype}, but is None in record {self.learnt_from}. "
                 + FILL_NULLS
-            ).against(self.origin)
+            ).against(self.learnt_from)
         if array.ndim < lead or array.shape[lead:] != self.shape:
             raise ShapeError(
-                f"{self.name} has shape {array.shape[lead:]}, but record {self.origin} "
+                f"{self.name} has shape {array.shape[lead:]}, but record {self.learnt_from} "
                 f"has {self.shape}",
                 "Pad or crop it in a record transform.",
-            ).against(self.origin)
+            ).against(self.learnt_from)
         if array.dtype != self.dtype:
             return self._cast(array, is_python_number(value))
         # Pillow stores true as the byte 255, which XLA would take for -1.
@@ -127,7 +127,7 @@ class Leaf:
         if self.dtype == OBJECT and all(map(is_null, array.flat)):
             return np.full(array.shape, None)
         if array.size and not self._accepts(array, untyped):
-            raise self._dtype_error(array.dtype).against(self.origin)
+            raise self._dtype_error(array.dtype).against(self.learnt_from)
         if self.dtype.kind in "iu" and array.size:
             self._check_range(array)
         if self._floats is not None and array.dtype.kind in "iu":
@@ -147,14 +147,14 @@ class Leaf:
     def _dtype_error(self, dtype: np.dtype) -> MismatchError:
         if self.rounded is not None and dtype.kind == "f":
             return MismatchError(
-                f"{self.name} holds a float, but record {self.origin} has the integer "
+                f"{self.name} holds a float, but record {self.learnt_from} has the integer "
                 f"{self.rounded} there, which {jax_dtype(np.dtype(float), self.x64)} cannot hold "
                 "exactly. Make it a float yourself, or keep it apart from the floats."
             )
         held = " (text, a time or None)" if self.dtype == OBJECT else ""
         is_numeric = not self.host_only and dtype != OBJECT
         return MismatchError(
-            f"{self.name} has dtype {dtype}, but record {self.origin} set it to "
+            f"{self.name} has dtype {dtype}, but record {self.learnt_from} set it to "
             f"{self.dtype}{held}. Give it the same dtype everywhere with a record transform"
             + (", as in np.float32(x)." if is_numeric else ", and fill in any nulls.")
         )

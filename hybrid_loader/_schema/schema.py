@@ -37,7 +37,7 @@ class Schema:
         return _from_example, (self._example, self.leaves)
 
     @classmethod
-    def learn(cls, tree: Any, *, batched: bool, origin: int, x64: bool) -> "Schema":
+    def learn(cls, tree: Any, *, batched: bool, learnt_from: int, x64: bool) -> "Schema":
         """Learns the schema of a record, or of one row of a batch. The dtypes are not narrowed."""
         _refuse_none(tree)
         pairs, treedef = jax.tree.flatten_with_path(
@@ -59,7 +59,9 @@ class Schema:
             was_none = dtype == OBJECT and array.size > 0 and all(x is None for x in array.flat)
             is_whole = dtype.kind in "iu" and is_python_number(value)
             rounded = first_rounded(array, jax_dtype(np.dtype(float), x64)) if is_whole else None
-            leaves.append(Leaf(path, array.shape[batched:], dtype, origin, x64, was_none, rounded))
+            leaves.append(
+                Leaf(path, array.shape[batched:], dtype, learnt_from, x64, was_none, rounded)
+            )
         return cls(treedef, tuple(leaves))
 
     @property
@@ -107,13 +109,13 @@ class Schema:
         any record has text there.
         """
         dtypes = [leaf.dtype for leaf in self.leaves]
-        origin = self.flatten(records[self.leaves[0].origin])
+        first = self.flatten(records[self.leaves[0].learnt_from])
         whole = [
             number
-            for number, value in enumerate(origin)
+            for number, value in enumerate(first)
             if is_python_number(value) and dtypes[number].kind in "ib"
         ]
-        null = [number for number, x in enumerate(origin) if type(x) is float and x != x]
+        null = [number for number, x in enumerate(first) if type(x) is float and x != x]
         for values in self._rows(records) if whole or null else ():
             for number in whole:
                 if _holds_float(values[number]):
@@ -184,10 +186,10 @@ class Schema:
             return [by_path[leaf.path] for leaf in self.leaves]
         _refuse_none(tree)
         raise ShapeError(
-            f"it has the structure {treedef}, but record {self.leaves[0].origin} has "
+            f"it has the structure {treedef}, but record {self.leaves[0].learnt_from} has "
             f"{self.treedef}",
             "Give every record the same keys in a record transform.",
-        ).against(self.leaves[0].origin)
+        ).against(self.leaves[0].learnt_from)
 
 
 def plain(tree: Any) -> Any:

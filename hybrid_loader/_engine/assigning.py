@@ -117,8 +117,10 @@ class Assigner:
             if steps.stop <= last.steps.stop:
                 return last
             if steps.start <= last.steps.stop:
-                length = max(len(steps), min(2 * len(last.steps), most))
-                steps = range(steps.start, steps.start + length)
+                stop = steps.start + min(2 * len(last.steps), most)
+                if self._order.runs_user_code and (epoch := self._order.steps_per_epoch):
+                    stop = min(stop, -(-steps.stop // epoch) * epoch)
+                steps = range(steps.start, max(steps.stop, stop))
         located = self._locate(series, steps)
         self._last = located if len(steps) <= most else None
         return located

@@ -71,7 +71,7 @@ class Lookahead:
         pattern = use.in_steps if series.purpose is Purpose.STEPS else use.in_passes
         has_parts = series.purpose is Purpose.STEPS and use.in_parts
         has_window = pattern.lifetime is not None or has_parts
-        if not (order.positions_ahead and task.steps and has_window):
+        if order.runs_user_code or not (task.steps and has_window):
             return []
         # In order, each host reads a part of every chunk. Otherwise each has chunks of its own.
         rows = order.batch_size if order.in_order else self._plan.width

@@ -49,7 +49,9 @@ class Order(abc.ABC):
     repeats = False
     """True if a record may come twice before another has come once."""
     positions_ahead = 2**16
-    """How many rows are worth evaluating at once, before any step asks for them. It may be 0."""
+    """How many rows are worth evaluating at once, before any step asks for them."""
+    runs_user_code = False
+    """True if evaluating an epoch may be slow or may fail, so it waits until a task needs it."""
     has_short_batches = False
     """True if any step may have masked rows that `real_rows` does not account for."""
     traceable = False

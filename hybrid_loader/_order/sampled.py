@@ -45,7 +45,7 @@ class SampledOrder(Order):
 
     num_records: int
     repeats = True
-    positions_ahead = 0
+    runs_user_code = True
 
     def __init__(
         self,

@@ -45,6 +45,18 @@ def test_a_sampler_runs_only_a_few_epochs_ahead():
     assert len(list(loader)) == 2 and max(epochs) < 5
 
 
+def test_with_no_threads_a_sampler_runs_only_when_its_epoch_begins():
+    def sampler(rng, epoch):
+        epochs.append(epoch)
+        return [[(epoch + step) % 10] for step in range(11)]
+
+    epochs = []
+    loader = hl.Loader(DATA, 1, sampler=sampler, cache_size=2, num_threads=0)
+    for epoch in range(3):
+        assert [int(batch[0]) for batch in loader] == [DATA[(epoch + x) % 10] for x in range(11)]
+        assert epochs == list(range(epoch + 1))
+
+
 def test_a_key_takes_the_place_of_the_seed_and_a_checkpoint_knows_its_sampler():
     loader, other = (hl.Loader(DATA, 4, sampler=uneven, seed=seed) for seed in (5, 0))
     expected = views.iterator(loader, 9)

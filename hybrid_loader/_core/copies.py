@@ -51,13 +51,14 @@ def copy_record(record: Any) -> Any:
 
 
 def copy_each(records: list[Any]) -> Iterator[Any]:
-    """`copy_record` of each record in turn, with no Python call for plain arrays or scalars."""
+    """`copy_record` of each record. Small arrays are copied at once, and others when reached."""
     kinds = set(map(type, records))
     if kinds <= _IMMUTABLE:
         return iter(records)
-    is_small = kinds == {np.ndarray} and max(map(_nbytes, records)) <= _LARGE
-    is_plain = is_small and not any(map(_has_objects, records))
-    return map(np.ndarray.__copy__ if is_plain else copy_record, records)
+    is_small = kinds == {np.ndarray} and sum(map(_nbytes, records)) <= _LARGE
+    if is_small and not any(map(_has_objects, records)):
+        return iter(list(map(np.ndarray.__copy__, records)))
+    return map(copy_record, records)
 
 
 def is_mapped(array: np.ndarray) -> bool:

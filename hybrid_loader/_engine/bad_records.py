@@ -12,7 +12,7 @@ from hybrid_loader._engine.tasks import Assignment, Stop, StoppedError
 from hybrid_loader._sources.results import CountError
 from hybrid_loader._sources.source import Source
 
-Build = Callable[[list[Any]], Any]
+Build = Callable[[Sequence[Any]], Any]
 """Makes a batch from some items, each of which stands for one record."""
 _MAP_NEEDS_ALL = (
     "it was filtered out, but loader.map gives one result for every record. Use "
@@ -53,7 +53,7 @@ class BadRecords:
             self._blame(number, MismatchError(_MAP_NEEDS_ALL))
 
     def build_without(
-        self, steps: range, numbers: Sequence[int], items: list[Any], build: Build
+        self, steps: range, numbers: Sequence[int], items: Sequence[Any], build: Build
     ) -> tuple[range, Sequence[int], Any]:
         """Runs `build` without the items that make it raise.
 
@@ -75,7 +75,7 @@ class BadRecords:
             numbers = [number for number in numbers if number not in bad]
 
     def _blame_culprits(
-        self, numbers: Sequence[int], items: list[Any], build: Build, error: BaseException
+        self, numbers: Sequence[int], items: Sequence[Any], build: Build, error: BaseException
     ) -> set[int]:
         """Blames each record that makes `build` raise on its own, and returns their numbers."""
         bad, stop_before = set(), self.stop
@@ -100,7 +100,7 @@ class BadRecords:
 
 
 def _culprits(
-    items: list[Any], build: Build, error: BaseException, offset: int = 0
+    items: Sequence[Any], build: Build, error: BaseException, offset: int = 0
 ) -> Iterator[tuple[int, BaseException]]:
     """Finds by bisection the items that made `build(items)` raise `error`.
 

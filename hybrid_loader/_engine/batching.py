@@ -11,6 +11,7 @@ from hybrid_loader._core.errors import MismatchError, ShapeError
 from hybrid_loader._engine.plan import ReadPlan
 from hybrid_loader._schema.loose import NEEDS_ONE_FORM, loosen
 from hybrid_loader._schema.values import leaf_name, refuse_masked
+from hybrid_loader._streams.flat_records import FlatRecords
 
 _CONTAINERS = frozenset({dict, list})
 
@@ -31,6 +32,8 @@ def from_records(plan: ReadPlan, records: Sequence[Any]) -> list[np.ndarray] | N
                 "collate gave a different shape or structure to the batch that starts with this "
                 f"record: {error.finding} when collated alone. {NEEDS_ONE_FORM}"
             ) from None
+    if type(records) is FlatRecords:
+        return map_batch(plan, records.stack(schemas.stacked))
     if schemas.rows is None:
         return map_batch(plan, schemas.stacked.stack(records))
 
@@ -117,4 +120,5 @@ def _collate(plan: ReadPlan, records: Sequence[Any]) -> Any:
         copies = list(records)
     else:
         copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
-    return plan.transforms.map_batch(plan.transforms.collate(copies))
+    batch = plan.transforms.collate(copies)
+    return plan.transforms.map_batch(batch) if plan.transforms.batch else batch

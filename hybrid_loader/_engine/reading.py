@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import math
 import operator
 import time
@@ -23,6 +22,7 @@ from hybrid_loader._engine.tasks import Assignment, Job, Stop, StoppedError
 from hybrid_loader._sources.chunked import fetch_ahead
 from hybrid_loader._sources.reading import read_records
 from hybrid_loader._sources.source import Source
+from hybrid_loader._streams.flat_records import FlatRecords
 from hybrid_loader._transforms.host import jax_on_cpu
 
 _RECORDS_AT_ONCE = 256
@@ -58,6 +58,7 @@ class TaskReading:
         self._bad = BadRecords(assignment, source, plan)
         build = batching.loose_batch if self._task.series.loose else batching.from_records
         self._batch = functools.partial(build, plan)
+        self._copies = bool(plan.transforms)
         self._records_read = self._text_bytes = 0
         self._clock = 0.0, 0.0
         self._notices: set[str] = set()
@@ -91,14 +92,7 @@ class TaskReading:
         if self._source is not None and self._assignment.chunks_ahead:
             fetch_ahead(self._source, self._assignment.chunks_ahead, plan.chunks.cache)
         if elements is not None:
-            for step, records in enumerate(elements, task.steps.start):
-                steps = range(step, step + 1)
-                loaded = self._transform(self._numbers(steps), records := iter(records))
-                # Drain the batch even after a bad record. If it turns out to be a short last batch
-                # that is dropped, the error does not matter.
-                collections.deque(records, maxlen=0)
-                self._build(steps, *loaded, self._batch)
-                yield
+            yield from self._read_elements(elements)
         elif plan.reads_columns:
             most = self._steps_within(_BYTES_AT_ONCE) if plan.transforms else task.result_steps
             for steps in _groups(task.steps, min(most, task.result_steps)):
@@ -107,6 +101,22 @@ class TaskReading:
             yield from self._read_loose(task.steps)
         else:
             yield from self._read_records(task.steps)
+
+    def _read_elements(self, elements: Iterable[Iterable[Any]]) -> Iterator[None]:
+        """Makes a batch from each step's elements of a stream."""
+        for step, records in enumerate(elements, self._task.steps.start):
+            numbers = self._numbers(steps := range(step, step + 1))
+            self._check_cancel()
+            if type(records) is FlatRecords:
+                self._records_read += len(records)
+                self._build(steps, numbers[: len(records)], records, self._batch)
+            else:
+                loaded = self._transform(numbers, records := iter(records))
+                # Drain the batch even after a bad record. If it turns out to be a short last batch
+                # that is dropped, the error does not matter.
+                collections.deque(records, maxlen=0)
+                self._build(steps, *loaded, self._batch)
+            yield
 
     def _read_columns(self, steps: range) -> Iterator[None]:
         """Reads all these steps in one call. If that fails, reads them record by record."""
@@ -139,7 +149,7 @@ class TaskReading:
     def _map_batches(self, steps: range, leaves: list[np.ndarray]) -> Iterator[None]:
         """Runs the `BatchMap`s on these leaves, on the rows of one step at a time."""
 
-        def build(rows: list[int]) -> list[np.ndarray]:
+        def build(rows: Sequence[int]) -> list[np.ndarray]:
             return batching.map_batch(self._plan, [leaf[rows] for leaf in leaves])
 
         first = self._numbers(steps).start
@@ -159,17 +169,15 @@ class TaskReading:
             yield
 
     def _read_loose(self, steps: range) -> Iterator[None]:
-        """Collates each step by itself, but may read several steps and add them as one result."""
-        most = max(1, self._steps_at_once())
-        while group := steps[:most]:
-            numbers, batches, nbytes = self._numbers(group), [], 0
+        """Collates each step by itself, but may add several steps as one result."""
+        while group := steps[: self._task.result_steps]:
+            batches, nbytes = [], 0
             firsts = self._firsts[group.start - self._task.steps.start :]
-            with self._chunks.of(len(numbers)):
-                records = self._records(numbers)
-                for step, first, stop in zip(group, firsts, firsts[1:], strict=False):
-                    own = itertools.islice(records, stop - first)
-                    loaded = self._transform(range(first, stop), own)
-                    *_, built = self._bad.build_without(range(step, step + 1), *loaded, self._batch)
+            with self._chunks.of(firsts[len(group)] - firsts[0]):
+                for step, numbers in zip(group, map(range, firsts, firsts[1:]), strict=False):
+                    kept, records = self._transform(numbers, self._records(numbers))
+                    own = range(step, step + 1)
+                    _, _, built = self._bad.build_without(own, kept, records, self._batch)
                     if self._bad.stop:
                         break
                     batch, size = built or (None, 0)
@@ -185,16 +193,17 @@ class TaskReading:
 
     def _records(self, numbers: range) -> Iterator[Any]:
         assert self._source is not None
+        if self._job.cancelled:
+            raise StoppedError
         if not numbers:
             return iter(())
         indices = self._assignment.indices[numbers.start : numbers.stop]
-        return read_records(self._source, indices, copy=bool(self._plan.transforms))
+        return read_records(self._source, indices, copy=self._copies)
 
     def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[Sequence[int], list[Any]]:
         """Runs the record transforms. Returns the remaining records' numbers and values."""
         job, transforms, seed = self._job, self._plan.transforms, self._task.series.seed
         apply = transforms.apply if transforms.record else None
-        self._check_cancel()
         if not apply and (self._plan.is_in_memory or self._source is None):
             # No slow work follows, so there is no need to check for a cancel.
             records = list(records)
@@ -227,7 +236,9 @@ class TaskReading:
         self._records_read += len(read)
         return [x for x in read if x not in dropped] if dropped else read, loaded
 
-    def _build(self, steps: range, numbers: Sequence[int], items: list[Any], build: Build) -> None:
+    def _build(
+        self, steps: range, numbers: Sequence[int], items: Sequence[Any], build: Build
+    ) -> None:
         """Adds `build(items)` to the job as a result, and stops the task if a record failed."""
         steps, numbers, built = self._bad.build_without(steps, numbers, items, build)
         if steps:

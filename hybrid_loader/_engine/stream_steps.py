@@ -1,7 +1,7 @@
 """Taking the elements of a task's steps from a stream."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,14 @@ class StreamSteps:
         self._bookmark_steps = bookmark_steps
         self._failed: tuple[Job, Stop] | None = None
         self._is_own = np.isin(np.arange(batch_size), plan.order_rows).tolist()
+        self._owns_all = all(self._is_own)
         # A record transform must get each element before the stream advances, because advancing may
         # close the element's file.
-        self._at_once = 1 if plan.transforms.record else batch_size
+        self._is_lazy = bool(plan.transforms.record)
+        self._stacks = self._owns_all and not (plan.transforms.by_record or plan.schemas.rows)
 
-    def elements(self, job: Job) -> Iterator[Iterator[Any]]:
-        """Yields for each step a lazy iterator over this process's elements."""
+    def elements(self, job: Job) -> Iterator[Iterable[Any]]:
+        """Yields this process's elements of each step, as a sequence or as a lazy iterator."""
         # A job that was queued behind a failed one would reread the stream only to fail again, so
         # stop it. Once the loop has seen the failure, the failed job is cancelled and a retry is
         # allowed.
@@ -44,14 +46,14 @@ class StreamSteps:
         if stop and is_behind and not failed.cancelled:
             raise StoppedError(stop)
         for step in job.task.steps:
-            yield itertools.chain.from_iterable(self._elements_of(job, step))
+            yield self._one_by_one(job, step) if self._is_lazy else self._at_once(job, step)
 
     def with_elements(self, job: Job, assignment: Assignment) -> Assignment:
         """Reads the job's elements now, so that another thread or a worker can process them."""
         steps, elements, stop = job.task.steps, [], None
         try:
             for batch in self.elements(job):
-                elements.append(list(batch))
+                elements.append(list(batch) if self._is_lazy else batch)
         except StoppedError as stopped:
             stop = stopped.stop
         task = job.task._replace(steps=steps[: len(elements)])
@@ -60,23 +62,33 @@ class StreamSteps:
     def close(self) -> None:
         self._stream.close()
 
-    def _elements_of(self, job: Job, step: int) -> Iterator[Iterator[Any]]:
-        count = 0
-        while count < self._batch_size and (elements := self._read(job, step, count)):
-            yield itertools.compress(elements, self._is_own[count : count + len(elements)])
-            count += len(elements)
-        pads = self._pads or job.task.series.purpose is not Purpose.STEPS
-        if count < self._batch_size and not (count and pads):
+    def _at_once(self, job: Job, step: int) -> Sequence[Any]:
+        elements = self._read(job, step, 0, self._batch_size)
+        if len(elements) < self._batch_size:
+            self._end_unless_padded(job, len(elements))
+        return elements if self._owns_all else list(itertools.compress(elements, self._is_own))
+
+    def _one_by_one(self, job: Job, step: int) -> Iterator[Any]:
+        for count, is_own in enumerate(self._is_own):
+            if not (elements := self._read(job, step, count, 1)):
+                self._end_unless_padded(job, count)
+                return
+            if is_own:
+                yield elements[0]
+
+    def _end_unless_padded(self, job: Job, count: int) -> None:
+        """Ends the task at a step that has only `count` elements, unless it makes a short batch."""
+        if not (count and (self._pads or job.task.series.purpose is not Purpose.STEPS)):
             raise StoppedError(Stop(None))
 
-    def _read(self, job: Job, step: int, count: int) -> list[Any]:
-        """Reads the next elements of a step, of which `count` have already been read."""
+    def _read(self, job: Job, step: int, count: int, most: int) -> Sequence[Any]:
+        """Reads up to `most` elements of a step, of which `count` have already been read."""
         stream, position = self._stream, step * self._batch_size
         try:
             is_there = count or stream.seek(job.task.series.origin, position, job)
             if is_there and not count and not step % self._bookmark_steps:
                 stream.remember()
-            elements = stream.read(self._at_once, job) if is_there else []
+            elements = stream.read(most, job, stacks=self._stacks) if is_there else []
         except BaseException as error:
             failed_at = stream.position
             stream.close()  # An iterator that has raised cannot be trusted to go on.

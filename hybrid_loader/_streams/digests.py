@@ -24,7 +24,7 @@ from numpy import ndarray
 
 from hybrid_loader._core.copies import attribute_names, copy_record
 
-_SCALARS = frozenset({bool, int, float, complex, str, type(None)})
+SCALARS = frozenset({bool, int, float, complex, str, type(None)})
 _AS_TEXT = range, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID
 _PLACES = frozenset({"__url__", "__local_path__"})
 """WebDataset's keys for a shard's location, which may differ on the machine that resumes."""
@@ -43,14 +43,14 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
     unknown objects among those attributes are ignored, since they may hold the whole dataset.
     """
     kind = type(value)
-    if kind in _SCALARS or (kind is list and set(map(type, value)) <= _SCALARS):
+    if kind in SCALARS or (kind is list and set(map(type, value)) <= SCALARS):
         return zlib.crc32(marshal.dumps(value, 2), checksum)
     if kind is ndarray and value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes(), checksum)
     if kind is bytes or kind is bytearray:
         return zlib.crc32(value, checksum)
     if kind is dict or isinstance(value, Mapping):
-        for key in _counted_keys(tuple(value)):
+        for key in counted_keys(tuple(value)):
             checksum = extend(checksum, value[key], in_object)
         return checksum
     items = value if isinstance(value, tuple | list | collections.deque) else _contents(value)
@@ -66,7 +66,7 @@ def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
     kind = type(record)
     keys: Iterable[Any]
     if kind is dict:
-        copied, keys = record.copy(), _counted_keys(tuple(record))
+        copied, keys = record.copy(), counted_keys(tuple(record))
     elif kind is tuple:
         copied, keys = list(record), range(len(record))
     else:
@@ -74,7 +74,7 @@ def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
     pieces = []
     for key in keys:
         value = record[key]
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             pieces.append(marshal.dumps(value, 2))
         elif type(value) is ndarray and value.nbytes <= _SMALL and not value.dtype.hasobject:
             copied[key] = value.copy("K")
@@ -86,7 +86,7 @@ def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
 
 
 @functools.lru_cache(64)
-def _counted_keys(keys: tuple[Any, ...]) -> list[Any]:
+def counted_keys(keys: tuple[Any, ...]) -> list[Any]:
     """The keys to hash, sorted because their order may differ between processes."""
     return sorted((key for key in keys if key not in _PLACES), key=str)
 

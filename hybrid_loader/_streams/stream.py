@@ -3,8 +3,8 @@
 import collections
 import copy
 import itertools
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from hybrid_loader._core import notices
 from hybrid_loader._core.copies import copy_record
@@ -12,16 +12,13 @@ from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._core.failures import Failure
 from hybrid_loader._streams import digests
 from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks, Origin
+from hybrid_loader._streams.flat_records import Cancellable, FlatRecords
 from hybrid_loader._streams.openers import Opener
 
 _PEEKED = 256
 """The most elements that `peek` buffers."""
 _RESTARTS, _FAR = 4, 1000
 """Warn after this many restarts from the beginning to reach a record at least this far in."""
-
-
-class Cancellable(Protocol):
-    cancelled: bool
 
 
 class Stream:
@@ -91,31 +88,27 @@ class Stream:
     def seek(self, origin_number: int, position: int, job: Cancellable) -> bool:
         """Moves to this position. Returns False if the stream ends sooner, or on a cancel."""
         is_there = (self._origin_number, self.position) == (origin_number, position)
+        if is_there and self._iterator is not None and not self._is_unclaimed:
+            self._target = position
+            return True
         if not is_there and not self.position % self._batch_size:
             self.remember(left_off=True)
         self._approach(origin_number, position)
         while self.position < position and not self._ended and not job.cancelled:
-            self.read(self._batch_size - self.position % self._batch_size, job)
+            self.read(self._batch_size - self.position % self._batch_size, job, stacks=True)
         return self.position == position
 
-    def read(self, count: int, job: Cancellable | None) -> list[Any]:
+    def read(self, count: int, job: Cancellable | None, *, stacks: bool = False) -> Sequence[Any]:
         """Returns copies of the next `count` elements, which must all be in one batch.
 
         It returns fewer if the job is cancelled or the stream ends. During a `seek`, it restarts
         from the beginning if a restored state turns out to give the wrong records.
+
+        `stacks` says that no user code will get the elements, so they may come as `FlatRecords`.
         """
         if self._ended or self._iterator is None:
             return []
-        # Copy each element before asking for the next, since a stream may reuse one array.
-        elements, checksum = [], self._checksum or 0
-        try:
-            for element in itertools.islice(self._upcoming(self._iterator), count):
-                element, checksum = digests.copy_and_extend(checksum, element)
-                elements.append(element)
-                if job and job.cancelled:
-                    break
-        finally:
-            self.position += len(elements)
+        elements, checksum = self._take(self._iterator, count, job, stacks)
         if self._checksum is not None:
             self._checksum = checksum
             if (
@@ -132,6 +125,28 @@ class Stream:
                 return []
             self._ended = True
         return elements
+
+    def _take(
+        self, iterator: Iterator[Any], count: int, job: Cancellable | None, stacks: bool
+    ) -> tuple[Sequence[Any], int]:
+        """Advances by up to `count` elements. Returns their copies, and the checksum after them."""
+        upcoming: Iterable[Any] = itertools.islice(self._upcoming(iterator), count)
+        flat: Sequence[Any] = ()
+        others, checksum = [], self._checksum or 0
+        # Copy each element before asking for the next, since a stream may reuse one array.
+        try:
+            if stacks:
+                flat = FlatRecords()
+                upcoming = flat.fill(iter(upcoming), job)
+                checksum = flat.extend(checksum)
+            for element in upcoming:
+                element, checksum = digests.copy_and_extend(checksum, element)
+                others.append(element)
+                if job and job.cancelled:
+                    break
+        finally:
+            self.position += len(flat) + len(others)
+        return [*flat, *others] if others else flat, checksum
 
     def _upcoming(self, iterator: Iterator[Any]) -> Iterator[Any]:
         # Only ever call `next` on a user's iterator, since `iter` may restart it.

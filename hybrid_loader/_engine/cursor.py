@@ -1,6 +1,7 @@
 """Reading ahead for one loop."""
 
 import collections
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,8 +45,20 @@ class Cursor:
         self.owner: object = None
         """The iterator that used this cursor last."""
         self._results: collections.deque[Result] = collections.deque()
+        self._taken: collections.deque[Result] = collections.deque()
+        """The results from the last `take` that its caller has not popped yet."""
         self._jobs: collections.deque[list[Job]] = collections.deque()
         """The jobs in each inner list read different shares of the same steps."""
+
+    def covers(self, step: int) -> bool:
+        """True if it has read or planned this step, or can get it back from the last `take`."""
+        taken = self._taken
+        if taken and step < self.start:
+            with contextlib.suppress(IndexError):  # Another thread may be popping from the left.
+                while taken[0].steps.start <= step < self.start == taken[-1].steps.stop:
+                    self._results.appendleft(taken.pop())
+                    self.start = self.expected = self._results[0].steps.start
+        return self.start <= step <= self.planned
 
     def plan_tasks(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""
@@ -83,10 +96,10 @@ class Cursor:
             self._results.popleft()
         self.start = self._results[0].steps.start if self._results else self.ready
 
-    def take(self, start: int, stop: int) -> list[Result]:
-        """Removes and returns the ready results for these steps. The caller may write to them."""
+    def take(self, start: int, stop: int, by_step: bool) -> collections.deque[Result]:
+        """Removes and returns the ready results for these steps. See `Engine.take`."""
         self.drop_before(start)
-        taken = []
+        self._taken = collections.deque()
         while self._results and self.start < stop:
             result = self._results.popleft()
             if stop < result.steps.stop:
@@ -94,9 +107,13 @@ class Cursor:
             result = result.cut(start, stop)
             if result.arrays and not result.arrays[-1].flags.writeable:  # It has been lent.
                 result = result._replace(arrays=[array.copy() for array in result.arrays])
-            taken.append(result)
+            # Skipped records are counted when their own batch is handed out.
+            if len(result.steps) > 1 and (by_step or result.skipped):
+                self._taken.extend(result.cut(step, step + 1) for step in result.steps)
+            else:
+                self._taken.append(result)
             self.start = self.expected = result.steps.stop
-        return taken
+        return self._taken
 
     def lend(self, start: int, stop: int) -> list[Result]:
         """Returns the ready results for these steps, makes them read-only, and keeps them.

@@ -1,5 +1,6 @@
 """The engine's entry point, where callers ask for the batches at a seed and a step."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -84,16 +85,19 @@ class Engine:
             self._cursors.cancel()
             self._plan.buffers.clear()
 
-    def take(self, series: Series, step: int, stop: int, owner: object) -> list[Result]:
-        """Waits for `step`, and returns up to one block of ready steps, which the caller then owns.
+    def take(
+        self, series: Series, step: int, stop: int, owner: object, by_step: bool
+    ) -> collections.deque[Result] | None:
+        """Waits for `step`, and returns up to one block of ready steps, or None if a stream ended.
 
-        The list is empty past the end of a stream. The iterator must call `report` for each result
-        that it hands out.
+        The iterator pops each result from the left when it needs it, calls `report`, and then owns
+        it. Until then, a request from any thread may take the result back, so that it is not read
+        again. With `by_step`, each result has one step.
         """
         request = Request(series, step, step + 1, self._read_ahead_end(step + 1))
         with self._cursor(request, owner) as cursor:
             self._wait(cursor, request, step + 1)
-            return cursor.take(step, min(stop, step + self._sizes.block(request)))
+            return cursor.take(step, min(stop, step + self._sizes.block(request)), by_step) or None
 
     def lend(
         self, series: Series, step: int, needed: int, stop: int, owner: object

@@ -98,21 +98,20 @@ def unshardable(components: Components, how: str) -> ValueError:
 def _host_results(steps: Steps) -> Iterator[Result]:
     engine, step = steps.components.engine, steps.start
     assert engine
+    # Own only one step of a stream at a time. If the loop stops, any other step could be recovered
+    # only by rereading the stream.
+    by_step = steps.components.stream is not None
     while step < steps.stop:
-        # Take one step at a time from a stream. If the loop stops, any extra step that was taken
-        # could be recovered only by rereading the stream.
-        stop = step + 1 if steps.components.stream else steps.stop
-        if not (results := collections.deque(engine.take(steps.series, step, stop, steps.owner))):
+        if (results := engine.take(steps.series, step, steps.stop, steps.owner, by_step)) is None:
             return
-        step = results[-1].steps.stop
-        while results:
-            result = results.popleft()
-            # Skipped records are counted when their own batch is handed out.
-            for part in (
-                [result.cut(x, x + 1) for x in result.steps] if result.skipped else [result]
-            ):
-                engine.report(part)
-                yield part
+        while True:
+            try:
+                result = results.popleft()
+            except IndexError:
+                break
+            step = result.steps.stop
+            engine.report(result)
+            yield result
 
 
 def _batches(components: Components, leaves: list[np.ndarray]) -> Iterator[Any]:

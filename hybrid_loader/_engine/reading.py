@@ -175,12 +175,9 @@ class TaskReading:
             firsts = self._firsts[group.start - self._task.steps.start :]
             with self._chunks.of(firsts[len(group)] - firsts[0]):
                 for step, numbers in zip(group, map(range, firsts, firsts[1:]), strict=False):
-                    kept, records = self._transform(numbers, self._records(numbers))
-                    own = range(step, step + 1)
-                    _, _, built = self._bad.build_without(own, kept, records, self._batch)
+                    batch, size = self._loose_step(step, numbers)
                     if self._bad.stop:
                         break
-                    batch, size = built or (None, 0)
                     batches.append(batch)
                     nbytes += size
                     if time.perf_counter() - self._clock[0] > _LOOSE_SECONDS:
@@ -191,10 +188,15 @@ class TaskReading:
             steps = steps[len(batches) :]
             yield
 
+    def _loose_step(self, step: int, numbers: range) -> tuple[Any, int]:
+        """One step's batch, or None if it has no records, and the batch's size in bytes."""
+        kept, records = self._transform(numbers, self._records(numbers))
+        _, _, built = self._bad.build_without(range(step, step + 1), kept, records, self._batch)
+        return built or (None, 0)
+
     def _records(self, numbers: range) -> Iterator[Any]:
         assert self._source is not None
-        if self._job.cancelled:
-            raise StoppedError
+        self._check_cancel()
         if not numbers:
             return iter(())
         indices = self._assignment.indices[numbers.start : numbers.stop]

@@ -128,3 +128,9 @@ def test_what_an_iterator_has_not_handed_out_is_never_read_again(threads):
         batch, _, state = loader.next(batches.state)
         found.append(batch["n"])
     assert np.concatenate(found).tolist() == list(range(48))
+
+
+@pytest.mark.slow
+def test_a_worker_gets_them_too():
+    with hl.Loader(STREAMS["tuples"], BATCH, num_workers=1) as loader:
+        assert_rows(rows_of(loader), leaves_of(STREAMS["tuples"]))

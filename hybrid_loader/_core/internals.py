@@ -19,7 +19,6 @@ from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import grain
-import numpy as np
 
 _ENDLESS = 2**40
 """Grain gives an endless dataset the length `sys.maxsize`, which slicing and batching divide.
@@ -162,18 +161,6 @@ def finalizer(owner: Any, close: Callable[[], None]) -> Callable[[], None]:
     guarantee that order.
     """
     return multiprocessing.util.Finalize(owner, close, exitpriority=30)
-
-
-def copy_shared(arrays: dict[Any, np.ndarray]) -> None:
-    """Replaces each array with a copy, unless only this dict can reach its memory.
-
-    A view, a buffer and a tensor all hold a reference to the array whose memory they use.
-    """
-    for key in arrays:
-        # The two are the dict's and the argument's. Python 3.14 may not count a variable's.
-        is_alone = sys.getrefcount(arrays[key]) == 2 and not weakref.getweakrefcount(arrays[key])
-        if not (is_alone and (flags := arrays[key].flags).owndata and flags.carray):
-            arrays[key] = arrays[key].copy()
 
 
 def clear_in_main_thread(marker: set[Any]) -> None:

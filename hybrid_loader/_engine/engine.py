@@ -233,10 +233,7 @@ class Engine:
             if job and job.advance:
                 job.advance()
                 continue
-            if job is None:
-                continue
-            job.awaited.set()
-            if job.done.wait(_POLL_SECONDS):
+            if job is None or job.done.wait(_POLL_SECONDS):
                 continue
             if request.run:
                 interrupts.check()

@@ -14,7 +14,6 @@ from hybrid_loader._engine.reading import TaskReading
 from hybrid_loader._engine.stream_steps import StreamSteps
 from hybrid_loader._engine.tasks import Assignment, Job, Stop
 from hybrid_loader._engine.threads import Threads
-from hybrid_loader._engine.turns import Turns
 from hybrid_loader._sources.source import Source
 from hybrid_loader._transforms.host import jax_on_cpu
 
@@ -61,7 +60,6 @@ class LocalExecutor(Executor):
         self._num_threads, self._limit = threads, limit
         self._callers: set[object] = set()
         """One token for each of the user's threads that is reading now, if `threads` is 0."""
-        self._turns = Turns()
         self._stream_thread = None
         close = functools.partial(_close_source, source, plan)
         if stream and threads > 1:  # One thread iterates, and the others share the transforms.
@@ -99,9 +97,6 @@ class LocalExecutor(Executor):
         if self._stream and assignment.elements is None:
             assignment = assignment._replace(elements=self._stream.elements(job))
         reading = TaskReading(job, assignment, self._source, self._plan)
-        # A loose result has several steps only if reading them is nothing but collating a list.
-        if self._num_threads == 1 and job.task.series.loose and job.task.result_steps > 1:
-            self._turns.wait_before(job)
         if self._num_threads:
             with self._limit.taken():
                 reading.run()

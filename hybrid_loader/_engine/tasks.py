@@ -71,8 +71,6 @@ class Job:
         """The first step that has no result yet."""
         self.stop: Stop | None = None
         self.done = threading.Event()
-        self.awaited = threading.Event()
-        """Set once a loop has nothing left to do but wait for this job."""
         self.cancelled = False
         """The reading thread checks this flag before each record."""
         self.on_cancel: Callable[[], None] | None = None

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybrid_loader._core import internals
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._schema.leaf import Leaf, jax_dtype
 from hybrid_loader._schema.schema import Schema
@@ -30,17 +29,13 @@ def loosen(batch: Any, schema: Schema | None, x64: bool) -> tuple[Any, int]:
     """Copies the batch's arrays to NumPy arrays of JAX's dtypes, and keeps its other values.
 
     A list becomes an array too if `schema` has a leaf there, as it does in a batch of fixed shape.
-    In a flat dict, an array that nothing else refers to needs no copy.
-
     It returns the batch, and the size of its arrays and text in bytes.
     """
     if batch is None:
         raise MismatchError("collate returned None. Check that it returns its result.")
     if type(batch) is dict and all(map(_is_kept, batch.values())):
-        # This frees the dict from `collate`, unless the user's code still holds it and its arrays.
-        batch = batch.copy()
-        internals.copy_shared(batch)
-        return batch, sum(map(_nbytes, batch.values()))
+        copied = {key: array.copy() for key, array in batch.items()}
+        return copied, sum(map(_nbytes, copied.values()))
     converter = _Converter(x64)
     if schema is not None and not _is_flat(batch):
         with contextlib.suppress(MismatchError):

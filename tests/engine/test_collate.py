@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 import time
-import weakref
 
 import jax
 import numpy as np
@@ -142,38 +141,6 @@ def test_a_batch_is_the_users_own_and_no_integer_changes():
         batch += 1
     with pytest.raises(hl.RecordError, match=r"record 3: .* does not fit int32"):
         list(hl.Loader([1, 2, 3, 2**40], 2, collate=lambda records: np.array([records])))
-
-
-@pytest.mark.parametrize("kept", ["dict", "array", "base", "view", "tensor", "weakly"])
-def test_a_collate_may_fill_again_whatever_it_has_kept_of_its_last_batch(kept):
-    def collate(records):
-        for last in (get() for get in held):
-            if last is not None:
-                last[...] = -1
-        array = np.array(records, np.int32)
-        batch = {"x": array[:] if kept == "base" else array}
-        other = {"view": array[:], "tensor": torch.from_numpy(array)}.get(kept, array)
-        ways = {"dict": lambda: batch["x"], "weakly": weakref.ref(array)}
-        held.append(ways.get(kept, lambda: other))
-        return batch
-
-    held = []
-    batches = list(hl.Loader(list(range(6)), 2, collate=collate))
-    assert [batch["x"].tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5]]
-
-
-def test_a_new_array_from_collate_is_copied_only_to_be_writable_and_separate():
-    def collate(records):
-        batch = {key: np.full((2, 2), records[0], np.int32) for key in ("new", "locked", "twice")}
-        batch["locked"].flags.writeable = False
-        addresses[records[0]] = batch["new"].ctypes.data
-        return {**batch, "again": batch["twice"], "columns": np.asfortranarray(batch["new"])}
-
-    addresses = {}
-    for number, batch in enumerate(hl.Loader([0, 1], 1, collate=collate, num_threads=0)):
-        assert batch["new"].ctypes.data == addresses[number]
-        assert all(array.flags.carray for array in batch.values())
-        assert not np.shares_memory(batch["twice"], batch["again"])
 
 
 def test_the_views_with_a_mask_say_that_collate_broke_the_shape():

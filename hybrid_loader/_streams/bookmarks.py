@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any, NamedTuple, TypeAlias
 
-from hybrid_loader._streams.digests import Digests
+from hybrid_loader._streams.checksums import Checksums
 
 MARGIN = 8
 """A resume starts at least this many records early, to check that the stream repeats them."""
@@ -45,7 +45,7 @@ class Origin:
 
     epoch: int
     first_state: Any
-    digests: Digests
+    checksums: Checksums
     has_own_keys: bool
     """False if a `DeviceMap` must get pass 0's keys, because the checkpoint's own run used them."""
     resumed: ResumePoint | None = None
@@ -100,7 +100,9 @@ class Bookmarks:
         """Adds an origin and returns its number. `bookmark` is kept as long as the origin is."""
         with self._lock:
             number = next(self._numbers)
-            self._newest.append(Origin(epoch, first_state, Digests(self._batch_size), has_own_keys))
+            self._newest.append(
+                Origin(epoch, first_state, Checksums(self._batch_size), has_own_keys)
+            )
             self._origins[number] = self._newest[-1]
             for key in [x for x in self._keys if x[0] not in self._origins]:
                 self._keys.remove(key)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from hybrid_loader._schema.schema import Schema
-from hybrid_loader._streams import digests
+from hybrid_loader._streams import checksums
 
 _SMALL = 2**12
 """The most bytes in an array. For a larger one, the calls that this saves hardly matter."""
@@ -58,7 +58,7 @@ class FlatRecords(Sequence[Any]):
         return ()
 
     def extend(self, checksum: int) -> int:
-        """The same result as `digests.extend` on each record in turn."""
+        """The same result as `checksums.extend` on each record in turn."""
         pieces, width = self._values.copy(), len(self._fields)
         for place, (_, _, dtype, _) in enumerate(self._fields):
             if dtype is None:
@@ -129,12 +129,12 @@ def _fields_of(record: Any) -> list[_Field]:
     if type(record) is tuple:
         keys = range(len(record))
     elif type(record) is dict and set(map(type, record)) == {str}:
-        keys = digests.counted_keys(tuple(record))
+        keys = checksums.counted_keys(tuple(record))
     fields: list[_Field] = []
     for key in keys:
         kind = type(value := record[key])
         is_numpy = kind is np.ndarray or isinstance(value, np.generic)
-        if kind in digests.SCALARS:
+        if kind in checksums.SCALARS:
             fields.append((key, kind, None, ()))
         elif is_numpy and value.dtype.kind in "biufc" and value.nbytes <= _SMALL:
             fields.append((key, kind, value.dtype, value.shape))

@@ -36,8 +36,8 @@ class Resumer:
     def save(self, number: int, position: int) -> dict[str, Any]:
         """Encodes a bookmark before `position`, and the checksum of the records up to there."""
         origin = self._bookmarks.origin(number)
-        checked = min(position, origin.digests.furthest)
-        checksum = origin.digests.at(checked)
+        checked = min(position, origin.checksums.furthest)
+        checksum = origin.checksums.at(checked)
         bookmark = self._bookmarks.before(
             number, position if checksum is None else checked - MARGIN
         )
@@ -70,7 +70,7 @@ class Resumer:
         number = self._origins.get(_identity(saved))
         number = number if self._bookmarks.has_origin(number) else None
         if number is not None and resumed:  # A later pass may have given other records.
-            checksum = self._bookmarks.origin(number).digests.at(resumed.position)
+            checksum = self._bookmarks.origin(number).checksums.at(resumed.position)
             number = number if checksum == resumed.checksum else None
         if number is None:
             own = self._bookmarks.origin(0).first_state
@@ -82,7 +82,7 @@ class Resumer:
         if resumed:
             origin = self._bookmarks.origin(number)
             origin.resumed = resumed
-            origin.digests.put(*resumed)
+            origin.checksums.put(*resumed)
         if bookmark.position:
             self._bookmarks.remember(number, bookmark, left_off=True)
         return number

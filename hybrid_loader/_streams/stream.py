@@ -10,7 +10,7 @@ from hybrid_loader._core import notices
 from hybrid_loader._core.copies import copy_record
 from hybrid_loader._core.errors import MismatchError
 from hybrid_loader._core.failures import Failure
-from hybrid_loader._streams import digests
+from hybrid_loader._streams import checksums
 from hybrid_loader._streams.bookmarks import MARGIN, Bookmark, Bookmarks, Origin
 from hybrid_loader._streams.flat_records import Cancellable, FlatRecords
 from hybrid_loader._streams.openers import Opener
@@ -140,7 +140,7 @@ class Stream:
                 upcoming = flat.fill(iter(upcoming), job)
                 checksum = flat.extend(checksum)
             for element in upcoming:
-                element, checksum = digests.copy_and_extend(checksum, element)
+                element, checksum = checksums.copy_and_extend(checksum, element)
                 others.append(element)
                 if job and job.cancelled:
                     break
@@ -163,7 +163,7 @@ class Stream:
             self._claim(origin_number, origin)
         latest = position
         if not self.repeats:
-            latest = min(position, origin.digests.furthest) - MARGIN if self._trusts_states else 0
+            latest = min(position, origin.checksums.furthest) - MARGIN if self._trusts_states else 0
         elif origin.resumed and origin.resumed.position == position:
             latest -= MARGIN
         bookmark = self.bookmarks.before(origin_number, latest)
@@ -195,7 +195,7 @@ class Stream:
         """Lets the first loop over pass 0 continue with the iterator that `peek` opened."""
         self._is_unclaimed = False
         if not (self.repeats or origin.epoch or origin.resumed or self._origin.resumed):
-            self._origin.digests, origin.digests = origin.digests, self._origin.digests
+            self._origin.checksums, origin.checksums = origin.checksums, self._origin.checksums
             self._origin_number, self._origin = origin_number, origin
 
     def _count_restart(self, target: int) -> None:
@@ -216,14 +216,14 @@ class Stream:
     def _checksum_matches(self, position: int, checksum: int) -> bool:
         """Stores the checksum and returns True, unless another is known for this position."""
         origin = self._origin
-        known = None if self.repeats else origin.digests.at(position)
+        known = None if self.repeats else origin.checksums.at(position)
         if origin.resumed and origin.resumed.position == position <= self._target:
             known = origin.resumed.checksum
         # A restored state may be giving the wrong records, until it reproduces the checkpoint's
         # checksum. Store no checksums before then.
         is_unproven = self._opened_at and origin.resumed and position < origin.resumed.position
         if known in (None, checksum) and (self.repeats or not is_unproven):
-            origin.digests.put(position, checksum)
+            origin.checksums.put(position, checksum)
         return known in (None, checksum)
 
     def _has_more_records(self) -> bool:
@@ -237,7 +237,7 @@ class Stream:
                 "stream seems to wrap an iterator that works only once. Create a new iterator for "
                 "each pass."
             )
-        return not self.repeats and self.position < origin.digests.furthest
+        return not self.repeats and self.position < origin.checksums.furthest
 
     def _restart_or_raise(self, how: str) -> None:
         """Handles a reread that gave other records: restarts without saved states, or raises."""

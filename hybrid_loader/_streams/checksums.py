@@ -137,7 +137,7 @@ def _attributes(value: Any) -> list[Any]:
     return [x for x in public if not isinstance(x, list | tuple | dict) or len(x) <= _SAMPLED]
 
 
-class Digests:
+class Checksums:
     """The running checksum of one reading of a stream, stored at the end of each batch."""
 
     def __init__(self, batch_size: int) -> None:

@@ -25,7 +25,8 @@ class CursorContext(NamedTuple):
 class Cursor:
     """One loop's read position, with the results that are ready and the jobs that follow them.
 
-    It needs no lock, because only the thread that has taken it from `Cursors` uses it.
+    It needs no lock, because only the thread that has taken it from `Cursors` uses it. The one
+    thing that it shares is the deque that `take` returns, whose pops are atomic.
     """
 
     def __init__(self, series: Series, step: int, context: CursorContext) -> None:
@@ -50,15 +51,14 @@ class Cursor:
         self._jobs: collections.deque[list[Job]] = collections.deque()
         """The jobs in each inner list read different shares of the same steps."""
 
-    def covers(self, step: int) -> bool:
-        """True if it has read or planned this step, or can get it back from the last `take`."""
+    def take_back(self, step: int) -> None:
+        """Gets the results from this step on back from the last `take`, if none has been popped."""
         taken = self._taken
         if taken and step < self.start:
             with contextlib.suppress(IndexError):  # Another thread may be popping from the left.
                 while taken[0].steps.start <= step < self.start == taken[-1].steps.stop:
                     self._results.appendleft(taken.pop())
                     self.start = self.expected = self._results[0].steps.start
-        return self.start <= step <= self.planned
 
     def plan_tasks(self, request: Request, stop: int) -> None:
         """Submits tasks for the steps up to `stop`."""

@@ -33,7 +33,9 @@ class Cursors:
         """Takes out the cursor that has read or planned this step, if there is one."""
         with self._lock:
             self._wanted = max(self._wanted, chains)
-            own = [x for x in self._by_series.get(series, ()) if x.covers(step)]
+            for cursor in (cursors := self._by_series.get(series, ())):
+                cursor.take_back(step)
+            own = [x for x in cursors if x.start <= step <= x.planned]
             if own:
                 return self._remove(min(own, key=lambda cursor: abs(cursor.expected - step)))
             if (series, step) in self._dropped:

@@ -32,7 +32,8 @@ class StreamSteps:
         # A record transform must get each element before the stream advances, because advancing may
         # close the element's file.
         self._is_lazy = bool(plan.transforms.record)
-        self._stacks = self._owns_all and not (plan.transforms.by_record or plan.schemas.rows)
+        only_stacks = not (plan.transforms.by_record or plan.schemas.rows)
+        self._may_flatten = self._owns_all and only_stacks
 
     def elements(self, job: Job) -> Iterator[Iterable[Any]]:
         """Yields this process's elements of each step, as a sequence or as a lazy iterator."""
@@ -88,7 +89,7 @@ class StreamSteps:
             is_there = count or stream.seek(job.task.series.origin, position, job)
             if is_there and not count and not step % self._bookmark_steps:
                 stream.remember()
-            elements = stream.read(most, job, stacks=self._stacks) if is_there else []
+            elements = stream.read(most, job, may_flatten=self._may_flatten) if is_there else []
         except BaseException as error:
             failed_at = stream.position
             stream.close()  # An iterator that has raised cannot be trusted to go on.

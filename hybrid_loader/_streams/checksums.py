@@ -15,7 +15,7 @@ import os
 import sys
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -64,9 +64,11 @@ def extend(checksum: int, value: Any, in_object: bool = False) -> int:
 def copy_and_extend(checksum: int, record: Any) -> tuple[Any, int]:
     """`copy_record` and `extend` in one loop, which is faster for a flat dict or tuple."""
     kind = type(record)
-    keys: Iterable[Any]
+    keys: Sequence[Any]
     if kind is dict:
         copied, keys = record.copy(), counted_keys(tuple(record))
+        if len(keys) < len(record):
+            copied.update((key, copy_record(record[key])) for key in _PLACES & record.keys())
     elif kind is tuple:
         copied, keys = list(record), range(len(record))
     else:

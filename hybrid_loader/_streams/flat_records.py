@@ -17,7 +17,12 @@ from hybrid_loader._schema.schema import Schema
 from hybrid_loader._streams import checksums
 
 _SMALL = 2**12
-"""The most bytes in an array. For a larger one, the calls that this saves hardly matter."""
+"""The most bytes in an array, or characters in a string.
+
+For a larger one, the calls that this saves hardly matter, and joining the bytes would waste memory.
+"""
+_NUMBERS = frozenset("?efdFD" + np.typecodes["AllInteger"])
+"""The dtypes' characters, without long doubles, whose bytes include arbitrary padding."""
 
 _Field = tuple[Any, type[Any], np.dtype | None, tuple[int, ...]]
 """A key, and the type, dtype and shape of its value. A Python scalar's dtype is None.
@@ -98,7 +103,7 @@ class FlatRecords(Sequence[Any]):
                 value = record[key]
             except KeyError:
                 return False
-            if type(value) is not kind:
+            if type(value) is not kind or (kind is str and len(value) > _SMALL):
                 return False
             if dtype is None:
                 values.append(value)
@@ -136,7 +141,7 @@ def _fields_of(record: Any) -> list[_Field]:
         is_numpy = kind is np.ndarray or isinstance(value, np.generic)
         if kind in checksums.SCALARS:
             fields.append((key, kind, None, ()))
-        elif is_numpy and value.dtype.kind in "biufc" and value.nbytes <= _SMALL:
+        elif is_numpy and value.dtype.char in _NUMBERS and value.nbytes <= _SMALL:
             fields.append((key, kind, value.dtype, value.shape))
         else:
             return []

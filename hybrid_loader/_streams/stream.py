@@ -95,20 +95,22 @@ class Stream:
             self.remember(left_off=True)
         self._approach(origin_number, position)
         while self.position < position and not self._ended and not job.cancelled:
-            self.read(self._batch_size - self.position % self._batch_size, job, stacks=True)
+            self.read(self._batch_size - self.position % self._batch_size, job, may_flatten=True)
         return self.position == position
 
-    def read(self, count: int, job: Cancellable | None, *, stacks: bool = False) -> Sequence[Any]:
+    def read(
+        self, count: int, job: Cancellable | None, *, may_flatten: bool = False
+    ) -> Sequence[Any]:
         """Returns copies of the next `count` elements, which must all be in one batch.
 
         It returns fewer if the job is cancelled or the stream ends. During a `seek`, it restarts
         from the beginning if a restored state turns out to give the wrong records.
 
-        `stacks` says that no user code will get the elements, so they may come as `FlatRecords`.
+        With `may_flatten` they may come as `FlatRecords`, which user code must never get.
         """
         if self._ended or self._iterator is None:
             return []
-        elements, checksum = self._take(self._iterator, count, job, stacks)
+        elements, checksum = self._take(self._iterator, count, job, may_flatten)
         if self._checksum is not None:
             self._checksum = checksum
             if (
@@ -127,7 +129,7 @@ class Stream:
         return elements
 
     def _take(
-        self, iterator: Iterator[Any], count: int, job: Cancellable | None, stacks: bool
+        self, iterator: Iterator[Any], count: int, job: Cancellable | None, may_flatten: bool
     ) -> tuple[Sequence[Any], int]:
         """Advances by up to `count` elements. Returns their copies, and the checksum after them."""
         upcoming: Iterable[Any] = itertools.islice(self._upcoming(iterator), count)
@@ -135,7 +137,7 @@ class Stream:
         others, checksum = [], self._checksum or 0
         # Copy each element before asking for the next, since a stream may reuse one array.
         try:
-            if stacks:
+            if may_flatten:
                 flat = FlatRecords()
                 upcoming = flat.fill(iter(upcoming), job)
                 checksum = flat.extend(checksum)

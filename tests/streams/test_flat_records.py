@@ -2,6 +2,7 @@
 
 import itertools
 import marshal
+import tracemalloc
 import zlib
 
 import jax
@@ -35,6 +36,7 @@ STREAMS = {
     ),
     "dtypes that vary": of(lambda n: {"n": n, "x": np.full(2, n, "i8" if n in (2, 4) else "i4")}),
     "types that vary": of(lambda n: (n, [n / 2, np.float32(n), np.array(n, "f4"), n][n // 3])),
+    "a long text among short ones": of(lambda n: {"n": n, "text": "a" * (5000 if n == 5 else n)}),
     "a list among arrays": of(lambda n: {"x": [n, 1] if n == 6 else np.array([n, 1], "i4")}),
 }
 
@@ -85,6 +87,37 @@ def test_a_checkpoint_has_the_records_checksum_and_resumes(name):
         rest = iter(hl.Loader(stream, size, transforms=transforms))
         rest.set_state(saved, rebatch=True)
         assert_rows(rows_of(rest), leaves_of(stream)[8:])
+
+
+def test_a_buffer_is_copied_under_a_key_that_the_checksum_ignores():
+    def stream():
+        for record in reused():
+            yield {"__url__": record["x"], "label": record["label"]}
+
+    assert_rows(rows_of(hl.Loader(stream, BATCH)), leaves_of(stream))
+
+
+def test_long_texts_are_not_copied():
+    texts = [letter * 2**20 for letter in "abcdefgh"]
+    loader = hl.Loader(lambda: ({"text": x} for x in texts * 40), 64, num_threads=0)
+    batches = iter(loader)
+    tracemalloc.start()
+    try:
+        batch, (_, peak) = next(batches), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert batch["text"].tolist() == texts * 8
+    assert peak < 16 * 2**20  # The batch refers to 64 MiB.
+
+
+@pytest.mark.parametrize("kind", [np.longdouble, np.clongdouble])
+def test_a_long_double_has_the_checksum_that_it_has_with_a_transform(kind):
+    def checkpoint(**options):
+        batches = iter(hl.Loader(of(lambda n: (kind(n),)), BATCH, **options))
+        next(batches)
+        return batches.get_state()["stream"]
+
+    assert checkpoint() == checkpoint(transforms=[lambda record: record])
 
 
 BAD = {

@@ -56,7 +56,7 @@ def padded_texts(results: Results, _: peers.Columns) -> None:
         }
         work = f"{count:,} texts, grouped by length and padded"
         in_order = stored([np.array([text.sum() for text in texts]), lengths], BATCH)
-        race = results.race(work, runs, in_order, repeat=3)
+        race = results.race(work, runs, in_order, rounds=21, repeat=3)  # Its times vary a lot.
         share = float(lengths.sum() / sum(batch["input_ids"].size for batch in ours))
     results.at_least(
         "padded texts, speed over PyTorch", race.ratio("PyTorch", "hybrid-loader"), 0.9, 1.3

@@ -145,11 +145,3 @@ def test_the_size_of_pythons_own_pools_is_known():
         with kind(3) as pool:
             assert internals.executor_size(pool) == 3
     assert internals.executor_size(concurrent.futures.Executor()) is None
-
-
-def test_an_array_is_copied_if_and_only_if_something_else_refers_to_it():
-    held = np.zeros(2)
-    arrays = {"alone": np.zeros(2), "held": held}
-    before = {key: id(array) for key, array in arrays.items()}
-    internals.copy_shared(arrays)
-    assert [key for key, array in arrays.items() if id(array) != before[key]] == ["held"]

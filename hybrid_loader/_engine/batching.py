@@ -120,5 +120,4 @@ def _collate(plan: ReadPlan, records: Sequence[Any]) -> Any:
         copies = list(records)
     else:
         copies = [x.copy() if type(x) in _CONTAINERS else x for x in records]
-    batch = plan.transforms.collate(copies)
-    return plan.transforms.map_batch(batch) if plan.transforms.batch else batch
+    return plan.transforms.map_batch(plan.transforms.collate(copies))

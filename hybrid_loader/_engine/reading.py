@@ -58,7 +58,6 @@ class TaskReading:
         self._bad = BadRecords(assignment, source, plan)
         build = batching.loose_batch if self._task.series.loose else batching.from_records
         self._batch = functools.partial(build, plan)
-        self._copies = bool(plan.transforms)
         self._records_read = self._text_bytes = 0
         self._clock = 0.0, 0.0
         self._notices: set[str] = set()
@@ -200,7 +199,7 @@ class TaskReading:
         if not numbers:
             return iter(())
         indices = self._assignment.indices[numbers.start : numbers.stop]
-        return read_records(self._source, indices, copy=self._copies)
+        return read_records(self._source, indices, copy=bool(self._plan.transforms))
 
     def _transform(self, numbers: range, records: Iterable[Any]) -> tuple[Sequence[int], list[Any]]:
         """Runs the record transforms. Returns the remaining records' numbers and values."""

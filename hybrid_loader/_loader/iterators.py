@@ -34,8 +34,6 @@ def step_range(
 class StepIterator(grain.DatasetIterator[Any]):
     """Yields `(batch, mask)` for each step up to `stop`. After an error, it retries that step."""
 
-    _gives_stacks = False
-
     def __init__(self, components: Components, series: Series, step: int, stop: int | None) -> None:
         super().__init__()
         self._components = components
@@ -48,12 +46,11 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def __next__(self) -> Any:
         with self._lock:
-            item, engine = None, self._components.engine
+            item = None
             while item is None:  # Skip any batch that has no records.
                 if self._is_closed:
                     raise ValueError("the iterator is closed. Get a new one from the loader.")
-                if not engine or engine.closed:
-                    self._components.check_open()
+                self._components.check_open()
                 if self._step >= self._stop:
                     self._generator = None  # Free the last batches, to which it refers.
                     raise StopIteration
@@ -61,7 +58,7 @@ class StepIterator(grain.DatasetIterator[Any]):
                     raise step_limit_error(self._step)
                 try:
                     item = next(self._generator or self._new_generator())
-                    self._step += len(item[1]) if self._gives_stacks else 1
+                    self._step += self._steps_in(item)
                 except BaseException:
                     self._generator = None
                     raise
@@ -80,6 +77,9 @@ class StepIterator(grain.DatasetIterator[Any]):
 
     def _generator_of(self, steps: generators.Steps) -> Iterator[Any]:
         return generators.masked_batches(steps)
+
+    def _steps_in(self, item: Any) -> int:
+        return 1
 
     @property
     def state(self) -> State:
@@ -132,8 +132,6 @@ class StepIterator(grain.DatasetIterator[Any]):
 class StackIterator(StepIterator):
     """Gives `(batches, masks)` of `size` steps at a time."""
 
-    _gives_stacks = True
-
     def __init__(
         self, components: Components, series: Series, step: int, stop: int | None, size: int
     ) -> None:
@@ -142,6 +140,9 @@ class StackIterator(StepIterator):
 
     def _generator_of(self, steps: generators.Steps) -> Iterator[Any]:
         return generators.stacks(steps, self._size)
+
+    def _steps_in(self, item: Any) -> int:
+        return len(item[1])
 
 
 @dataclasses.dataclass

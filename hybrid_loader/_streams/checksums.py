@@ -95,6 +95,8 @@ def counted_keys(keys: tuple[Any, ...]) -> list[Any]:
 
 def _contents(value: Any) -> list[Any] | None:
     """The values to hash for an object, or None if its class is unknown."""
+    if type(value) is np.clongdouble:  # As an array, its imaginary part has arbitrary padding.
+        return [value.real, value.imag]
     if isinstance(value, ndarray | np.generic):
         values = np.asarray(value)
         if values.nbytes > _WHOLE_BYTES:
